@@ -1,0 +1,1 @@
+"""Kinds of operation, their capabilities, and which kind a jaxpr equation is."""

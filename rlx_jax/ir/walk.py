@@ -1,0 +1,99 @@
+"""Visiting the equations of a jaxpr, nested ones too, with the user's line for each."""
+
+import dataclasses
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+from rlx_jax.ir.equations import kind_of
+
+_LIBRARIES = frozenset({"jax", "jaxlib", "flax", "rlx_jax"})
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    """Where an operation sits in a program."""
+
+    primitive: str
+    source: str | None = None
+    """The user's `file:line`, when JAX recorded one."""
+    within: tuple[str, ...] = ()
+    """The primitives whose bodies enclose it, outermost first."""
+
+    def __str__(self) -> str:
+        nesting = f" in {' > '.join(self.within)}" if self.within else ""
+        return self.primitive + nesting + (f" at {self.source}" if self.source else "")
+
+
+@dataclasses.dataclass(frozen=True)
+class Visit:
+    """An equation, and the equations that enclose it, outermost first."""
+
+    eqn: JaxprEqn
+    parents: tuple[JaxprEqn, ...]
+
+    @property
+    def node(self) -> Node:
+        # A cached library function keeps no user frame of its own, so its caller's stands in.
+        sources = map(_user_line, (self.eqn, *reversed(self.parents)))
+        within = tuple(parent.primitive.name for parent in self.parents)
+        return Node(self.eqn.primitive.name, next(filter(None, sources), None), within)
+
+
+def sub_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
+    """Every jaxpr among an equation's parameters, whatever the parameter is called."""
+
+    def search(value: Any) -> Iterator[Jaxpr]:
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            yield _open(value)
+        elif isinstance(value, tuple | list):
+            for item in value:
+                yield from search(item)
+
+    return search(list(eqn.params.values()))
+
+
+def walk(
+    jaxpr: Jaxpr | ClosedJaxpr, *, enter_opaque: bool = False, parents: tuple[JaxprEqn, ...] = ()
+) -> Iterator[Visit]:
+    """Yields equations in program order, entering calls and nested bodies.
+
+    Other jaxprs, such as a scatter's combiner, are part of their equation and are entered only
+    with `enter_opaque`.
+    """
+    for eqn in _open(jaxpr).eqns:
+        yield Visit(eqn, parents)
+        kind = kind_of(eqn)
+        if enter_opaque or kind is None or kind.has_nested_body:
+            for body in sub_jaxprs(eqn):
+                yield from walk(body, enter_opaque=enter_opaque, parents=(*parents, eqn))
+
+
+def _open(jaxpr: Any) -> Jaxpr:
+    return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
+
+
+def _user_line(eqn: JaxprEqn) -> str | None:
+    traceback = eqn.source_info.traceback
+    for frame in traceback.frames if traceback else ():
+        if frame.function_name == "trace_to_jaxpr_dynamic":
+            return None  # Frames beyond this one are those of the first call, not of this one.
+        if not _is_library(frame.file_name):
+            return f"{frame.file_name}:{frame.line_num}"
+    return None
+
+
+def _is_library(path: str) -> bool:
+    if path.startswith(_STANDARD_LIBRARY) and "-packages" not in path:
+        return True
+    return path.startswith((*_library_folders(), "<frozen"))
+
+
+def _library_folders() -> Iterator[str]:
+    for name in _LIBRARIES & sys.modules.keys():
+        yield os.path.join(sys.modules[name].__path__[0], "")

@@ -1,0 +1,1 @@
+"""The dispatch policy, descriptions of devices, and the choice of a lowering."""

@@ -1,0 +1,40 @@
+"""The native backends, and the devices on which each runs."""
+
+import dataclasses
+
+from rlx_jax.policy.targets import NAMED_TARGETS, Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """A way to run kernels natively. Its lowerings are in `rlx_jax.lowering.<name>`."""
+
+    name: str
+    platform: str
+    interpreted_as: Target | None = None
+    """The device that kernels are sized for when a CPU interprets them."""
+    least_capability: int = 0
+    element_limit: int | None = None
+    """Arrays must be smaller than this, because the kernels index with 32 bits."""
+
+    def refusal(self, target: Target) -> str | None:
+        """Why no kernel of this backend runs on a device of its platform, if none does."""
+        if target.compute_capability < self.least_capability:
+            needed = f"needs compute capability {self.least_capability / 10}"
+            if not target.compute_capability:
+                return f"{needed}, and that of {target.device_kind} is not known"
+            return f"{needed}, and {target.device_kind} has {target.compute_capability / 10}"
+        if self.platform == "tpu" and not target.scratch_bytes:
+            return f"needs a TPU from v4 to 7x, and this is {target.device_kind}"
+        return None
+
+
+# In order of preference.
+BACKENDS = {
+    backend.name: backend
+    for backend in (
+        Backend("xla_cpu", "cpu"),
+        Backend("triton", "cuda", NAMED_TARGETS["h100"], least_capability=80, element_limit=2**31),
+        Backend("mosaic_tpu", "tpu", NAMED_TARGETS["v5e"], element_limit=2**31),
+    )
+}

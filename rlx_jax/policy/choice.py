@@ -1,0 +1,77 @@
+"""Choosing a lowering for one kernel call, with the reason."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Literal, Protocol
+
+from rlx_jax.policy.backends import BACKENDS, Backend
+from rlx_jax.policy.config import Interpreter, Policy
+from rlx_jax.policy.targets import Target
+
+COMMON = "common"
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The backend that runs a call, the device it is sized for, and why."""
+
+    backend: str
+    reason: str
+    target: Target
+    interpreted: bool = False
+
+    @property
+    def path(self) -> Literal["native", "common"]:
+        return "common" if self.backend == COMMON else "native"
+
+
+@dataclasses.dataclass(frozen=True)
+class Refusal:
+    """Why `force_native` cannot be obeyed."""
+
+    reason: str
+
+
+class Request(Protocol):
+    """A kernel call that answers for its natives, without tracing any of them."""
+
+    @property
+    def backends(self) -> Collection[str]:
+        """The backends for which the kernel has a lowering."""
+        ...
+
+    def refusal(self, backend: Backend, target: Target) -> str | None:
+        """Why that lowering cannot run the call, if it cannot."""
+        ...
+
+    def drawback(self, backend: Backend, target: Target) -> str | None:
+        """Why that lowering would be no faster than XLA, if that is known."""
+        ...
+
+
+def choose(
+    request: Request, policy: Policy, target: Target, interpret: Interpreter | None
+) -> Choice | Refusal:
+    """The first native that can and should take the call, or else the common body."""
+    if policy == "force_common":
+        return Choice(COMMON, "force_common is set", target)
+
+    interpreted = interpret is not None and target.platform == "cpu"
+    place = f"in the {interpret} interpreter" if interpreted else f"on {target.device_kind}"
+    reasons = []
+    for backend in BACKENDS.values():
+        wanted = backend.name == interpret if interpreted else backend.platform == target.platform
+        if not wanted or backend.name not in request.backends:
+            continue
+        sized_for = (interpreted and backend.interpreted_as) or target
+        objection = backend.refusal(sized_for) or request.refusal(backend, sized_for)
+        # Nobody interprets a kernel for speed.
+        if not objection and policy == "prefer_native" and not interpreted:
+            objection = request.drawback(backend, sized_for)
+        if not objection:
+            reason = f"{policy}, and {backend.name} takes this call {place}"
+            return Choice(backend.name, reason, sized_for, interpreted)
+        reasons.append(f"{backend.name}: {objection}")
+
+    reason = "; ".join(reasons) or f"no native kernel runs {place}"
+    return Refusal(reason) if policy == "force_native" else Choice(COMMON, reason, target)

@@ -1,0 +1,120 @@
+"""The dispatch policy, and the scope in which it holds."""
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Literal, Self, get_args
+
+import jax
+
+from rlx_jax.ir.kinds import KindNames, OpKind, as_kinds
+
+Policy = Literal["prefer_native", "force_common", "force_native"]
+Interpreter = Literal["triton", "mosaic_gpu", "mosaic_tpu"]
+
+_VARIABLES = ("KERNEL_DISPATCH", "RLX_KERNEL_DISPATCH")
+_SPELLINGS: dict[str, Policy] = {
+    **dict.fromkeys(("common", "force_common", "ForceCommon"), "force_common"),
+    **dict.fromkeys(("native", "force_native", "ForceNative"), "force_native"),
+    **dict.fromkeys(("prefer_native", "PreferNative"), "prefer_native"),
+}
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class DispatchConfig:
+    """A policy, and the kinds that are exceptions to it.
+
+    A kind in `force_native` is native; else a kind in `force_common` is common; else the policy
+    decides. Kinds are given as `OpKind`s or by name.
+    """
+
+    policy: Policy
+    force_common: frozenset[OpKind]
+    force_native: frozenset[OpKind]
+
+    def __init__(
+        self,
+        policy: Policy = "prefer_native",
+        force_common: KindNames = (),
+        force_native: KindNames = (),
+    ) -> None:
+        if policy not in get_args(Policy):
+            raise ValueError(f"The policy must be one of {get_args(Policy)}, but got {policy!r}.")
+        object.__setattr__(self, "policy", policy)
+        object.__setattr__(self, "force_common", as_kinds(force_common))
+        object.__setattr__(self, "force_native", as_kinds(force_native))
+
+    @classmethod
+    def from_env(cls) -> Self:
+        """The policy that `KERNEL_DISPATCH`, or else `RLX_KERNEL_DISPATCH`, names now."""
+        for variable in _VARIABLES:
+            if value := os.environ.get(variable):
+                if value not in _SPELLINGS:
+                    warnings.warn(
+                        f"{variable}={value!r} names no policy, so prefer_native applies. "
+                        f"Use one of: {', '.join(_SPELLINGS)}.",
+                        stacklevel=2,
+                    )
+                return cls(_SPELLINGS.get(value, "prefer_native"))
+        return cls()
+
+
+def policy_for(config: DispatchConfig, *kinds: OpKind) -> Policy:
+    """The override of the first of `kinds` that has one, or else the general policy."""
+    for kind in kinds:
+        if kind in config.force_native:
+            return "force_native"
+        if kind in config.force_common:
+            return "force_common"
+    return config.policy
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """What a `dispatch` block sets."""
+
+    config: DispatchConfig
+    interpret: Interpreter | None = None
+
+
+# A user context is thread-local and part of jit's cache key, so jitted functions follow it.
+_scope = jax.make_user_context(Scope(DispatchConfig.from_env()))
+
+
+def current_scope() -> Scope:
+    """The innermost `dispatch` block of this thread, or the environment's default."""
+    return _scope.value
+
+
+@contextlib.contextmanager
+def dispatch(
+    policy: Policy | DispatchConfig | None = None,
+    force_common: KindNames = (),
+    force_native: KindNames = (),
+    interpret: Interpreter | None = None,
+) -> Iterator[DispatchConfig]:
+    """Sets how this thread chooses kernels, also inside functions that are already jitted.
+
+    Args:
+        policy: `"prefer_native"`, `"force_common"`, `"force_native"` or a `DispatchConfig`.
+            None keeps the enclosing policy. Nothing else is inherited from an enclosing block.
+        force_common: Kinds that use the portable body, whatever the policy.
+        force_native: Kinds that use a native kernel or raise `LegalizeError`.
+        interpret: A backend whose kernels a CPU runs in the Pallas interpreter, for testing.
+    """
+    if interpret is not None and interpret not in get_args(Interpreter):
+        raise ValueError(
+            f"interpret must be None or one of {get_args(Interpreter)}, but got {interpret!r}."
+        )
+    if policy is None:
+        policy = current_scope().config.policy
+    base = policy if isinstance(policy, DispatchConfig) else DispatchConfig(policy)
+    config = DispatchConfig(
+        base.policy,
+        base.force_common | as_kinds(force_common),
+        base.force_native | as_kinds(force_native),
+    )
+    with _scope(Scope(config, interpret)):
+        yield config

@@ -1,0 +1,106 @@
+"""Descriptions of the devices that kernels are chosen and sized for."""
+
+import dataclasses
+import os
+import re
+from typing import Any
+
+import jax
+
+KIB, MIB = 2**10, 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A device, present or not. Figures that are not known are 0."""
+
+    platform: str
+    """JAX's lowering platform: "cpu", "cuda", "tpu", or another that has no natives."""
+    device_kind: str
+    cores: int = 0
+    """CPU cores, or a GPU's multiprocessors."""
+    compute_capability: int = 0
+    """90 stands for NVIDIA's 9.0."""
+    scratch_bytes: int = 0
+    """Shared memory for one GPU program, or the VMEM of one TPU core."""
+
+
+def _cpu() -> Target:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return Target("cpu", "CPU", len(affinity(0)) if affinity else os.cpu_count() or 1)
+
+
+NAMED_TARGETS = {
+    "cpu": _cpu(),
+    "t4": Target("cuda", "Tesla T4", 40, 75, 64 * KIB),
+    "l4": Target("cuda", "NVIDIA L4", 58, 89, 99 * KIB),
+    "a100": Target("cuda", "NVIDIA A100-SXM4-40GB", 108, 80, 163 * KIB),
+    "h100": Target("cuda", "NVIDIA H100 80GB HBM3", 132, 90, 227 * KIB),
+    "v5e": Target("tpu", "TPU v5 lite", 1, scratch_bytes=128 * MIB),
+    "v6e": Target("tpu", "TPU v6 lite", 1, scratch_bytes=128 * MIB),
+}
+
+_VMEM_MIB = {
+    "TPU v4": 16,
+    "TPU v4 lite": 16,
+    "TPU v5 lite": 128,
+    "TPU v5e": 128,
+    "TPU v5": 64,
+    "TPU v5p": 64,
+    "TPU v6 lite": 128,
+    "TPU v6e": 128,
+    "TPU7": 64,
+    "TPU7x": 64,
+}
+_LEAST_SHARED_MEMORY = 99 * KIB  # of any GPU of compute capability 8.0 or later
+
+
+def named_target(name: str) -> Target:
+    """The target that `explain` and `rlx-jax compile` know by `name`."""
+    if name.lower() not in NAMED_TARGETS:
+        raise ValueError(f"The device must be one of {tuple(NAMED_TARGETS)}, but got {name!r}.")
+    return NAMED_TARGETS[name.lower()]
+
+
+def platform_of(device: Any) -> str:
+    """The lowering platform of a `jax.Device`, which calls both CUDA and ROCm "gpu"."""
+    if device.platform != "gpu":
+        return device.platform
+    return "cuda" if "cuda" in device.client.platform_version.lower() else "rocm"
+
+
+def describe(platform: str, device: Any | None) -> Target:
+    """The target for a `jax.Device` or `AbstractDevice`; None stands for an unknown one."""
+    if platform == "cpu":
+        return NAMED_TARGETS["cpu"]
+    if device is None:
+        return Target(platform, f"an unknown {platform} device")
+    kind = device.device_kind
+    if platform == "tpu":
+        return Target(platform, kind, 1, scratch_bytes=_VMEM_MIB.get(kind, 0) * MIB)
+    if platform != "cuda":
+        return Target(platform, kind)
+    words = re.split(r"\W+", kind.lower())
+    known = next((NAMED_TARGETS[word] for word in words if word in NAMED_TARGETS), None)
+    known = known or Target(platform, kind, scratch_bytes=_LEAST_SHARED_MEMORY)
+    capability = getattr(device, "compute_capability", None)
+    return Target(
+        platform,
+        kind,
+        getattr(device, "core_count", None) or known.cores,
+        round(10 * float(capability)) if capability else known.compute_capability,
+        getattr(device, "shared_memory_per_block_optin", None) or known.scratch_bytes,
+    )
+
+
+def default_device() -> Any:
+    """The device on which JAX places new arrays."""
+    chosen = getattr(jax.config, "jax_default_device", None)
+    if chosen is None or isinstance(chosen, str):
+        return jax.local_devices(backend=chosen)[0]
+    return chosen
+
+
+def device_target(device: Any) -> Target:
+    """The target for a device that is present."""
+    return describe(platform_of(device), device)
