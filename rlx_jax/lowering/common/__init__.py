@@ -1,0 +1,1 @@
+"""Portable jnp: the meaning of every kernel."""

@@ -1,0 +1,43 @@
+"""How the factory calls a lowering.
+
+A common lowering is one or two functions:
+
+    forward(*operands, **attrs) -> outputs, or (outputs, residuals) if the signature has any
+    backward(*operands, residuals, *cotangents, **attrs) -> a gradient for each operand
+
+Absent operands are None, and so are their gradients. `residuals` is a tuple, the same on every
+backend, and is left out if there are none. A linear kernel's backward takes only the cotangents.
+Gradients may be wider than their operands; the factory rounds them. Lowerings see one device's
+shard, never a mesh, and never an empty batch.
+"""
+
+import dataclasses
+from typing import Any, Protocol
+
+from rlx_jax.policy.targets import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """The circumstances of a native call."""
+
+    target: Target
+    interpret: Any = False
+    """The `interpret` argument for `pallas_call`."""
+    training: bool = True
+    """False for a forward whose residuals nobody reads."""
+    wanted: tuple[bool, ...] = ()
+    """In a backward, the operands whose gradients are read. The others' may be None."""
+
+
+class Native(Protocol):
+    """A module whose functions take a `Launch`, and then what the common ones take.
+
+    It may also define two functions of `(launch, *operand_types, **attrs)` that trace nothing and
+    return a reason or None: `refusal`, when it cannot run the call, and `drawback`, when XLA is
+    known to be as fast. `force_native` ignores a drawback.
+    """
+
+    def forward(self, launch: Launch, *operands: Any, **attrs: Any) -> Any: ...
+
+    def backward(self, launch: Launch, *inputs: Any, **attrs: Any) -> Any: ...

@@ -1,0 +1,117 @@
+"""Launching TPU kernels over blocks that fit in VMEM."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.pallas import call_with_optionals
+
+LANES = 128
+SUBLANES = 16  # Of a 16-bit tile, and so a multiple of float32's 8.
+
+_BLOCK_BYTES = 2**20  # In float32. Long enough for a copy to reach the memory's bandwidth.
+_BLOCKS_IN_VMEM = 12  # Three arrays, each buffered twice, and as much again for temporaries.
+_DEFAULT_VMEM_BYTES = 16 * 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocked:
+    """An array, or the type of an output, and the block of it that each grid step sees."""
+
+    array: Any
+    block: tuple[int | None, ...]
+    index: Callable[..., tuple[Any, ...]]
+
+
+def _padded_bytes(*shape: int) -> int:
+    return 4 * math.prod(shape[:-1]) * pl.cdiv(shape[-1], LANES) * LANES
+
+
+def block_rows(rows: int, width: int) -> int:
+    """How many rows of `[rows, width]` make a block."""
+    fitting = _BLOCK_BYTES // _padded_bytes(SUBLANES, width) * SUBLANES
+    return min(rows, max(fitting, SUBLANES))
+
+
+def too_wide(launch: Launch, width: int) -> str | None:
+    """Why the smallest block of rows of this width does not fit, if it does not."""
+    needed, capacity = _BLOCKS_IN_VMEM * _padded_bytes(SUBLANES, width), launch.target.scratch_bytes
+    if needed > 0.8 * capacity:
+        return f"rows of {width:,} need {needed >> 20} MiB of VMEM, out of {capacity >> 20} MiB"
+    return None
+
+
+def costly_layout(x: Any) -> str | None:
+    """Why XLA would copy `x` on the way into a kernel and out again, if it would."""
+    if x.dtype == jnp.float16:
+        return "a TPU kernel cannot load float16, and converting costs two more passes"
+    if x.shape[-1] % LANES:
+        return f"a last axis of {x.shape[-1]}, no multiple of {LANES}, costs two layout copies"
+    return None
+
+
+def load(ref: Any) -> Array | None:
+    return None if ref is None else ref[...].astype(jnp.float32)
+
+
+def sum_rows(values: Array, block: Array, rows: int) -> Array:
+    """Sums the `block`-th block of an array of `rows` rows. Rows past the end hold garbage."""
+    height = values.shape[0]
+    if rows % height:
+        inside = lax.broadcasted_iota(jnp.int32, values.shape, 0) < rows - block * height
+        values = jnp.where(inside, values, 0.0)
+    return values.sum(0, keepdims=True)
+
+
+def launch_kernel(
+    launch: Launch,
+    kernel: Callable[..., None],
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+    *,
+    name: str,
+    grid: tuple[int, ...],
+    scratch: Sequence[Any] = (),
+) -> Any:
+    """Runs `kernel(*input_refs, *output_refs, *scratch_refs)` on pytrees of `Blocked`.
+
+    The steps of the grid must be independent. Mosaic cannot load float16, so such arrays cross
+    into and out of the kernel as float32.
+    """
+
+    def loadable(item: Blocked) -> Any:
+        return jnp.float32 if item.array.dtype == jnp.float16 else item.array.dtype
+
+    def specs(items: Sequence[Any]) -> list[pl.BlockSpec]:
+        return [pl.BlockSpec(item.block, item.index) for item in jax.tree.leaves(items)]
+
+    leaves = jax.tree.leaves([inputs, outputs])
+    largest = max(_padded_bytes(*(size or 1 for size in item.block)) for item in leaves)
+    vmem = min(max(_BLOCKS_IN_VMEM * largest, _DEFAULT_VMEM_BYTES), launch.target.scratch_bytes)
+    traffic = sum(item.array.size * item.array.dtype.itemsize for item in leaves)
+    results = call_with_optionals(
+        launch,
+        kernel,
+        jax.tree.map(lambda item: item.array.astype(loadable(item)), inputs),
+        jax.tree.map(lambda item: jax.ShapeDtypeStruct(item.array.shape, loadable(item)), outputs),
+        name=name,
+        grid=grid,
+        in_specs=specs(inputs),
+        out_specs=specs(outputs),
+        scratch_shapes=scratch,
+        cost_estimate=pl.CostEstimate(flops=0, transcendentals=0, bytes_accessed=traffic),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel",) * len(grid), vmem_limit_bytes=vmem
+        ),
+    )
+    return jax.tree.map(
+        lambda result, item: result.astype(item.array.dtype), results, list(outputs)
+    )

@@ -1,0 +1,80 @@
+"""Group norm's two passes, on blocks of pixels with all their channels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.experimental import pallas as pl
+
+from rlx_jax.lowering.common import group_norm
+from rlx_jax.lowering.common.group_norm import Formula, Terms, flatten
+from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.mosaic_tpu import blocks
+from rlx_jax.lowering.mosaic_tpu.blocks import Blocked, load
+
+
+class _Pixels:
+    """A grid of samples by blocks of pixels, and a pass's inputs cut to it."""
+
+    def __init__(self, images: Sequence[Array], vectors: Sequence[Array]) -> None:
+        images, vectors = flatten(images, vectors)
+        samples, self.count, self.channels = self.shape = images[0].shape
+        self.height = blocks.block_rows(self.count, self.channels)
+        self.grid = (samples, pl.cdiv(self.count, self.height))
+        lines = [Blocked(v, (None, 1, self.channels), lambda n, i: (n, 0, 0)) for v in vectors]
+        self.inputs = [*map(self.image, images), *lines]
+
+    def image(self, array: Any) -> Blocked:
+        return Blocked(array, (None, self.height, self.channels), lambda n, i: (n, i, 0))
+
+
+class _Passes:
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+
+    def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Sequence[Array]:
+        def kernel(input_refs: Any, partial_refs: Any) -> None:
+            for ref, term in zip(partial_refs, f(*map(load, input_refs)), strict=True):
+                ref[...] = blocks.sum_rows(term, pl.program_id(1), pixels.count)
+
+        pixels = _Pixels(images, vectors)
+        partial = Blocked(
+            ShapeDtypeStruct((*pixels.grid, 1, pixels.channels), jnp.float32),
+            (None, None, 1, pixels.channels),
+            lambda n, i: (n, i, 0, 0),
+        )
+        options = {"name": "group_norm_sums", "grid": pixels.grid}
+        (sums,) = blocks.launch_kernel(
+            self.launch, kernel, [pixels.inputs], [[partial] * 2], **options
+        )
+        return [part.sum((1, 2)).reshape(vectors[0].shape) for part in sums]
+
+    def map(
+        self, f: Formula, images: Sequence[Array], vectors: Sequence[Array], dtype: np.dtype
+    ) -> Array:
+        def kernel(input_refs: Any, result_ref: Any) -> None:
+            result_ref[...] = f(*map(load, input_refs)).astype(result_ref.dtype)
+
+        pixels = _Pixels(images, vectors)
+        image = pixels.image(ShapeDtypeStruct(pixels.shape, dtype))
+        options = {"name": "group_norm_map", "grid": pixels.grid}
+        (result,) = blocks.launch_kernel(self.launch, kernel, [pixels.inputs], [image], **options)
+        return result.reshape(images[0].shape)
+
+
+def refusal(launch: Launch, x: Any, *weights: Any, **attrs: Any) -> str | None:
+    return blocks.too_wide(launch, x.shape[-1])
+
+
+def drawback(launch: Launch, x: Any, *weights: Any, **attrs: Any) -> str | None:
+    return blocks.costly_layout(x)
+
+
+def forward(launch: Launch, *operands: Any, **attrs: Any) -> Any:
+    return group_norm.forward_with(_Passes(launch), *operands, **attrs)
+
+
+def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Any:
+    return group_norm.backward_with(_Passes(launch), *inputs, **attrs)

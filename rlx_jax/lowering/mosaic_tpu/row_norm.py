@@ -1,0 +1,117 @@
+"""RMS and layer norm on blocks of whole rows."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+from jax.experimental import pallas as pl
+
+from rlx_jax.lowering.common import row_norm as formulas
+from rlx_jax.lowering.common.row_norm import Gradients, RowNorm, Stats
+from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.mosaic_tpu import blocks
+from rlx_jax.lowering.mosaic_tpu.blocks import Blocked, load
+
+
+class _Rows:
+    """Cuts arrays into blocks of rows."""
+
+    def __init__(self, x: Array) -> None:
+        self.width = x.shape[-1]
+        self.count = x.size // self.width
+        self.height = blocks.block_rows(self.count, self.width)
+        self.blocks = pl.cdiv(self.count, self.height)
+
+    def matrix(self, array: Array) -> Blocked:
+        return self._matrix(array.reshape(self.count, self.width))
+
+    def new_matrix(self, dtype: Any) -> Blocked:
+        return self._matrix(ShapeDtypeStruct((self.count, self.width), dtype))
+
+    def weight(self, array: Array | None) -> Blocked | None:
+        return None if array is None else Blocked(array[None], (1, self.width), lambda i: (0, 0))
+
+    def stat(self, array: Array) -> Blocked:
+        """Statistics lie along the lanes: as a column, each would be padded to 128 numbers."""
+        padded = jnp.pad(array.ravel(), (0, self.blocks * self.height - self.count))
+        return self._line(padded.reshape(self.blocks, 1, self.height))
+
+    def new_line(self, length: int) -> Blocked:
+        return self._line(ShapeDtypeStruct((self.blocks, 1, length), jnp.float32))
+
+    def _matrix(self, array: Any) -> Blocked:
+        return Blocked(array, (self.height, self.width), lambda i: (i, 0))
+
+    def _line(self, array: Any) -> Blocked:
+        return Blocked(array, (None, *array.shape[1:]), lambda i: (i, 0, 0))
+
+
+def refusal(launch: Launch, x: Any, *weights: Any, spec: RowNorm) -> str | None:
+    return blocks.too_wide(launch, x.shape[-1])
+
+
+def drawback(launch: Launch, x: Any, *weights: Any, spec: RowNorm) -> str | None:
+    return blocks.costly_layout(x)
+
+
+def forward(
+    launch: Launch, x: Array, scale: Array | None, bias: Array | None, *, spec: RowNorm
+) -> tuple[Array, Stats]:
+    def kernel(x_ref: Any, scale_ref: Any, bias_ref: Any, y_ref: Any, stat_refs: Any) -> None:
+        x = x_ref[...].astype(jnp.float32)
+        stats = formulas.statistics(lambda f: f(x).mean(1, keepdims=True), spec)
+        y = formulas.output(x, stats, load(scale_ref), load(bias_ref), spec)
+        y_ref[...] = y.astype(y_ref.dtype)
+        for ref, stat in zip(stat_refs, stats, strict=False):
+            ref[...] = stat.T
+
+    rows = _Rows(x)
+    y, stats = blocks.launch_kernel(
+        launch,
+        kernel,
+        [rows.matrix(x), rows.weight(scale), rows.weight(bias)],
+        [
+            rows.new_matrix(spec.dtype),
+            [rows.new_line(rows.height)] * (1 + spec.center) * launch.training,
+        ],
+        name=f"{spec.name}_forward",
+        grid=(rows.blocks,),
+    )
+    return y.reshape(x.shape), tuple(s.ravel()[: rows.count].reshape(x.shape[:-1]) for s in stats)
+
+
+def backward(
+    launch: Launch,
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    stats: Stats,
+    dy: Array,
+    *,
+    spec: RowNorm,
+) -> Gradients:
+    def kernel(x_ref: Any, dy_ref: Any, scale_ref: Any, stat_refs: Any, *refs: Any) -> None:
+        dx_ref, partial_refs = refs
+        stats, dy = [ref[...].T for ref in stat_refs], dy_ref[...].astype(jnp.float32)
+        x_hat = formulas.normalized(x_ref[...].astype(jnp.float32), stats)
+        d_hat = formulas.scaled(dy, load(scale_ref), spec)
+        means = [
+            term.mean(1, keepdims=True) for term in formulas.gradient_terms(x_hat, d_hat, spec)
+        ]
+        dx_ref[...] = formulas.input_gradient(x_hat, d_hat, stats[0], means).astype(dx_ref.dtype)
+        for ref, term in zip(partial_refs, (dy * x_hat, dy), strict=True):
+            if ref is not None:
+                ref[...] = blocks.sum_rows(term, pl.program_id(0), rows.count)
+
+    rows = _Rows(x)
+    partial = rows.new_line(rows.width)
+    dx, partials = blocks.launch_kernel(
+        launch,
+        kernel,
+        [rows.matrix(x), rows.matrix(dy), rows.weight(scale), [rows.stat(s) for s in stats]],
+        [rows.new_matrix(x.dtype), [partial if wanted else None for wanted in launch.wanted[1:]]],
+        name=f"{spec.name}_backward",
+        grid=(rows.blocks,),
+    )
+    dscale, dbias = (None if partial is None else partial.sum((0, 1)) for partial in partials)
+    return dx.reshape(x.shape), dscale, dbias

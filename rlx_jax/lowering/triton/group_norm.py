@@ -1,0 +1,94 @@
+"""Group norm's two passes. Programs split the pixels, so a batch of one fills the chip."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.experimental import pallas as pl
+
+from rlx_jax.lowering.common import group_norm
+from rlx_jax.lowering.common.group_norm import Formula, Terms, flatten
+from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.triton import tiles
+from rlx_jax.lowering.triton.tiles import Tile, span
+
+_TILE_ELEMENTS = 2048  # Half the usual tile: the backward holds five vectors beside it.
+_PROGRAMS_PER_CORE = 8
+
+
+class _Passes:
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+
+    def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Sequence[Array]:
+        flat_images, flat_vectors = flatten(images, vectors)
+        samples, pixels, channels = flat_images[0].shape
+        height, width = tiles.image_tile(pixels, channels, _TILE_ELEMENTS)
+        blocks, strips = pl.cdiv(pixels, height), pl.cdiv(channels, width)
+        wanted = pl.cdiv(tiles.resident_programs(self.launch, _PROGRAMS_PER_CORE), samples * strips)
+        steps = pl.cdiv(blocks, wanted)
+        slabs = pl.cdiv(blocks, steps)
+
+        def kernel(image_refs: Any, vector_refs: Any, partial_refs: Any) -> None:
+            sample, slab, strip = tiles.unravel_program(samples, slabs, strips)
+            columns = span(strip, width)
+            lines = _lines(vector_refs, sample, columns)
+
+            def terms(step: Any) -> list[Array]:
+                tile = Tile(span(slab * steps + step, height), columns, (sample,))
+                values = f(*map(tile.load, image_refs), *lines)
+                return [tile.masked(image_refs[0], value) for value in values]
+
+            for ref, total in zip(partial_refs, tiles.accumulate(steps, terms), strict=True):
+                tiles.store_line(ref, sample, slab, columns, values=total.sum(0))
+
+        (partials,) = tiles.launch_kernel(
+            self.launch,
+            kernel,
+            [flat_images, flat_vectors],
+            [[ShapeDtypeStruct((samples, slabs, channels), jnp.float32)] * 2],
+            name="group_norm_sums",
+            programs=samples * slabs * strips,
+            warps=tiles.warps_for(height * width),
+        )
+        return [partial.sum(1).reshape(vectors[0].shape) for partial in partials]
+
+    def map(
+        self, f: Formula, images: Sequence[Array], vectors: Sequence[Array], dtype: np.dtype
+    ) -> Array:
+        flat_images, flat_vectors = flatten(images, vectors)
+        samples, pixels, channels = shape = flat_images[0].shape
+        height, width = tiles.image_tile(pixels, channels, 2 * _TILE_ELEMENTS)
+        blocks, strips = pl.cdiv(pixels, height), pl.cdiv(channels, width)
+
+        def kernel(image_refs: Any, vector_refs: Any, result_ref: Any) -> None:
+            # Backwards, to start on what the sums read last, which is still in the L2 cache.
+            sample, block, strip = tiles.unravel_program(samples, blocks, strips, backwards=True)
+            tile = Tile(span(block, height), span(strip, width), (sample,))
+            lines = _lines(vector_refs, sample, tile.columns)
+            tile.store(result_ref, f(*map(tile.load, image_refs), *lines))
+
+        (result,) = tiles.launch_kernel(
+            self.launch,
+            kernel,
+            [flat_images, flat_vectors],
+            [ShapeDtypeStruct(shape, dtype)],
+            name="group_norm_map",
+            programs=samples * blocks * strips,
+            warps=tiles.warps_for(height * width // 2),
+        )
+        return result.reshape(images[0].shape)
+
+
+def _lines(refs: Any, sample: Array, columns: Array) -> list[Array]:
+    return [tiles.load_line(ref, sample, jnp.int32(0), columns)[None, :] for ref in refs]
+
+
+def forward(launch: Launch, *operands: Any, **attrs: Any) -> Any:
+    return group_norm.forward_with(_Passes(launch), *operands, **attrs)
+
+
+def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Any:
+    return group_norm.backward_with(_Passes(launch), *inputs, **attrs)

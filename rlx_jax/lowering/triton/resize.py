@@ -1,0 +1,69 @@
+"""Nearest-neighbour doubling: a tile of the small image against four of the large one."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jax import Array, ShapeDtypeStruct, lax
+from jax.experimental import pallas as pl
+
+from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.triton import tiles
+from rlx_jax.lowering.triton.tiles import Tile, span
+
+_TILE_ELEMENTS = 2048
+
+
+def drawback(launch: Launch, x: Any) -> str:
+    return "XLA's version is already one kernel at minimum traffic, and fuses with its neighbours"
+
+
+def _run(
+    launch: Launch,
+    name: str,
+    move: Callable[[Tile, list[Tile], Any, Any], None],
+    source: Array,
+    shape: tuple[int, ...],
+) -> Array:
+    """Calls `move(small_tile, large_tiles, source_ref, result_ref)` for each tile."""
+    channels, line = shape[-1], min(shape[-2], source.shape[-2])
+    pixels = min(source.size, math.prod(shape)) // channels
+    height, width = tiles.image_tile(pixels, channels, _TILE_ELEMENTS)
+    blocks, strips = pl.cdiv(pixels, height), pl.cdiv(channels, width)
+
+    def kernel(source_ref: Any, result_ref: Any) -> None:
+        block, strip = tiles.unravel_program(blocks, strips)
+        small = Tile(span(block, height), span(strip, width))
+        corner = 4 * small.rows - 2 * lax.rem(small.rows, line)
+        large = [Tile(corner + step, small.columns) for step in (0, 1, 2 * line, 2 * line + 1)]
+        move(small, large, source_ref, result_ref)
+
+    (flat,) = tiles.launch_kernel(
+        launch,
+        kernel,
+        [source.reshape(-1, channels)],
+        [ShapeDtypeStruct((math.prod(shape[:-1]), channels), source.dtype)],
+        name=name,
+        programs=blocks * strips,
+        warps=tiles.warps_for(height * width),
+    )
+    return flat.reshape(shape)
+
+
+def forward(launch: Launch, x: Array) -> Array:
+    def copy(small: Tile, large: list[Tile], x_ref: Any, y_ref: Any) -> None:
+        values = small.load(x_ref)
+        for tile in large:
+            tile.store(y_ref, values)
+
+    *batch, height, width, channels = x.shape
+    return _run(launch, "resize_forward", copy, x, (*batch, 2 * height, 2 * width, channels))
+
+
+def backward(launch: Launch, dy: Array) -> Array:
+    def add(small: Tile, large: list[Tile], dy_ref: Any, dx_ref: Any) -> None:
+        a, b, c, d = (tile.load(dy_ref) for tile in large)
+        small.store(dx_ref, (a + b) + (c + d))
+
+    *batch, height, width, channels = dy.shape
+    return _run(launch, "resize_backward", add, dy, (*batch, height // 2, width // 2, channels))

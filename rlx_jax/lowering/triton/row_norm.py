@@ -1,0 +1,190 @@
+"""RMS and layer norm. A row that fits in registers is read once; a wider one is read in pieces."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+from jax.experimental import pallas as pl
+
+from rlx_jax.lowering.common import row_norm as formulas
+from rlx_jax.lowering.common.row_norm import Gradients, RowNorm, Stats
+from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.triton import tiles
+from rlx_jax.lowering.triton.tiles import TILE_ELEMENTS, Tile, span
+
+# The widest rows that compile without spilling registers.
+_WIDEST_FORWARD = 16384
+_WIDEST_BACKWARD = 8192
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tiling:
+    height: int
+    width: int
+    blocks: int
+    pieces: int
+    """How many tiles make a row."""
+
+    @classmethod
+    def of(cls, launch: Launch, x: Array, widest: int) -> "_Tiling":
+        rows, features = x.shape
+        width = pl.next_power_of_2(features) if features <= widest else TILE_ELEMENTS
+        share = pl.next_power_of_2(pl.cdiv(rows, tiles.resident_programs(launch, 2)))
+        height = max(1, min(TILE_ELEMENTS // width, share))
+        return cls(height, width, pl.cdiv(rows, height), pl.cdiv(features, width))
+
+    @property
+    def warps(self) -> int:
+        return tiles.warps_for(self.height * self.width)
+
+    def tile(self, block: Any, piece: Any) -> Tile:
+        return Tile(span(block, self.height), span(piece, self.width))
+
+
+def _weight(ref: Any, columns: Array) -> Array | None:
+    return None if ref is None else tiles.load_line(ref, columns)[None, :]
+
+
+def _per_row(refs: Any, tile: Tile) -> list[Array]:
+    return [tiles.load_line(ref, tile.rows)[:, None] for ref in refs]
+
+
+def drawback(launch: Launch, x: Any, *weights: Any, spec: RowNorm) -> str | None:
+    if not launch.training and not spec.center and x.shape[-1] <= _WIDEST_FORWARD:
+        return "without a backward, XLA's RMS norm is already one kernel that reads x once"
+    return None
+
+
+def forward(
+    launch: Launch, x: Array, scale: Array | None, bias: Array | None, *, spec: RowNorm
+) -> tuple[Array, Stats]:
+    flat = x.reshape(-1, x.shape[-1])
+    rows, features = flat.shape
+    tiling = _Tiling.of(launch, flat, _WIDEST_FORWARD)
+
+    def kernel(x_ref: Any, scale_ref: Any, bias_ref: Any, y_ref: Any, stat_refs: Any) -> None:
+        block = pl.program_id(0)
+        held = tiling.tile(block, 0).load(x_ref) if tiling.pieces == 1 else None
+
+        def read(tile: Tile) -> Array:
+            return tile.load(x_ref) if held is None else held
+
+        def row_mean(f: Callable[[Array], Array]) -> Array:
+            def term(piece: Any) -> Array:
+                tile = tiling.tile(block, piece)
+                return tile.masked(x_ref, f(read(tile)))
+
+            return tiles.accumulate(tiling.pieces, term).sum(1)[:, None] / features
+
+        def write(piece: Any) -> None:
+            tile = tiling.tile(block, piece)
+            weights = (_weight(ref, tile.columns) for ref in (scale_ref, bias_ref))
+            tile.store(y_ref, formulas.output(read(tile), stats, *weights, spec=spec))
+
+        stats = formulas.statistics(row_mean, spec)
+        tiles.accumulate(tiling.pieces, write)
+        for ref, stat in zip(stat_refs, stats, strict=False):
+            tiles.store_line(ref, span(block, tiling.height), values=stat.sum(1))
+
+    stat_types = [ShapeDtypeStruct((rows,), jnp.float32)] * (1 + spec.center) * launch.training
+    y, stats = tiles.launch_kernel(
+        launch,
+        kernel,
+        [flat, scale, bias],
+        [ShapeDtypeStruct(flat.shape, spec.dtype), stat_types],
+        name=f"{spec.name}_forward",
+        programs=tiling.blocks,
+        warps=tiling.warps,
+    )
+    return y.reshape(x.shape), tuple(stat.reshape(x.shape[:-1]) for stat in stats)
+
+
+def _wide_row_means(
+    launch: Launch, tiling: _Tiling, inputs: list[Any], spec: RowNorm
+) -> list[Array]:
+    """The means that the input's gradient needs, for rows of several tiles."""
+    rows, features = inputs[0].shape
+
+    def kernel(x_ref: Any, dy_ref: Any, scale_ref: Any, stat_refs: Any, mean_refs: Any) -> None:
+        block = pl.program_id(0)
+        first = tiling.tile(block, 0)
+        stats = _per_row(stat_refs, first)
+
+        def terms(piece: Any) -> list[Array]:
+            tile = tiling.tile(block, piece)
+            x_hat = formulas.normalized(tile.load(x_ref), stats)
+            d_hat = formulas.scaled(tile.load(dy_ref), _weight(scale_ref, tile.columns), spec)
+            return [tile.masked(x_ref, t) for t in formulas.gradient_terms(x_hat, d_hat, spec)]
+
+        for ref, total in zip(mean_refs, tiles.accumulate(tiling.pieces, terms), strict=True):
+            tiles.store_line(ref, first.rows, values=total.sum(1) / features)
+
+    types = [ShapeDtypeStruct((rows,), jnp.float32)] * (1 + spec.center)
+    options = {"name": f"{spec.name}_row_means", "programs": tiling.blocks, "warps": tiling.warps}
+    return tiles.launch_kernel(launch, kernel, inputs, [types], **options)[0]
+
+
+def backward(
+    launch: Launch,
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    stats: Stats,
+    dy: Array,
+    *,
+    spec: RowNorm,
+) -> Gradients:
+    """Each program takes many rows, and writes one partial sum of each weight's gradient.
+
+    XLA adds the partial sums, which unlike atomics gives the same bits on every run.
+    """
+    features = x.shape[-1]
+    inputs = [x.reshape(-1, features), dy.reshape(-1, features), scale, [s.ravel() for s in stats]]
+    tiling = _Tiling.of(launch, inputs[0], _WIDEST_BACKWARD)
+    means = _wide_row_means(launch, tiling, inputs, spec) if tiling.pieces > 1 else []
+    per_core = max(1, 2 * TILE_ELEMENTS // (tiling.height * tiling.width))
+    steps = pl.cdiv(
+        tiling.blocks, pl.cdiv(tiles.resident_programs(launch, per_core), tiling.pieces)
+    )
+    slabs = pl.cdiv(tiling.blocks, steps)
+
+    def kernel(x_ref: Any, dy_ref: Any, scale_ref: Any, stat_refs: Any, *refs: Any) -> None:
+        mean_refs, dx_ref, partial_refs = refs
+        slab, piece = tiles.unravel_program(slabs, tiling.pieces)
+        columns = span(piece, tiling.width)
+        scale = _weight(scale_ref, columns)
+
+        def step(index: Any) -> list[Array | None]:
+            tile = Tile(span(slab * steps + index, tiling.height), columns)
+            stats, dy = _per_row(stat_refs, tile), tile.load(dy_ref)
+            x_hat = tile.masked(x_ref, formulas.normalized(tile.load(x_ref), stats))
+            d_hat = formulas.scaled(dy, scale, spec)
+            means = _per_row(mean_refs, tile) or [
+                term.sum(1)[:, None] / features
+                for term in formulas.gradient_terms(x_hat, d_hat, spec)
+            ]
+            tile.store(dx_ref, formulas.input_gradient(x_hat, d_hat, stats[0], means))
+            pairs = zip(partial_refs, (dy * x_hat, dy), strict=True)
+            return [None if ref is None else term for ref, term in pairs]
+
+        for ref, total in zip(partial_refs, tiles.accumulate(steps, step), strict=True):
+            if ref is not None:
+                tiles.store_line(ref, slab, columns, values=total.sum(0))
+
+    partial = ShapeDtypeStruct((slabs, features), jnp.float32)
+    dx, partials = tiles.launch_kernel(
+        launch,
+        kernel,
+        [*inputs, means],
+        [
+            ShapeDtypeStruct(inputs[0].shape, x.dtype),
+            [partial if w else None for w in launch.wanted[1:]],
+        ],
+        name=f"{spec.name}_backward",
+        programs=slabs * tiling.pieces,
+        warps=tiling.warps,
+    )
+    dscale, dbias = (None if partial is None else partial.sum(0) for partial in partials)
+    return dx.reshape(x.shape), dscale, dbias

@@ -1,0 +1,118 @@
+"""Launching Triton kernels, and reading and writing their tiles.
+
+Kernels get whole arrays and index them with `arange`s under explicit masks: some JAX versions do
+not mask a partial block. Grids have one axis, because CUDA limits the others to 65,535.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+
+from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.pallas import call_with_optionals
+
+TILE_ELEMENTS = 4096
+
+
+def warps_for(tile_elements: int) -> int:
+    """16 elements a thread: two 16-byte accesses of a 16-bit array."""
+    return min(max(tile_elements // 512, 1), 16)
+
+
+def resident_programs(launch: Launch, per_core: int) -> int:
+    """How many programs fill the chip."""
+    return (launch.target.cores or 128) * per_core
+
+
+def launch_kernel(
+    launch: Launch,
+    kernel: Callable[..., None],
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+    *,
+    name: str,
+    programs: int,
+    warps: int,
+) -> Any:
+    """Runs `kernel(*input_refs, *output_refs)`. Both sequences hold pytrees, so None may stay."""
+    params = plt.CompilerParams(num_warps=warps, num_stages=1)
+    options = {"grid": (programs,), "compiler_params": params}
+    return call_with_optionals(launch, kernel, inputs, outputs, name=name, **options)
+
+
+def span(block: Any, size: int) -> Array:
+    """The indices of the `block`-th run of `size`."""
+    return block * size + jnp.arange(size, dtype=jnp.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """The elements at `[*leading, rows, columns]`. Those outside an array read as 0."""
+
+    rows: Array
+    columns: Array
+    leading: tuple[Array, ...] = ()
+
+    def inside(self, ref: Any) -> Array:
+        height, width = ref.shape[-2:]
+        return (self.rows < height)[:, None] & (self.columns < width)[None, :]
+
+    def load(self, ref: Any) -> Array:
+        return plt.load(self._at(ref), mask=self.inside(ref), other=0).astype(jnp.float32)
+
+    def store(self, ref: Any, values: Array) -> None:
+        plt.store(self._at(ref), values.astype(ref.dtype), mask=self.inside(ref))
+
+    def masked(self, ref: Any, values: Array) -> Array:
+        """`values`, with zeros where the tile lies outside `ref`."""
+        return jnp.where(self.inside(ref), values, 0.0)
+
+    def _at(self, ref: Any) -> Any:
+        return ref.at[(*self.leading, self.rows[:, None], self.columns[None, :])]
+
+
+def load_line(ref: Any, *index: Array) -> Array:
+    """The elements at `index`, whose last item is a vector, in float32."""
+    return plt.load(ref.at[index], mask=index[-1] < ref.shape[-1], other=0).astype(jnp.float32)
+
+
+def store_line(ref: Any, *index: Array, values: Array) -> None:
+    plt.store(ref.at[index], values.astype(ref.dtype), mask=index[-1] < ref.shape[-1])
+
+
+def accumulate(count: int, terms: Callable[[Any], Any]) -> Any:
+    """`sum(terms(step) for step in range(count))`, for a pytree of tiles."""
+    if count == 1:
+        return terms(0)
+
+    def add(step: Array, totals: Any) -> Any:
+        return jax.tree.map(jnp.add, totals, terms(step))
+
+    shapes = jax.eval_shape(terms, jnp.int32(0))
+    return lax.fori_loop(0, count, add, jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes))
+
+
+def unravel_program(*sizes: int, backwards: bool = False) -> list[Array]:
+    """This program's position in a grid of `sizes`, whose last axis varies fastest."""
+    index = pl.program_id(0)
+    if backwards:
+        index = math.prod(sizes) - 1 - index
+    position = []
+    for size in reversed(sizes):
+        position.append(lax.rem(index, size))
+        index = lax.div(index, size)
+    return position[::-1]
+
+
+def image_tile(pixels: int, channels: int, elements: int) -> tuple[int, int]:
+    """The height and width of a tile of `[pixels, channels]` that wastes few lanes."""
+    divisor = channels & -channels
+    width = min(divisor if divisor >= 64 else min(pl.next_power_of_2(channels), 64), 256)
+    return min(elements // width, pl.next_power_of_2(pixels)), width

@@ -1,0 +1,1 @@
+"""jnp formulations that pay on XLA:CPU only."""

@@ -1,0 +1,47 @@
+"""Loops over pieces of large arrays that fit in the cache.
+
+XLA:CPU writes to memory any product that two reductions share. Done a piece at a time, that
+product never leaves the cache, and the large arrays are read once.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rlx_jax.policy.targets import Target
+
+_ELEMENTS_PER_CORE = 2**15  # A piece grows with the cores, so that XLA can still share it out.
+_LEAST_PIECES = 16  # With fewer, the arrays are in the cache anyway and a loop only costs.
+
+
+def in_chunks(
+    f: Callable[..., tuple[Any, Any]], arrays: Sequence[Array], axis: int, target: Target
+) -> tuple[Any, Any]:
+    """Evaluates `f(*arrays) -> (totals, lines)` on pieces cut along `axis`.
+
+    Both results are pytrees. The pieces' totals are added and their lines concatenated.
+    """
+    length = arrays[0].shape[axis]
+    size = max(8, _ELEMENTS_PER_CORE * target.cores * length // arrays[0].size)
+    count = length // size
+    if count < _LEAST_PIECES:
+        return f(*arrays)
+
+    def piece(start: Any, size: int) -> tuple[Any, Any]:
+        return f(*(lax.dynamic_slice_in_dim(array, start, size, axis) for array in arrays))
+
+    def step(totals: Any, start: Array) -> tuple[Any, Any]:
+        more, lines = piece(start, size)
+        return jax.tree.map(jnp.add, totals, more), lines
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: piece(0, size)[0]))
+    totals, lines = lax.scan(step, zeros, jnp.arange(count) * size)
+    lines = jax.tree.map(jnp.concatenate, lines)
+    if rest := length % size:
+        more, last = piece(length - rest, rest)
+        totals = jax.tree.map(jnp.add, totals, more)
+        lines = jax.tree.map(jnp.append, lines, last)
+    return totals, lines
