@@ -1,0 +1,53 @@
+"""Fast, drop-in ops for JAX and Flax.
+
+Only the names that `rlx_jax`, `rlx_jax.nnx` and `rlx_jax.linen` export are public.
+"""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from rlx_jax._accelerate import accelerate
+from rlx_jax.ir.kinds import OpCaps, OpKind, fused_kinds
+from rlx_jax.passes.explanation import explain
+from rlx_jax.passes.legalization import legalize
+from rlx_jax.policy.claims import (
+    logical_kinds_in_graph,
+    registered_logical_kernels,
+    should_lower_to_common,
+)
+from rlx_jax.policy.config import DispatchConfig, dispatch
+from rlx_jax.policy.errors import LegalizeError
+from rlx_jax.primitives.norms import group_norm, layer_norm, rms_norm
+from rlx_jax.primitives.resize import resize_nearest_2x
+
+if TYPE_CHECKING:
+    from rlx_jax import linen as linen
+    from rlx_jax import nnx as nnx
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DispatchConfig",
+    "LegalizeError",
+    "OpCaps",
+    "OpKind",
+    "accelerate",
+    "dispatch",
+    "explain",
+    "fused_kinds",
+    "group_norm",
+    "layer_norm",
+    "legalize",
+    "logical_kinds_in_graph",
+    "registered_logical_kernels",
+    "resize_nearest_2x",
+    "rms_norm",
+    "should_lower_to_common",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("nnx", "linen"):  # Flax is imported on first use.
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,32 @@
+"""The one line: `model = rlx.accelerate(model)`."""
+
+from typing import Any, TypeVar, cast
+
+Model = TypeVar("Model")
+
+
+def accelerate(model: Model) -> Model:
+    """A copy of a Flax model whose LayerNorm, RMSNorm and GroupNorm layers run on rlx kernels.
+
+    The parameter tree is the same, so checkpoints load both ways. The original is left as it was.
+
+    Args:
+        model: An NNX module, whose copy has new Variables that hold the same arrays; or a Linen
+            module, whose copy takes the same variables.
+    """
+    from flax import linen, nnx
+
+    module: Any = model
+    if isinstance(module, nnx.Module):
+        from rlx_jax.nnx.swap import swap_layers
+
+        return cast(Model, swap_layers(module))
+    if isinstance(module, linen.Module):
+        from rlx_jax.linen.intercept import with_interception
+
+        return cast(Model, with_interception(module))
+    got = f"the class {module.__name__}" if isinstance(module, type) else type(module).__name__
+    raise TypeError(
+        f"accelerate takes an instance of flax.nnx.Module or flax.linen.Module, but got {got}. "
+        "Build the model first and pass that, not its class, parameters or apply function."
+    )

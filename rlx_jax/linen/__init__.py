@@ -1,0 +1,5 @@
+"""Drop-in layers for `flax.linen`, with Flax's constructors, parameters and dtype rules."""
+
+from rlx_jax.linen.norms import GroupNorm, LayerNorm, RMSNorm
+
+__all__ = ["GroupNorm", "LayerNorm", "RMSNorm"]

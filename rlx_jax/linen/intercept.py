@@ -1,0 +1,68 @@
+"""Accelerating a Linen model, whose layers exist only while it runs, by intercepting their calls."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import linen as nn
+
+from rlx_jax.ir.kinds import OpKind
+from rlx_jax.linen import norms
+
+# For each of Flax's own `__call__`s: its kind, and our class that already replaces it.
+_STOCK_CALLS = {
+    inspect.unwrap(nn.LayerNorm.__call__): (OpKind.LAYER_NORM, norms.LayerNorm),
+    inspect.unwrap(nn.RMSNorm.__call__): (OpKind.RMS_NORM, norms.RMSNorm),
+    inspect.unwrap(nn.GroupNorm.__call__): (OpKind.GROUP_NORM, norms.GroupNorm),
+}
+_ENTRY_POINTS = ("apply", "init_with_output")
+
+# In jit's cache key, so that `nn.jit` inside a model never shares a trace with the stock model.
+_intercepting = jax.make_user_context(False)
+
+
+class _Accelerated:
+    """Marks the classes made here."""
+
+
+def with_interception(model: nn.Module) -> nn.Module:
+    """A copy of `model`, of a subclass whose methods run with Flax's norms intercepted."""
+    clone = model.clone()
+    if not isinstance(model, _Accelerated):
+        object.__setattr__(clone, "__class__", _subclass(type(model)))
+    return clone
+
+
+def _interceptor(stock: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    method = inspect.unwrap(getattr(context.orig_method, "func", context.orig_method))
+    kind, ours = _STOCK_CALLS.get(method, (None, ()))
+    if kind is None or isinstance(context.module, ours):
+        return stock(*args, **kwargs)
+    return norms.call_norm(kind, context.module, stock, *args, **kwargs)
+
+
+def _intercepted(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if _intercepting.value:
+            return method(*args, **kwargs)
+        with _intercepting(True), nn.intercept_methods(_interceptor):
+            return method(*args, **kwargs)
+
+    return nn.nowrap(wrapper)
+
+
+@functools.cache
+def _subclass(cls: type[nn.Module]) -> type:
+    """It keeps the name, from which a parent module names its parameters."""
+    fields = {field.name for field in dataclasses.fields(cls)}
+    own = {name for name in dir(cls) if not name.startswith("_") and not hasattr(nn.Module, name)}
+    methods = {
+        name: _intercepted(method)
+        for name in (own | {"__call__", *_ENTRY_POINTS}) - fields
+        if inspect.isfunction(method := inspect.getattr_static(cls, name, None))
+    }
+    return type(cls.__name__, (cls, _Accelerated), {"__module__": __name__, **methods})

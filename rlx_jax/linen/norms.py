@@ -1,0 +1,68 @@
+"""Linen's normalisation layers, on rlx kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from flax import linen as nn
+from flax.linen import dtypes
+from jax import Array
+
+from rlx_jax._layers import normalize, uncovered
+from rlx_jax.ir.kinds import OpKind
+from rlx_jax.passes.handover import handed_over
+
+
+def call_norm(
+    kind: OpKind, layer: Any, stock: Callable[..., Array], x: Any, mask: Any = None
+) -> Array:
+    """The body of a norm layer's compact `__call__`. `stock` is Flax's."""
+    x = jnp.asarray(x)
+    reason, options = uncovered(kind, layer, x, mask), {}
+    if reason is None and kind == OpKind.GROUP_NORM:
+        options["num_groups"] = _group_count(layer, x.shape[-1])
+        reason = None if options["num_groups"] else "the groups do not divide the channels"
+    if reason:
+        with handed_over(kind, reason):
+            return stock(x, mask=mask)
+
+    def parameter(name: str) -> Array | None:
+        if not getattr(layer, f"use_{name}"):
+            return None
+        return layer.param(name, getattr(layer, f"{name}_init"), [x.shape[-1]], layer.param_dtype)
+
+    weights = [parameter("scale"), None if kind == OpKind.RMS_NORM else parameter("bias")]
+    dtype = dtypes.canonicalize_dtype(x, *weights, dtype=layer.dtype)
+    return normalize(kind, layer, x, weights, dtype, **options)
+
+
+def _group_count(layer: nn.GroupNorm, channels: int) -> int | None:
+    """None for settings that Flax rejects, so that its own error is raised."""
+    given = [count for count in (layer.num_groups, layer.group_size) if count is not None]
+    if len(given) != 1 or given[0] <= 0 or channels % given[0]:
+        return None
+    return layer.num_groups or channels // given[0]
+
+
+class LayerNorm(nn.LayerNorm):
+    """`flax.linen.LayerNorm` on `rlx.layer_norm`. Calls that it doesn't cover go to Flax."""
+
+    @nn.compact
+    def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
+        return call_norm(OpKind.LAYER_NORM, self, super().__call__, x, mask)
+
+
+class RMSNorm(nn.RMSNorm):
+    """`flax.linen.RMSNorm` on `rlx.rms_norm`. Calls that it doesn't cover go to Flax."""
+
+    @nn.compact
+    def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
+        return call_norm(OpKind.RMS_NORM, self, super().__call__, x, mask)
+
+
+class GroupNorm(nn.GroupNorm):
+    """`flax.linen.GroupNorm` on `rlx.group_norm`. Calls that it doesn't cover go to Flax."""
+
+    @nn.compact
+    def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
+        return call_norm(OpKind.GROUP_NORM, self, super().__call__, x, mask)

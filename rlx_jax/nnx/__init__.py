@@ -1,0 +1,5 @@
+"""Drop-in layers for `flax.nnx`, with Flax's constructors, parameters and dtype rules."""
+
+from rlx_jax.nnx.norms import GroupNorm, LayerNorm, RMSNorm
+
+__all__ = ["GroupNorm", "LayerNorm", "RMSNorm"]

@@ -1,0 +1,33 @@
+"""Swapping the layers of an NNX model for ours."""
+
+import functools
+
+from flax import nnx
+
+from rlx_jax.nnx.norms import GroupNorm, LayerNorm, RMSNorm
+
+_REPLACEMENTS: dict[type, type] = {
+    nnx.LayerNorm: LayerNorm,
+    nnx.RMSNorm: RMSNorm,
+    nnx.GroupNorm: GroupNorm,
+}
+
+
+def swap_layers(model: nnx.Module) -> nnx.Module:
+    """A clone of `model`, in which each layer that we have is of our class."""
+    clone = nnx.clone(model)
+    for _, node in nnx.iter_graph(clone):
+        if isinstance(node, tuple(_REPLACEMENTS)):
+            object.__setattr__(node, "__class__", _replacement(type(node)))
+    return clone
+
+
+@functools.cache
+def _replacement(cls: type) -> type:
+    """Our class for a Flax one. A user's subclass keeps its methods, with ours as its `super()`."""
+    if cls in _REPLACEMENTS:
+        return _REPLACEMENTS[cls]
+    ours = next(ours for stock, ours in _REPLACEMENTS.items() if issubclass(cls, stock))
+    if issubclass(cls, ours):
+        return cls
+    return type(cls)(cls.__name__, (cls, ours), {"__module__": __name__})

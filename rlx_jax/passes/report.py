@@ -1,0 +1,95 @@
+"""What `explain` returns, and how it is shown."""
+
+import collections
+import dataclasses
+import html
+import os
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+from rlx_jax.ir.equations import Role
+from rlx_jax.ir.kinds import OpKind
+
+_COLUMNS = ("calls", "kind", "role", "input", "path", "backend", "source", "reason")
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One kernel call. A derivative carries its forward's kind and source line."""
+
+    kind: OpKind
+    role: Role
+    path: Literal["native", "common"]
+    backend: str
+    reason: str
+    input: str
+    """The type of the first input, such as `f32[8,128]`."""
+    source: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class NearMiss:
+    """Code that resembles a kernel and does not run as one."""
+
+    kind: OpKind
+    reason: str
+    source: str | None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report(Sequence[Entry]):
+    """A sequence of one `Entry` for each kernel call, in program order.
+
+    It prints as a table, in which equal entries share a row.
+    """
+
+    device: str
+    entries: list[Entry]
+    near_misses: list[NearMiss]
+    fusions: list[Any] = dataclasses.field(default_factory=list)
+
+    @overload
+    def __getitem__(self, index: int) -> Entry: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Entry]: ...
+    def __getitem__(self, index: int | slice) -> Entry | list[Entry]:
+        return self.entries[index]
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __repr__(self) -> str:
+        rows = [_COLUMNS, *self._rows()] if self.entries else []
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([self._title(), *lines, *self._notes()])
+
+    def _repr_html_(self) -> str:
+        def row(cells: Sequence[str], tag: str) -> str:
+            style = 'style="text-align: left"'
+            return f"<tr>{''.join(f'<{tag} {style}>{html.escape(c)}</{tag}>' for c in cells)}</tr>"
+
+        body = "".join(row(cells, "td") for cells in self._rows())
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
+        caption = f"<caption>{html.escape(self._title())}</caption>"
+        return f"<table>{caption}{row(_COLUMNS, 'th')}{body}</table>{notes}"
+
+    def _title(self) -> str:
+        native = sum(entry.path == "native" for entry in self.entries)
+        return f"{len(self)} kernel call(s) on {self.device}, {native} native"
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        return [
+            (str(count), e.kind, e.role, e.input, e.path, e.backend, _short(e.source), e.reason)
+            for e, count in collections.Counter(self.entries).items()
+        ]
+
+    def _notes(self) -> list[str]:
+        return [
+            f"No {miss.kind} kernel at {_short(miss.source)}: {miss.reason}"
+            for miss in self.near_misses
+        ]
+
+
+def _short(source: str | None) -> str:
+    return os.path.basename(source) if source else "?"

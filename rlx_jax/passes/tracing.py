@@ -1,0 +1,32 @@
+"""Tracing a user's function as it would be called."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from rlx_jax.primitives.call import merge, select
+
+
+def trace(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> ClosedJaxpr:
+    """The jaxpr of `f(*args, **kwargs)`. Arrays are traced and everything else stays static.
+
+    `f` may itself hold arrays, as an NNX module does. It is then called on a traced copy, so one
+    that updates its state can be traced, and is left as it was.
+    """
+    if not callable(f):
+        raise TypeError(
+            f"Expected a function, but got {type(f).__name__}. Pass the function and then its "
+            "arguments, without calling it."
+        )
+    leaves, tree = jax.tree.flatten((f, args, kwargs))
+    arrays = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+    traced = tuple(isinstance(leaf, arrays) for leaf in leaves)
+
+    def flat(*values: Any) -> list[jax.Array]:
+        f, args, kwargs = jax.tree.unflatten(tree, merge(leaves, values, traced))
+        return [leaf for leaf in jax.tree.leaves(f(*args, **kwargs)) if isinstance(leaf, jax.Array)]
+
+    return jax.make_jaxpr(flat)(*select(leaves, traced))

@@ -1,0 +1,1 @@
+"""The kernel factory, and a module for each family of ops."""

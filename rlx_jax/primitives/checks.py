@@ -1,0 +1,93 @@
+"""Argument checks that the public ops share. Each error gives the rule, the value and the fix."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+
+def floating(op: str, name: str, value: ArrayLike, *, least_rank: int = 0) -> Array:
+    """`value` as an array of real floating-point numbers."""
+    array = jnp.asarray(value)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(
+            f"{op}: {name} must have a real floating-point dtype, but has {array.dtype}. "
+            f"Convert it, for example with {name}.astype(jnp.float32)."
+        )
+    if array.ndim < least_rank:
+        raise ValueError(
+            f"{op}: {name} must have at least {least_rank} dimension(s), but has shape "
+            f"{array.shape}. Add a leading axis with {name}[None]."
+        )
+    return array
+
+
+def weight(op: str, name: str, value: ArrayLike | None, features: Any) -> Array | None:
+    """An optional vector with one entry for each feature."""
+    if value is None:
+        return None
+    array = floating(op, name, value)
+    if array.shape != (features,):
+        raise ValueError(
+            f"{op}: {name} must have one entry for each feature, shape ({features},), but has "
+            f"shape {array.shape}. Reshape it, or use jax.vmap for a batch of weights."
+        )
+    return array
+
+
+def is_static_number(value: Any) -> bool:
+    """Whether `value` is a real scalar that is known while tracing."""
+    if isinstance(value, np.ndarray | Array) and not isinstance(value, jax.core.Tracer):
+        return value.ndim == 0 and not jnp.iscomplexobj(value)
+    return isinstance(value, numbers.Real)
+
+
+def number(op: str, name: str, value: Any, *, least: float = -math.inf) -> float:
+    """A finite number that is known while tracing."""
+    if not is_static_number(value):
+        raise TypeError(
+            f"{op}: {name} must be a Python number, but got {value!r}. Under jax.jit, close over "
+            "it or list it in static_argnames."
+        )
+    if not (math.isfinite(value) and value >= least):
+        bound = f" and at least {least}" if math.isfinite(least) else ""
+        raise ValueError(f"{op}: {name} must be finite{bound}, but got {value!r}.")
+    return float(value)
+
+
+def integer(op: str, name: str, value: Any) -> int:
+    """An integer that is known while tracing."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(
+            f"{op}: {name} must be a Python integer, but got {value!r}. Under jax.jit, close over "
+            "it or list it in static_argnames."
+        )
+    return int(value)
+
+
+def result_dtype(op: str, dtype: DTypeLike | None, first: Array) -> np.dtype:
+    """The dtype asked for, or else that of the first operand."""
+    if dtype is None:
+        return first.dtype
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(
+            f"{op}: dtype must be a real floating-point type, but got {jnp.dtype(dtype)}. "
+            "Convert the result instead."
+        )
+    return jax.dtypes.canonicalize_dtype(dtype)
+
+
+def channel_axis(op: str, axis: Any, x: Array) -> int:
+    """A non-negative channel axis, which cannot be the batch axis."""
+    axis = integer(op, "channel_axis", axis)
+    if not -x.ndim < axis < x.ndim or axis == 0:
+        raise ValueError(
+            f"{op}: channel_axis must be an axis of x other than the batch axis 0, but got {axis} "
+            f"for shape {x.shape}. Use -1 for channels last, or 1 for channels first."
+        )
+    return axis % x.ndim

@@ -1,0 +1,108 @@
+"""The abstract evaluation and MLIR lowering rules that all kernel primitives share."""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding
+
+from rlx_jax.ir.walk import Node
+from rlx_jax.policy.choice import COMMON, Choice, Refusal
+from rlx_jax.policy.targets import Target, describe, platform_of
+from rlx_jax.primitives.call import Call
+from rlx_jax.primitives.programs import Program, common_program, native_program, tracing_context
+from rlx_jax.primitives.selection import Site, forced_native_error
+from rlx_jax.primitives.sharding import Placement
+
+_warning_filters = threading.RLock()
+
+
+def abstract_eval(*avals: ShapedArray, call: Call) -> list[ShapedArray]:
+    """Shapes and dtypes come from the common body, and shardings from the signature."""
+    placement = Placement.of(call, avals)
+    types = tuple((aval.shape, aval.dtype) for aval in avals)
+    varying = frozenset().union(*(aval.mat.varying for aval in avals))
+    results = _result_types(call, types, jax.config.read("jax_enable_x64"))
+    return [
+        ShapedArray(
+            result.shape,
+            result.dtype,
+            sharding=NamedSharding(placement.mesh, placement.spec(dims)),
+            manual_axis_type=ManualAxisType(varying=varying),
+        )
+        for result, dims in zip(results, placement.outputs, strict=True)
+    ]
+
+
+@functools.lru_cache(maxsize=2048)
+def _result_types(call: Call, types: tuple[Any, ...], x64: bool) -> list[jax.ShapeDtypeStruct]:
+    del x64  # It is part of the cache's key.
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), tracing_context(call):
+        return jax.eval_shape(common_program(call), *(jax.ShapeDtypeStruct(*t) for t in types))
+
+
+def lower(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> Any:
+    """Chooses a lowering for the device at hand, and emits it."""
+    device_count = getattr(ctx.module_context.axis_context, "num_devices", 1)
+    avals: Sequence[Any] = ctx.avals_in
+    site = Site(call, avals, ctx.avals_out, device_count)
+    choice = site.select(_target(platform, ctx, site.placement.mesh))
+    if isinstance(choice, Refusal):
+        raise forced_native_error([(Node(str(ctx.primitive)), call.kernel.kind, choice)])
+    if os.environ.get("RLX_DISPATCH_REPORT", "0") not in ("", "0"):
+        print(
+            f"rlx: {call.kernel.kind} {call.role} {avals[0].str_short(True)}: "
+            f"{choice.backend} ({choice.reason})",
+            file=sys.stderr,
+        )
+    program = site.placement.distribute(_program(site, choice), device_count)
+    # Programs are written for plain arrays, so they are not told what varies in a shard_map.
+    plain = [aval.update(manual_axis_type=ManualAxisType(), weak_type=False) for aval in avals]
+    with tracing_context(call), _backend_context(choice):
+        return mlir.lower_fun(program)(ctx.replace(avals_in=plain), *args)
+
+
+def _target(platform: str, ctx: mlir.LoweringRuleContext, mesh: AbstractMesh) -> Target:
+    """The device being compiled for: the one that a mesh names, or else the backend's."""
+    backend: Any = ctx.module_context.backend
+    present = [d for d in (backend.devices() if backend else ()) if platform_of(d) == platform]
+    named = mesh.abstract_device or jax.sharding.get_abstract_mesh().abstract_device
+    if named and named.platform in (platform, {"cuda": "gpu"}.get(platform)):
+        present = [device for device in present if device.device_kind == named.device_kind]
+        return describe(platform, present[0] if present else named)
+    return describe(platform, present[0] if present else None)
+
+
+def _program(site: Site, choice: Choice) -> Program:
+    call = site.call
+    if site.is_empty:
+        return lambda *inputs: [
+            jnp.zeros(result.shape, result.dtype)
+            for result in jax.eval_shape(common_program(call), *inputs)
+        ]
+    if choice.backend == COMMON:
+        return common_program(call)
+    launch = site.launch(choice.target, choice.interpreted)
+    return native_program(call, site.native(choice.backend), launch)
+
+
+@contextlib.contextmanager
+def _backend_context(choice: Choice) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if choice.backend != COMMON:
+            stack.enter_context(jax.enable_x64(False))  # Pallas needs 32-bit indices.
+        if choice.backend == "triton" and not choice.interpreted:
+            # Users can do nothing about this warning. Filters are global, hence the lock.
+            stack.enter_context(_warning_filters)
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", ".*Pallas Triton backend is deprecated")
+        yield

@@ -1,0 +1,180 @@
+"""Turns a declaration into JAX primitives that work under every transform.
+
+A kernel has three primitives: forward, tangent and backward. The forward's JVP binds the tangent,
+and tangent and backward transpose to each other. Unlike `custom_vjp`, that keeps forward mode and
+every higher order. No rule here traces a kernel: each only records a step in the `Call`, and the
+arithmetic is built once, at lowering, when the device is known.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.interpreters import ad, batching, mlir
+
+from rlx_jax.ir.equations import KernelPrimitive, Role
+from rlx_jax.ir.kinds import OpKind
+from rlx_jax.policy.claims import register_logical_kernel
+from rlx_jax.policy.config import current_scope
+from rlx_jax.primitives import emit
+from rlx_jax.primitives.call import Call, Derivative, Mask, merge, select
+from rlx_jax.primitives.declaration import Declaration
+from rlx_jax.primitives.sharding import shard_like, vary_together
+from rlx_jax.primitives.signature import has_batch
+
+KERNELS: dict[OpKind, Declaration] = {}
+_primitives: dict[tuple[Declaration, Role], KernelPrimitive] = {}
+
+
+def define(kernel: Declaration) -> Callable[..., Any]:
+    """Registers a kernel, and returns `apply(*operands, **attrs)`.
+
+    Operands are arrays or None. Attributes are static and hashable.
+    """
+    KERNELS[kernel.kind] = kernel
+    register_logical_kernel(kernel.kind)
+    for role in get_args(Role):
+        _primitives[kernel, role] = _primitive(kernel.kind, role)
+    return functools.partial(_apply, kernel)
+
+
+def _primitive(kind: OpKind, role: Role) -> KernelPrimitive:
+    primitive = KernelPrimitive(kind, role)
+    primitive.def_impl(_run_eagerly)
+    primitive.def_abstract_eval(emit.abstract_eval)
+    ad.primitive_jvps[primitive] = _forward_jvp if role == "forward" else _derivative_jvp
+    ad.primitive_transposes[primitive] = _transpose
+    batching.fancy_primitive_batchers[primitive] = _batch
+    mlir.register_lowering(primitive, functools.partial(emit.lower, "other"))
+    for platform in ("cpu", "cuda", "tpu"):
+        mlir.register_lowering(primitive, functools.partial(emit.lower, platform), platform)
+    return primitive
+
+
+def _apply(kernel: Declaration, *operands: Array | None, **attrs: Any) -> Any:
+    arrays = vary_together([operand for operand in operands if operand is not None])
+    call = Call(
+        kernel,
+        tuple(sorted(attrs.items())),
+        present=tuple(operand is not None for operand in operands),
+        batch_rank=0,
+        scope=current_scope(),
+        precision=getattr(jax.config, "jax_default_matmul_precision", None),
+    )
+    named_dims = len(call.signature.operands[0]) - 1
+    outputs = _bind(call.replace(batch_rank=arrays[0].ndim - named_dims), arrays)
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _bind(call: Call, inputs: Sequence[Any]) -> list[Array]:
+    return _primitives[call.kernel, call.role].bind(*inputs, call=call)
+
+
+@functools.lru_cache(maxsize=512)
+def _jitted(call: Call) -> Callable[..., list[Array]]:
+    def run(*inputs: Array) -> list[Array]:
+        return _bind(call, inputs)
+
+    run.__name__ = f"rlx_{call.kernel.kind}_{call.role}"
+    return jax.jit(run)
+
+
+def _run_eagerly(*inputs: Array, call: Call) -> list[Array]:
+    with jax.disable_jit(False):
+        return _jitted(call)(*inputs)
+
+
+def _batch(
+    axis_data: Any, inputs: Sequence[Array], axes: Sequence[int | None], *, call: Call
+) -> tuple[list[Array], list[int | None]]:
+    mapped = tuple(axis is not None for axis in axes)
+    if not any(mapped):
+        outputs = _bind(call, inputs)
+        return outputs, [None] * len(outputs)
+    pairs = zip(inputs, axes, strict=True)
+    inputs = [array if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in pairs]
+    is_plain_forward = call.role == "forward" and not call.vmaps
+    if is_plain_forward and mapped == tuple(map(has_batch, call.signature.operands)):
+        # Only the data is mapped, which just makes the batch larger.
+        outputs = _bind(call.replace(batch_rank=call.batch_rank + 1), inputs)
+    else:
+        outputs = _bind(call.replace(vmaps=(*call.vmaps, mapped)), inputs)
+    return outputs, [0] * len(outputs)
+
+
+def _is_live(tangent: Any) -> bool:
+    return not isinstance(tangent, ad.Zero) and jax.typeof(tangent).dtype != jax.dtypes.float0
+
+
+def _zeros(arrays: Sequence[Array]) -> list[Any]:
+    return [ad.Zero(jax.typeof(array).to_tangent_aval()) for array in arrays]
+
+
+def _forward_jvp(
+    operands: Sequence[Array], tangents: Sequence[Any], *, call: Call
+) -> tuple[list[Array], list[Any]]:
+    wrt = tuple(map(_is_live, tangents))
+    if not any(wrt):
+        results = _bind(call, operands)
+        return results, _zeros(results)
+    count = len(call.signature.outputs)
+    results = _bind(call.replace(saves=True), operands)
+    residuals = [checkpoint_name(r, f"{call.kernel.kind}_residuals") for r in results[count:]]
+
+    def inputs(of_operands: Sequence[Any], of_residuals: list[Any], varied: Any) -> list[Any]:
+        saved = [] if call.kernel.linear else [*of_operands, *of_residuals]
+        return saved + select(varied, wrt)
+
+    tangent = call.replace(
+        saves=False,
+        derivatives=(Derivative(wrt),),
+        vmaps=tuple(tuple(inputs(on, [True] * len(residuals), on)) for on in call.vmaps),
+    )
+    tangents_out = _bind(tangent, inputs(operands, residuals, tangents))
+    if call.saves:
+        return results, tangents_out + _zeros(residuals)
+    return results[:count], tangents_out
+
+
+def _derivative_jvp(
+    inputs: Sequence[Array], tangents: Sequence[Any], *, call: Call
+) -> tuple[list[Array], list[Any]]:
+    results, fixed = _bind(call, inputs), call.fixed_inputs
+    wrt = tuple(_is_live(t) and i not in call.residual_inputs for i, t in enumerate(tangents))
+    if not any(wrt):
+        return results, _zeros(results)
+    if not any(wrt[:fixed]):  # It is linear in what varies.
+        return results, _bind(call, [*inputs[:fixed], *map(ad.instantiate_zeros, tangents[fixed:])])
+    higher = call.replace(
+        derivatives=(*call.derivatives, Derivative(wrt)),
+        vmaps=tuple((*mapped, *select(mapped, wrt)) for mapped in call.vmaps),
+    )
+    return results, _bind(higher, [*inputs, *select(tangents, wrt)])
+
+
+def _transpose(cotangents: Sequence[Any], *inputs: Any, call: Call) -> list[Array | None]:
+    if not call.derivatives and call.kernel.linear:
+        call = call.replace(saves=False, derivatives=(Derivative((True,)),))
+    unknown: Mask = tuple(map(ad.is_undefined_primal, inputs))
+    if not call.derivatives or any(unknown[: call.fixed_inputs]):
+        raise TypeError(
+            f"Only a linear function can be transposed, and {call.kernel.kind} is not linear in "
+            "this operand. Use jax.vjp."
+        )
+    fixed, (*inner, last) = call.fixed_inputs, call.derivatives
+    transposed = call.replace(
+        derivatives=(*inner, Derivative(last.wrt, not last.transposed)),
+        vmaps=tuple(mapped[:fixed] + (True,) * len(cotangents) for mapped in call.vmaps),
+    )
+    results = _bind(transposed, [*inputs[:fixed], *map(ad.instantiate_zeros, cotangents)])
+
+    gradients = []
+    for index, result in select(enumerate(results, fixed), unknown[fixed:]):
+        shared = [axis for axis, mapped in enumerate(reversed(call.vmaps)) if not mapped[index]]
+        total = result.sum(shared) if shared else result
+        gradients.append(shard_like(total, inputs[index].aval.to_ct_aval()))
+    return merge([None] * len(inputs), gradients, unknown)

@@ -1,0 +1,194 @@
+"""RMS, layer and group normalisation."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from rlx_jax.ir.kinds import OpKind
+from rlx_jax.lowering.common import group_norm as common_group_norm
+from rlx_jax.lowering.common import row_norm
+from rlx_jax.lowering.common.numerics import ACTIVATIONS
+from rlx_jax.primitives import checks
+from rlx_jax.primitives.declaration import Declaration
+from rlx_jax.primitives.factory import define
+
+_ROW_NATIVES = dict.fromkeys(("xla_cpu", "triton", "mosaic_tpu"), "row_norm")
+
+_rms_norm = define(
+    Declaration(
+        OpKind.RMS_NORM,
+        "... features, features, features -> ... features | ...",
+        row_norm.forward,
+        row_norm.backward,
+        _ROW_NATIVES,
+        backward_kinds=(
+            OpKind.RMS_NORM_BACKWARD_INPUT,
+            OpKind.RMS_NORM_BACKWARD_GAMMA,
+            OpKind.RMS_NORM_BACKWARD_BETA,
+        ),
+    )
+)
+
+_layer_norm = define(
+    Declaration(
+        OpKind.LAYER_NORM,
+        "... features, features, features -> ... features | ..., ...",
+        row_norm.forward,
+        row_norm.backward,
+        _ROW_NATIVES,
+        backward_kinds=(OpKind.LAYER_NORM_BACKWARD_INPUT, OpKind.LAYER_NORM_BACKWARD_GAMMA),
+    )
+)
+
+
+def _group_norm_signature(*, spec: common_group_norm.GroupNorm) -> str:
+    image = " ".join(["...", *(f"pixels{axis}" for axis in range(spec.spatial_rank)), "channels"])
+    return f"{image}, channels, channels -> {image} | ... groups, ... groups"
+
+
+_group_norm = define(
+    Declaration(
+        OpKind.GROUP_NORM,
+        _group_norm_signature,
+        common_group_norm.forward,
+        common_group_norm.backward,
+        dict.fromkeys(("xla_cpu", "triton", "mosaic_tpu"), "group_norm"),
+        backward_kinds=(
+            OpKind.GROUP_NORM_BACKWARD_INPUT,
+            OpKind.GROUP_NORM_BACKWARD_GAMMA,
+            OpKind.GROUP_NORM_BACKWARD_BETA,
+        ),
+    )
+)
+
+
+def _weights(
+    op: str, x: Array, scale: ArrayLike | None, bias: ArrayLike | None
+) -> tuple[Array | None, Array | None]:
+    features = x.shape[-1]
+    return checks.weight(op, "scale", scale, features), checks.weight(op, "bias", bias, features)
+
+
+def _settings(op: str, x: Array, epsilon: float, dtype: DTypeLike | None) -> dict[str, Any]:
+    return {
+        "epsilon": checks.number(op, "epsilon", epsilon, least=0),
+        "dtype": checks.result_dtype(op, dtype, x),
+    }
+
+
+def rms_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-6,
+    scale_offset: float = 0.0,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """`x / sqrt(mean(x²) + epsilon) * (scale + scale_offset) + bias`, over the last axis.
+
+    All arithmetic is in float32 or wider, and the result is rounded once.
+
+    Args:
+        x: Floating-point, `[..., features]`.
+        scale: `[features]`, or None for no scaling.
+        bias: `[features]`, or None.
+        epsilon: Added to the mean square.
+        scale_offset: Added to `scale` after widening; Gemma uses 1. It needs a `scale`.
+        dtype: Of the result. The default is that of `x`.
+
+    >>> rms_norm(jnp.array([3.0, -3.0]), jnp.array([1.0, 2.0])).round(3).tolist()
+    [1.0, -2.0]
+    """
+    op = "rms_norm"
+    x = checks.floating(op, "x", x, least_rank=1)
+    offset = checks.number(op, "scale_offset", scale_offset)
+    if offset and scale is None:
+        raise ValueError(
+            f"{op}: scale_offset is added to scale, but got scale_offset={offset} and no scale. "
+            "Pass a scale, or leave scale_offset out."
+        )
+    spec = row_norm.RowNorm(center=False, scale_offset=offset, **_settings(op, x, epsilon, dtype))
+    return _rms_norm(x, *_weights(op, x, scale, bias), spec=spec)
+
+
+def layer_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-6,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, over the last axis.
+
+    All arithmetic is in float32 or wider, and the result is rounded once. The variance is the
+    biased one, and stays accurate when the mean is far larger than the spread.
+
+    Args:
+        x: Floating-point, `[..., features]`.
+        scale: `[features]`, or None for no scaling.
+        bias: `[features]`, or None.
+        epsilon: Added to the variance.
+        dtype: Of the result. The default is that of `x`.
+
+    >>> layer_norm(jnp.array([10000.0, 10002.0])).round(3).tolist()
+    [-1.0, 1.0]
+    """
+    op = "layer_norm"
+    x = checks.floating(op, "x", x, least_rank=1)
+    spec = row_norm.RowNorm(center=True, **_settings(op, x, epsilon, dtype))
+    return _layer_norm(x, *_weights(op, x, scale, bias), spec=spec)
+
+
+def group_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    num_groups: int = 32,
+    epsilon: float = 1e-6,
+    activation: str | None = None,
+    channel_axis: int = -1,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """`activation((x - mean) / sqrt(variance + epsilon) * scale + bias)`, by groups of channels.
+
+    Each sample has a mean and a biased variance for each run of adjacent channels, over all its
+    pixels. All arithmetic is in float32 or wider, and the result is rounded once.
+
+    Args:
+        x: Floating-point, `[batch, ..., channels]`, with any number of spatial axes.
+        scale: `[channels]`, or None for no scaling.
+        bias: `[channels]`, or None.
+        num_groups: Must divide the number of channels.
+        epsilon: Added to the variance.
+        activation: None, `"silu"`, `"relu"` or `"gelu"` (the tanh form, as `jax.nn.gelu`).
+        channel_axis: 1 for NCHW, which is transposed to channels last and back.
+        dtype: Of the result. The default is that of `x`.
+
+    >>> group_norm(jnp.array([[1.0, 3.0, 10.0, 20.0]]), num_groups=2).round(3).tolist()
+    [[-1.0, 1.0, -1.0, 1.0]]
+    """
+    op = "group_norm"
+    x = checks.floating(op, "x", x, least_rank=2)
+    axis = checks.channel_axis(op, channel_axis, x)
+    groups = checks.integer(op, "num_groups", num_groups)
+    if groups < 1 or x.shape[axis] % groups:
+        raise ValueError(
+            f"{op}: num_groups must be a positive divisor of the number of channels, but got "
+            f"{groups} for {x.shape[axis]} channels (axis {channel_axis} of {x.shape}). "
+            "Change num_groups, or set channel_axis."
+        )
+    if activation is not None and activation not in ACTIVATIONS:
+        raise ValueError(
+            f"{op}: activation must be None or one of {tuple(ACTIVATIONS)}, but got "
+            f"{activation!r}. Apply any other function to the result."
+        )
+    x = jnp.moveaxis(x, axis, -1)
+    spec = common_group_norm.GroupNorm(
+        groups, x.ndim - 2, activation, **_settings(op, x, epsilon, dtype)
+    )
+    return jnp.moveaxis(_group_norm(x, *_weights(op, x, scale, bias), spec=spec), -1, axis)

@@ -1,0 +1,108 @@
+"""The array function that a `Call` stands for, built from the common body or from a native."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from rlx_jax.lowering.contract import Launch, Native
+from rlx_jax.primitives.call import Call, Derivative, merge, select
+
+Program = Callable[..., list[Array]]
+"""From a primitive's inputs to its outputs."""
+
+
+@contextlib.contextmanager
+def tracing_context(call: Call) -> Iterator[None]:
+    """The settings under which a program is traced, whatever they are by the time of lowering."""
+    with (
+        jax.default_matmul_precision(call.precision),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
+def common_program(call: Call) -> Program:
+    """`call` in portable jnp."""
+    kernel = call.kernel
+    if not call.derivatives:
+        program = _forward(call, kernel.forward)
+    elif call.role == "backward" and len(call.derivatives) == 1 and kernel.backward:
+        program = _backward(call, kernel.backward)
+    else:
+        program = _differentiated(call)
+    return _mapped(call, program)
+
+
+def native_program(call: Call, native: Native, launch: Launch) -> Program:
+    """A forward or first backward on a native lowering."""
+    if call.role == "forward":
+        return _mapped(call, _forward(call, functools.partial(native.forward, launch)))
+    return _mapped(call, _backward(call, functools.partial(native.backward, launch)))
+
+
+def _as_list(arrays: Array | Sequence[Any]) -> list[Any]:
+    return list(arrays) if isinstance(arrays, tuple | list) else [arrays]
+
+
+def _forward(call: Call, function: Callable[..., Any]) -> Program:
+    def program(*operands: Array) -> list[Array]:
+        result = function(*call.operands(operands), **call.attrs)
+        outputs, residuals = result if call.signature.residuals else (result, ())
+        return _as_list(outputs) + (list(residuals) if call.saves else [])
+
+    return program
+
+
+def _backward(call: Call, function: Callable[..., Any]) -> Program:
+    span, wrt = call.residual_inputs, call.derivatives[0].wrt
+
+    def program(*inputs: Array) -> list[Array]:
+        operands, cotangents = inputs[: span.start], inputs[span.stop :]
+        if call.kernel.linear:
+            return _as_list(function(*cotangents, **call.attrs))
+        residuals = [inputs[span.start : span.stop]] if span else []
+        gradients = function(*call.operands(operands), *residuals, *cotangents, **call.attrs)
+        pairs = zip(select(_as_list(gradients), call.present), operands, strict=True)
+        return [gradient.astype(operand.dtype) for gradient, operand in select(pairs, wrt)]
+
+    return program
+
+
+def _differentiated(call: Call) -> Program:
+    """JAX's own derivatives of the body.
+
+    They are functions of the operands alone and ignore the residuals, which therefore need no
+    derivatives of their own at any order.
+    """
+    program = _forward(call, call.kernel.forward)
+    if call.kernel.linear:
+        return program
+    for order, step in enumerate(call.derivatives):
+        program = _differentiate(program, step, 0 if order else len(call.residual_inputs))
+    return program
+
+
+def _differentiate(function: Program, step: Derivative, ignored: int) -> Program:
+    def program(*inputs: Array) -> list[Array]:
+        primals, linear = inputs[: len(step.wrt)], list(inputs[len(step.wrt) + ignored :])
+        varied = select(primals, step.wrt)
+
+        def restricted(*values: Array) -> list[Array]:
+            return function(*merge(primals, values, step.wrt))
+
+        if step.transposed:
+            return list(jax.vjp(restricted, *varied)[1](linear))
+        return jax.jvp(restricted, varied, linear)[1]
+
+    return program
+
+
+def _mapped(call: Call, program: Program) -> Program:
+    for mapped in call.vmaps:
+        program = jax.vmap(program, in_axes=tuple(0 if on else None for on in mapped))
+    return program

@@ -1,0 +1,46 @@
+"""Image resizing."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from rlx_jax.ir.kinds import OpKind
+from rlx_jax.lowering.common import resize
+from rlx_jax.primitives import checks
+from rlx_jax.primitives.declaration import Declaration
+from rlx_jax.primitives.factory import define
+
+_resize = define(
+    Declaration(
+        OpKind.RESIZE_NEAREST_2X,
+        "... height* width* channels* -> ... height* width* channels*",
+        resize.forward,
+        resize.backward,
+        dict.fromkeys(("xla_cpu", "triton", "mosaic_tpu"), "resize"),
+        linear=True,
+    )
+)
+
+
+def resize_nearest_2x(x: ArrayLike, *, channel_axis: int = -1) -> Array:
+    """Doubles height and width: `y[n, i, j, c] = x[n, i // 2, j // 2, c]`.
+
+    It equals `jax.image.resize(..., "nearest")`. The gradient sums each 2×2 block, in float32 or
+    wider.
+
+    Args:
+        x: `[batch, height, width, channels]`, of any dtype, which the result keeps.
+        channel_axis: 1 for NCHW.
+
+    >>> resize_nearest_2x(jnp.array([1, 2]).reshape(1, 1, 2, 1))[0, :, :, 0].tolist()
+    [[1, 1, 2, 2], [1, 1, 2, 2]]
+    """
+    op = "resize_nearest_2x"
+    x = jnp.asarray(x)
+    if x.ndim != 4:
+        raise ValueError(
+            f"{op}: x must have 4 dimensions (batch, height, width and channels), but has shape "
+            f"{x.shape}. Add a batch axis with x[None], or use jax.vmap for further ones."
+        )
+    axis = checks.channel_axis(op, channel_axis, x)
+    return jnp.moveaxis(_resize(jnp.moveaxis(x, axis, -1)), -1, axis)

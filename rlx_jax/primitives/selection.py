@@ -1,0 +1,126 @@
+"""Which lowering a call gets. `explain` and the real lowering both ask here."""
+
+import dataclasses
+import importlib
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
+
+from rlx_jax.ir.kinds import OpKind
+from rlx_jax.ir.walk import Node
+from rlx_jax.lowering.contract import Launch, Native
+from rlx_jax.policy.backends import Backend
+from rlx_jax.policy.choice import COMMON, Choice, Refusal, choose
+from rlx_jax.policy.config import policy_for
+from rlx_jax.policy.errors import LegalizeError
+from rlx_jax.policy.targets import Target
+from rlx_jax.primitives.call import Call
+from rlx_jax.primitives.sharding import Placement
+from rlx_jax.primitives.signature import is_parallel
+
+_NATIVE_DTYPES = ("float32", "bfloat16", "float16")
+
+
+@dataclasses.dataclass
+class Site:
+    """A call, with the types of its inputs and outputs."""
+
+    call: Call
+    avals_in: Sequence[ShapedArray]
+    avals_out: Sequence[ShapedArray]
+    device_count: int
+
+    def __post_init__(self) -> None:
+        self.placement = Placement.of(self.call, self.avals_in)
+
+    def select(self, target: Target) -> Choice | Refusal:
+        call = self.call
+        if call.role == "tangent" or len(call.derivatives) > 1:
+            return Choice(COMMON, "tangents and higher derivatives use the common body", target)
+        own_kinds = call.kernel.backward_kinds if call.role == "backward" else ()
+        policy = policy_for(call.scope.config, *own_kinds, call.kernel.kind)
+        return choose(self, policy, target, call.scope.interpret)
+
+    @property
+    def backends(self) -> Collection[str]:
+        return self.call.kernel.natives
+
+    @property
+    def is_empty(self) -> bool:
+        """With no batch to work on, every output is empty or a sum of nothing."""
+        pairs = zip(self.placement.inputs, self.avals_in, strict=True)
+        sizes = (item for dims, aval in pairs for item in zip(dims, aval.shape, strict=True))
+        return any(is_parallel(dim) and size == 0 for dim, size in sizes)
+
+    def native(self, backend: str) -> Native:
+        module = self.call.kernel.natives[backend]
+        return cast(Native, importlib.import_module(f"rlx_jax.lowering.{backend}.{module}"))
+
+    def launch(self, target: Target, interpret: bool = False) -> Launch:
+        call = self.call
+        wanted = call.operands(call.derivatives[0].wrt) if call.derivatives else ()
+        training = call.saves or bool(call.derivatives)
+        return Launch(target, interpret, training, tuple(map(bool, wanted)))
+
+    def refusal(self, backend: Backend, target: Target) -> str | None:
+        avals = [*self.avals_in, *self.avals_out]
+        if not all(isinstance(size, int) for aval in avals for size in aval.shape):
+            return "the shapes are symbolic"
+        if obstacle := self.placement.obstacle(self.device_count):
+            return obstacle
+        floats = [aval.dtype for aval in avals if jnp.issubdtype(aval.dtype, jnp.inexact)]
+        for dtype in (avals[0].dtype, *floats):
+            if dtype.name not in _NATIVE_DTYPES:
+                return f"takes {', '.join(_NATIVE_DTYPES)}, not {dtype.name}"
+        sizes = [math.prod(shape) for shapes in self._shard_shapes() for shape in shapes]
+        if backend.element_limit and max(sizes) >= backend.element_limit:
+            return f"an array of {max(sizes):,} elements is too large for 32-bit offsets"
+        try:
+            self.native(backend.name)
+        except ImportError as error:
+            return f"cannot be imported ({error})"
+        if self.is_empty:
+            return None
+        if 0 in sizes:
+            return "an axis that the kernel works along is empty"
+        return self._ask(backend, "refusal", target)
+
+    def drawback(self, backend: Backend, target: Target) -> str | None:
+        return None if self.is_empty else self._ask(backend, "drawback", target)
+
+    def _shard_shapes(self) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
+        place = self.placement
+        inputs, outputs = (
+            [place.shard_shape(dims, aval.shape) for dims, aval in zip(*side, strict=True)]
+            for side in ((place.inputs, self.avals_in), (place.outputs, self.avals_out))
+        )
+        return inputs, outputs
+
+    def _ask(self, backend: Backend, question: str, target: Target) -> str | None:
+        """Puts a question to a native, about the operands as one device's kernel sees them."""
+        call = self.call
+        answer: Any = getattr(self.native(backend.name), question, None)
+        if answer is None:
+            return None
+        inputs, outputs = self._shard_shapes()
+        shapes = call.unmapped(inputs)[: sum(call.present)]
+        if call.kernel.linear and call.role == "backward":
+            shapes = [outputs[0][len(call.vmaps) :]]
+        dtypes = (aval.dtype for aval in self.avals_in)
+        operands = call.operands(map(jax.ShapeDtypeStruct, shapes, dtypes))
+        return answer(self.launch(target), *operands, **call.attrs)
+
+
+def forced_native_error(refused: Sequence[tuple[Node, OpKind, Refusal]]) -> LegalizeError:
+    """The error for calls that `force_native` binds and no native can run."""
+    lines = [f"  {kind} ({node}): {refusal.reason}" for node, kind, refusal in refused]
+    message = [
+        "force_native is set, but no native kernel can run:",
+        *lines,
+        "Use prefer_native, or list these kinds in force_common.",
+    ]
+    return LegalizeError("\n".join(message), [(node, kind) for node, kind, _ in refused])

@@ -1,0 +1,50 @@
+"""Dimension signatures: how the axes of a kernel's arrays correspond."""
+
+import dataclasses
+import functools
+
+Dims = tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """The names of the dimensions of a kernel's operands, outputs and residuals.
+
+    Written `"... d, d -> ... d | ..."`: operands, outputs, then residuals. `...` stands for any
+    number of leading dimensions, and starts the first operand and every result. A kernel treats
+    the entries along `...`, and along a name with a `*`, apart from each other, so those dimensions
+    may be sharded. It must see every other dimension whole.
+    """
+
+    operands: tuple[Dims, ...]
+    outputs: tuple[Dims, ...]
+    residuals: tuple[Dims, ...]
+
+
+@functools.cache
+def parse(text: str) -> Signature:
+    """Reads a signature in the notation of `Signature`."""
+    operands, results = text.split("->")
+    outputs, _, residuals = results.partition("|")
+
+    def arrays(part: str) -> tuple[Dims, ...]:
+        return tuple(tuple(array.split()) for array in part.split(",")) if part.strip() else ()
+
+    return Signature(arrays(operands), arrays(outputs), arrays(residuals))
+
+
+def expand(dims: Dims, batch_rank: int) -> Dims:
+    """Gives a name to each of the dimensions that `...` stands for."""
+    if not has_batch(dims):
+        return dims
+    return (*(f"batch{axis}*" for axis in range(batch_rank)), *dims[1:])
+
+
+def has_batch(dims: Dims) -> bool:
+    """Whether an array has the leading dimensions."""
+    return dims[:1] == ("...",)
+
+
+def is_parallel(dim: str) -> bool:
+    """Whether a kernel can be run on each part of this dimension by itself."""
+    return dim.endswith("*")
