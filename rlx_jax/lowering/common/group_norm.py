@@ -15,12 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rlx_jax.lowering.common.numerics import accumulator, activate, activation_gradient
+from rlx_jax.lowering.common.numerics import (
+    SAMPLED_FRACTION,
+    accumulator,
+    activate,
+    activation_gradient,
+    moments,
+    shifted_statistics,
+)
 from rlx_jax.lowering.common.row_norm import Gradients, Stats
-
-# Sums are taken about the mean of every 16th line of the image. That mean is within 4 deviations
-# of the true one, so the one-pass variance loses at most 4 bits however large the mean is.
-_SAMPLE_STRIDE = 16
 
 Terms = Callable[..., tuple[Array, Array]]
 Formula = Callable[..., Array]
@@ -41,8 +44,8 @@ class Passes(Protocol):
     Images are `[*batch, *pixels, channels]` and vectors `[*batch, channels]`.
     """
 
-    def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Sequence[Array]:
-        """Both of its results, summed over the pixels."""
+    def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Array:
+        """Both its results, summed over each of some slabs of pixels: `[2, *batch, slabs, channels]`."""
         ...
 
     def map(
@@ -55,9 +58,11 @@ class Passes(Protocol):
 class PlainPasses:
     """The passes in jnp."""
 
-    def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Sequence[Array]:
+    def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Array:
         pixels = _pixel_axes(images[0], vectors[0])
-        return [term.sum(pixels) for term in f(*_broadcast(images, vectors))]
+        return jnp.stack([term.sum(pixels) for term in f(*_broadcast(images, vectors))])[
+            ..., None, :
+        ]
 
     def map(
         self, f: Formula, images: Sequence[Array], vectors: Sequence[Array], dtype: np.dtype
@@ -92,46 +97,44 @@ class _Groups:
         self.pixels = math.prod(x.shape[axis] for axis in self.pixel_axes)
         self.shape = (spec.groups, x.shape[-1] // spec.groups)
 
-    def mean(self, per_channel: Array) -> Array:
-        return per_channel.reshape(*per_channel.shape[:-1], *self.shape).mean(-1)
+    def mean(self, sums: Array) -> Array:
+        """The mean over each group, from `[..., slabs, channels]` sums over its pixels."""
+        total = sums.reshape(*sums.shape[:-1], *self.shape).sum((-3, -1))
+        return total / jnp.asarray(self.pixels * self.shape[1], total.dtype)
 
     def spread(self, per_group: Array) -> Array:
         *batch, groups = per_group.shape
         per_channel = jnp.broadcast_to(per_group[..., None], (*batch, *self.shape))
         return per_channel.reshape(*batch, groups * self.shape[1])
 
-    def per_pixel(self, total: Array) -> Array:
-        return total / jnp.asarray(self.pixels, total.dtype)
-
-
-def _moments(x: Array, shift: Array) -> tuple[Array, Array]:
-    return x - shift, jnp.square(x - shift)
-
 
 def _statistics(passes: Passes, x: Array, wide: np.dtype, spec: GroupNorm) -> Stats:
     groups = _Groups(x, spec)
     sample = x
     if groups.pixel_axes:
-        sample = lax.slice_in_dim(x, None, None, _SAMPLE_STRIDE, groups.pixel_axes[0])
-    shift = lax.stop_gradient(sample.astype(wide).mean(groups.pixel_axes))
-    drift, square = map(groups.per_pixel, passes.sum(_moments, [x], [shift]))
-
-    rough = groups.mean(shift)
-    offset = shift - groups.spread(rough) + drift
-    correction = groups.mean(offset)
-    within, between = square - drift * drift, jnp.square(offset - groups.spread(correction))
-    variance = groups.mean(within + between)
-    variance -= lax.stop_gradient(jnp.minimum(variance, 0))
-    return lax.rsqrt(variance + spec.epsilon), rough + correction
+        sample = lax.slice_in_dim(x, None, None, SAMPLED_FRACTION, groups.pixel_axes[0])
+    sample = sample.astype(wide).reshape(*sample.shape[:-1], *groups.shape)
+    shift = lax.stop_gradient(sample.mean((*groups.pixel_axes, -1)))
+    drift, square = groups.mean(passes.sum(moments, [x], [groups.spread(shift)]))
+    return shifted_statistics(shift, drift, square, spec.epsilon)
 
 
-def _coefficients(
-    groups: _Groups, stats: Stats, scale: Array | None, bias: Array | None
+def coefficients(
+    x: Array, stats: Stats, scale: Array | None, bias: Array | None, spec: GroupNorm
 ) -> tuple[Array, Array, Array]:
     """The vectors for which the value before the activation is `(x - mean) * gain + bias`."""
-    rstd, mean = map(groups.spread, stats)
+    rstd, mean = map(_Groups(x, spec).spread, stats)
     gain = rstd if scale is None else rstd * scale.astype(rstd.dtype)
     return mean, gain, jnp.broadcast_to(0 if bias is None else bias, gain.shape).astype(gain.dtype)
+
+
+def before_activation(
+    spec: GroupNorm, x: Array, dy: Array, mean: Array, gain: Array, bias: Array
+) -> Array:
+    """The cotangent of the value before the activation."""
+    if spec.activation is None:
+        return dy
+    return activation_gradient(spec.activation, (x - mean) * gain + bias, dy)
 
 
 def forward_with(
@@ -141,7 +144,7 @@ def forward_with(
         return activate(spec.activation, (x - mean) * gain + bias)
 
     stats = _statistics(passes, x, accumulator(x, scale, bias, spec.dtype), spec)
-    vectors = _coefficients(_Groups(x, spec), stats, scale, bias)
+    vectors = coefficients(x, stats, scale, bias, spec)
     return passes.map(result, [x], vectors, spec.dtype), stats
 
 
@@ -155,34 +158,25 @@ def backward_with(
     *,
     spec: GroupNorm,
 ) -> Gradients:
-    def before_activation(x: Array, dy: Array, mean: Array, gain: Array, bias: Array) -> Array:
-        if spec.activation is None:
-            return dy
-        return activation_gradient(spec.activation, (x - mean) * gain + bias, dy)
-
     def terms(x: Array, dy: Array, mean: Array, *affine: Array) -> tuple[Array, Array]:
-        dz = before_activation(x, dy, mean, *affine)
+        dz = before_activation(spec, x, dy, mean, *affine)
         return dz, dz * (x - mean)
 
     def result(x: Array, dy: Array, *vectors: Array) -> Array:
         mean, gain, bias, slope, level = vectors
-        return before_activation(x, dy, mean, gain, bias) * gain - (x - mean) * slope - level
+        return before_activation(spec, x, dy, mean, gain, bias) * gain - (x - mean) * slope - level
 
     groups = _Groups(x, spec)
-    mean, gain, _ = vectors = _coefficients(groups, stats, scale, bias)
+    _, gain, _ = vectors = coefficients(x, stats, scale, bias, spec)
     rstd = groups.spread(stats[0])
-    dbias, moment = passes.sum(terms, [x, dy], vectors)
-    dscale = moment * rstd
-    slope, level = (groups.spread(groups.mean(groups.per_pixel(s * gain))) for s in (dscale, dbias))
+    sums = passes.sum(terms, [x, dy], vectors)
+    sums *= jnp.stack([jnp.ones_like(rstd), rstd])[..., None, :]
+    level, slope = groups.spread(groups.mean(sums * gain[..., None, :]))
     dx = passes.map(result, [x, dy], [*vectors, slope * rstd, level], x.dtype)
-    batch = tuple(range(mean.ndim - 1))
     if groups.pixels == 0:  # The statistics of no pixels are NaN.
-        dscale = jnp.zeros_like(dscale)
-    return (
-        dx,
-        None if scale is None else dscale.sum(batch),
-        None if bias is None else dbias.sum(batch),
-    )
+        sums = jnp.zeros_like(sums)
+    dbias, dscale = sums.sum(tuple(range(1, sums.ndim - 1)))
+    return dx, None if scale is None else dscale, None if bias is None else dbias
 
 
 forward = functools.partial(forward_with, PlainPasses())

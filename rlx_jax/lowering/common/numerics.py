@@ -1,4 +1,4 @@
-"""Arithmetic that several kernels share. All of it can be used inside Pallas kernels."""
+"""Arithmetic that several kernels share."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+
+# One-pass variances are taken about the mean of a 16th of the values. That mean is within 4
+# deviations of the true one, so at most 4 bits cancel, however large the values are.
+SAMPLED_FRACTION = 16
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -29,3 +33,17 @@ def activate(name: str | None, z: Array) -> Array:
 def activation_gradient(name: str, z: Array, cotangent: Array) -> Array:
     """`cotangent * activation'(z)`."""
     return jax.jvp(ACTIVATIONS[name], (z,), (cotangent,))[1]
+
+
+def moments(x: Array, shift: Array) -> tuple[Array, Array]:
+    """The terms whose means `shifted_statistics` takes."""
+    return x - shift, jnp.square(x - shift)
+
+
+def shifted_statistics(
+    shift: Array, drift: Array, square: Array, epsilon: float
+) -> tuple[Array, Array]:
+    """`1 / sqrt(variance + epsilon)` and the mean, from the means of `moments(x, shift)`."""
+    variance = square - drift * drift
+    variance -= lax.stop_gradient(jnp.minimum(variance, 0))  # Unlike a maximum, it has no kink.
+    return lax.rsqrt(variance + epsilon), shift + drift

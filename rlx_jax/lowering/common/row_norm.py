@@ -11,7 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rlx_jax.lowering.common.numerics import accumulator
+from rlx_jax.lowering.common.numerics import (
+    SAMPLED_FRACTION,
+    accumulator,
+    moments,
+    shifted_statistics,
+)
 
 Stats = tuple[Array, ...]
 """`(rstd,)` for RMS norm and `(rstd, mean)` for layer norm, where rstd is 1 / deviation."""
@@ -33,6 +38,7 @@ class RowNorm:
 
 
 def statistics(row_mean: RowMean, spec: RowNorm) -> Stats:
+    """For backends that hold a row on chip, where a second look at it is cheap."""
     if not spec.center:
         return (lax.rsqrt(row_mean(lambda x: x * x) + spec.epsilon),)
     # A plain mean is off by a few roundings, which a constant row would magnify by 1/√epsilon.
@@ -76,7 +82,13 @@ def forward(
     x: Array, scale: Array | None, bias: Array | None, *, spec: RowNorm
 ) -> tuple[Array, Stats]:
     wide = x.astype(accumulator(x, scale, bias, spec.dtype))
-    stats = statistics(lambda f: f(wide).mean(-1, keepdims=True), spec)
+    if spec.center:
+        sample = x[..., : (x.shape[-1] + SAMPLED_FRACTION - 1) // SAMPLED_FRACTION]
+        shift = lax.stop_gradient(sample.astype(wide.dtype).mean(-1, keepdims=True))
+        drift, square = (term.mean(-1, keepdims=True) for term in moments(wide, shift))
+        stats = shifted_statistics(shift, drift, square, spec.epsilon)
+    else:
+        stats = statistics(lambda f: f(wide).mean(-1, keepdims=True), spec)
     y = output(wide, stats, scale, bias, spec)
     return y.astype(spec.dtype), tuple(stat[..., 0] for stat in stats)
 

@@ -49,26 +49,33 @@ def too_wide(launch: Launch, width: int) -> str | None:
     return None
 
 
-def costly_layout(x: Any) -> str | None:
-    """Why XLA would copy `x` on the way into a kernel and out again, if it would."""
+def costly_dtype(x: Any) -> str | None:
     if x.dtype == jnp.float16:
         return "a TPU kernel cannot load float16, and converting costs two more passes"
-    if x.shape[-1] % LANES:
-        return f"a last axis of {x.shape[-1]}, no multiple of {LANES}, costs two layout copies"
     return None
+
+
+def costly_size(what: str, size: int, tile: int) -> str | None:
+    """XLA lays an array out to avoid padding, so it copies one that a kernel needs padded."""
+    return f"{what} of {size}, no multiple of {tile}, costs layout copies" if size % tile else None
 
 
 def load(ref: Any) -> Array | None:
     return None if ref is None else ref[...].astype(jnp.float32)
 
 
-def sum_rows(values: Array, block: Array, rows: int) -> Array:
-    """Sums the `block`-th block of an array of `rows` rows. Rows past the end hold garbage."""
+def add_rows(total_ref: Any, values: Array, block: Array, rows: int) -> None:
+    """Adds in the `block`-th block of an array of `rows` rows. Rows past the end hold garbage."""
+
+    @pl.when(block == 0)
+    def start() -> None:
+        total_ref[...] = jnp.zeros(total_ref.shape, total_ref.dtype)
+
     height = values.shape[0]
     if rows % height:
         inside = lax.broadcasted_iota(jnp.int32, values.shape, 0) < rows - block * height
         values = jnp.where(inside, values, 0.0)
-    return values.sum(0, keepdims=True)
+    total_ref[...] += values.sum(0, keepdims=True)
 
 
 def launch_kernel(
@@ -80,11 +87,13 @@ def launch_kernel(
     name: str,
     grid: tuple[int, ...],
     scratch: Sequence[Any] = (),
+    accumulates: bool = False,
 ) -> Any:
     """Runs `kernel(*input_refs, *output_refs, *scratch_refs)` on pytrees of `Blocked`.
 
-    The steps of the grid must be independent. Mosaic cannot load float16, so such arrays cross
-    into and out of the kernel as float32.
+    The steps of the grid must be independent, except along the last axis if the kernel
+    `accumulates`. Mosaic cannot load float16, so such arrays cross into and out of the kernel as
+    float32.
     """
 
     def loadable(item: Blocked) -> Any:
@@ -97,6 +106,7 @@ def launch_kernel(
     largest = max(_padded_bytes(*(size or 1 for size in item.block)) for item in leaves)
     vmem = min(max(_BLOCKS_IN_VMEM * largest, _DEFAULT_VMEM_BYTES), launch.target.scratch_bytes)
     traffic = sum(item.array.size * item.array.dtype.itemsize for item in leaves)
+    semantics: Any = ("parallel",) * (len(grid) - accumulates) + ("arbitrary",) * accumulates
     results = call_with_optionals(
         launch,
         kernel,
@@ -108,9 +118,7 @@ def launch_kernel(
         out_specs=specs(outputs),
         scratch_shapes=scratch,
         cost_estimate=pl.CostEstimate(flops=0, transcendentals=0, bytes_accessed=traffic),
-        compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("parallel",) * len(grid), vmem_limit_bytes=vmem
-        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=vmem),
     )
     return jax.tree.map(
         lambda result, item: result.astype(item.array.dtype), results, list(outputs)

@@ -34,22 +34,27 @@ class _Passes:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
 
-    def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Sequence[Array]:
-        def kernel(input_refs: Any, partial_refs: Any) -> None:
-            for ref, term in zip(partial_refs, f(*map(load, input_refs)), strict=True):
-                ref[...] = blocks.sum_rows(term, pl.program_id(1), pixels.count)
+    def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Array:
+        def kernel(input_refs: Any, sums_ref: Any) -> None:
+            for index, term in enumerate(f(*map(load, input_refs))):
+                blocks.add_rows(sums_ref.at[index], term, pl.program_id(1), pixels.count)
 
         pixels = _Pixels(images, vectors)
-        partial = Blocked(
-            ShapeDtypeStruct((*pixels.grid, 1, pixels.channels), jnp.float32),
-            (None, None, 1, pixels.channels),
-            lambda n, i: (n, i, 0, 0),
+        totals = Blocked(
+            ShapeDtypeStruct((2, pixels.grid[0], 1, pixels.channels), jnp.float32),
+            (2, None, 1, pixels.channels),
+            lambda n, i: (0, n, 0, 0),
         )
-        options = {"name": "group_norm_sums", "grid": pixels.grid}
         (sums,) = blocks.launch_kernel(
-            self.launch, kernel, [pixels.inputs], [[partial] * 2], **options
+            self.launch,
+            kernel,
+            [pixels.inputs],
+            [totals],
+            name="group_norm_sums",
+            grid=pixels.grid,
+            accumulates=True,
         )
-        return [part.sum((1, 2)).reshape(vectors[0].shape) for part in sums]
+        return sums.reshape(2, *vectors[0].shape)[..., None, :]
 
     def map(
         self, f: Formula, images: Sequence[Array], vectors: Sequence[Array], dtype: np.dtype
@@ -59,8 +64,9 @@ class _Passes:
 
         pixels = _Pixels(images, vectors)
         image = pixels.image(ShapeDtypeStruct(pixels.shape, dtype))
-        options = {"name": "group_norm_map", "grid": pixels.grid}
-        (result,) = blocks.launch_kernel(self.launch, kernel, [pixels.inputs], [image], **options)
+        (result,) = blocks.launch_kernel(
+            self.launch, kernel, [pixels.inputs], [image], name="group_norm_map", grid=pixels.grid
+        )
         return result.reshape(images[0].shape)
 
 
@@ -69,7 +75,11 @@ def refusal(launch: Launch, x: Any, *weights: Any, **attrs: Any) -> str | None:
 
 
 def drawback(launch: Launch, x: Any, *weights: Any, **attrs: Any) -> str | None:
-    return blocks.costly_layout(x)
+    if x.shape[-1] < blocks.LANES:
+        return f"{x.shape[-1]} channels fill only part of the {blocks.LANES} lanes"
+    return blocks.costly_dtype(x) or blocks.costly_size(
+        "an image width", x.shape[-2] if x.ndim > 2 else 1, 8
+    )
 
 
 def forward(launch: Launch, *operands: Any, **attrs: Any) -> Any:

@@ -21,7 +21,7 @@ _LONGEST_RUN = 512
 
 
 def drawback(launch: Launch, x: Any) -> str | None:
-    return blocks.costly_layout(x)
+    return blocks.costly_dtype(x)
 
 
 def _run(

@@ -36,8 +36,13 @@ class _Rows:
         padded = jnp.pad(array.ravel(), (0, self.blocks * self.height - self.count))
         return self._line(padded.reshape(self.blocks, 1, self.height))
 
-    def new_line(self, length: int) -> Blocked:
-        return self._line(ShapeDtypeStruct((self.blocks, 1, length), jnp.float32))
+    def new_stat(self) -> Blocked:
+        return self._line(ShapeDtypeStruct((self.blocks, 1, self.height), jnp.float32))
+
+    def new_total(self) -> Blocked:
+        return Blocked(
+            ShapeDtypeStruct((1, self.width), jnp.float32), (1, self.width), lambda i: (0, 0)
+        )
 
     def _matrix(self, array: Any) -> Blocked:
         return Blocked(array, (self.height, self.width), lambda i: (i, 0))
@@ -51,7 +56,7 @@ def refusal(launch: Launch, x: Any, *weights: Any, spec: RowNorm) -> str | None:
 
 
 def drawback(launch: Launch, x: Any, *weights: Any, spec: RowNorm) -> str | None:
-    return blocks.costly_layout(x)
+    return blocks.costly_dtype(x) or blocks.costly_size("a width", x.shape[-1], blocks.LANES)
 
 
 def forward(
@@ -72,7 +77,7 @@ def forward(
         [rows.matrix(x), rows.weight(scale), rows.weight(bias)],
         [
             rows.new_matrix(spec.dtype),
-            [rows.new_line(rows.height)] * (1 + spec.center) * launch.training,
+            [rows.new_stat()] * (1 + spec.center) * launch.training,
         ],
         name=f"{spec.name}_forward",
         grid=(rows.blocks,),
@@ -91,7 +96,7 @@ def backward(
     spec: RowNorm,
 ) -> Gradients:
     def kernel(x_ref: Any, dy_ref: Any, scale_ref: Any, stat_refs: Any, *refs: Any) -> None:
-        dx_ref, partial_refs = refs
+        dx_ref, total_refs = refs
         stats, dy = [ref[...].T for ref in stat_refs], dy_ref[...].astype(jnp.float32)
         x_hat = formulas.normalized(x_ref[...].astype(jnp.float32), stats)
         d_hat = formulas.scaled(dy, load(scale_ref), spec)
@@ -99,19 +104,20 @@ def backward(
             term.mean(1, keepdims=True) for term in formulas.gradient_terms(x_hat, d_hat, spec)
         ]
         dx_ref[...] = formulas.input_gradient(x_hat, d_hat, stats[0], means).astype(dx_ref.dtype)
-        for ref, term in zip(partial_refs, (dy * x_hat, dy), strict=True):
+        for ref, term in zip(total_refs, (dy * x_hat, dy), strict=True):
             if ref is not None:
-                ref[...] = blocks.sum_rows(term, pl.program_id(0), rows.count)
+                blocks.add_rows(ref, term, pl.program_id(0), rows.count)
 
     rows = _Rows(x)
-    partial = rows.new_line(rows.width)
-    dx, partials = blocks.launch_kernel(
+    total = rows.new_total()
+    dx, totals = blocks.launch_kernel(
         launch,
         kernel,
         [rows.matrix(x), rows.matrix(dy), rows.weight(scale), [rows.stat(s) for s in stats]],
-        [rows.new_matrix(x.dtype), [partial if wanted else None for wanted in launch.wanted[1:]]],
+        [rows.new_matrix(x.dtype), [total if wanted else None for wanted in launch.wanted[1:]]],
         name=f"{spec.name}_backward",
         grid=(rows.blocks,),
+        accumulates=True,
     )
-    dscale, dbias = (None if partial is None else partial.sum((0, 1)) for partial in partials)
+    dscale, dbias = (None if total is None else total[0] for total in totals)
     return dx.reshape(x.shape), dscale, dbias

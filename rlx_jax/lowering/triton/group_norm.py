@@ -22,7 +22,7 @@ class _Passes:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
 
-    def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Sequence[Array]:
+    def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Array:
         flat_images, flat_vectors = flatten(images, vectors)
         samples, pixels, channels = flat_images[0].shape
         height, width = tiles.image_tile(pixels, channels, _TILE_ELEMENTS)
@@ -31,7 +31,7 @@ class _Passes:
         steps = pl.cdiv(blocks, wanted)
         slabs = pl.cdiv(blocks, steps)
 
-        def kernel(image_refs: Any, vector_refs: Any, partial_refs: Any) -> None:
+        def kernel(image_refs: Any, vector_refs: Any, sums_ref: Any) -> None:
             sample, slab, strip = tiles.unravel_program(samples, slabs, strips)
             columns = span(strip, width)
             lines = _lines(vector_refs, sample, columns)
@@ -41,19 +41,21 @@ class _Passes:
                 values = f(*map(tile.load, image_refs), *lines)
                 return [tile.masked(image_refs[0], value) for value in values]
 
-            for ref, total in zip(partial_refs, tiles.accumulate(steps, terms), strict=True):
-                tiles.store_line(ref, sample, slab, columns, values=total.sum(0))
+            for index, total in enumerate(tiles.accumulate(steps, terms)):
+                tiles.store_line(
+                    sums_ref, index * samples + sample, slab, columns, values=total.sum(0)
+                )
 
-        (partials,) = tiles.launch_kernel(
+        (sums,) = tiles.launch_kernel(
             self.launch,
             kernel,
             [flat_images, flat_vectors],
-            [[ShapeDtypeStruct((samples, slabs, channels), jnp.float32)] * 2],
+            [ShapeDtypeStruct((2 * samples, slabs, channels), jnp.float32)],
             name="group_norm_sums",
             programs=samples * slabs * strips,
             warps=tiles.warps_for(height * width),
         )
-        return [partial.sum(1).reshape(vectors[0].shape) for partial in partials]
+        return sums.reshape(2, *vectors[0].shape[:-1], slabs, channels)
 
     def map(
         self, f: Formula, images: Sequence[Array], vectors: Sequence[Array], dtype: np.dtype

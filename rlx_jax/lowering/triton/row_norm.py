@@ -43,8 +43,8 @@ class _Tiling:
         return Tile(span(block, self.height), span(piece, self.width))
 
 
-def _weight(ref: Any, columns: Array) -> Array | None:
-    return None if ref is None else tiles.load_line(ref, columns)[None, :]
+def _weight(ref: Any, tile: Tile) -> Array | None:
+    return None if ref is None else tile.load_for_columns(ref)
 
 
 def _per_row(refs: Any, tile: Tile) -> list[Array]:
@@ -80,7 +80,7 @@ def forward(
 
         def write(piece: Any) -> None:
             tile = tiling.tile(block, piece)
-            weights = (_weight(ref, tile.columns) for ref in (scale_ref, bias_ref))
+            weights = (_weight(ref, tile) for ref in (scale_ref, bias_ref))
             tile.store(y_ref, formulas.output(read(tile), stats, *weights, spec=spec))
 
         stats = formulas.statistics(row_mean, spec)
@@ -115,7 +115,7 @@ def _wide_row_means(
         def terms(piece: Any) -> list[Array]:
             tile = tiling.tile(block, piece)
             x_hat = formulas.normalized(tile.load(x_ref), stats)
-            d_hat = formulas.scaled(tile.load(dy_ref), _weight(scale_ref, tile.columns), spec)
+            d_hat = formulas.scaled(tile.load(dy_ref), _weight(scale_ref, tile), spec)
             return [tile.masked(x_ref, t) for t in formulas.gradient_terms(x_hat, d_hat, spec)]
 
         for ref, total in zip(mean_refs, tiles.accumulate(tiling.pieces, terms), strict=True):
@@ -154,7 +154,7 @@ def backward(
         mean_refs, dx_ref, partial_refs = refs
         slab, piece = tiles.unravel_program(slabs, tiling.pieces)
         columns = span(piece, tiling.width)
-        scale = _weight(scale_ref, columns)
+        scale = _weight(scale_ref, tiling.tile(slab, piece))
 
         def step(index: Any) -> list[Array | None]:
             tile = Tile(span(slab * steps + index, tiling.height), columns)

@@ -70,6 +70,15 @@ class Tile:
     def store(self, ref: Any, values: Array) -> None:
         plt.store(self._at(ref), values.astype(ref.dtype), mask=self.inside(ref))
 
+    def load_for_columns(self, ref: Any, *leading: Array) -> Array:
+        """A vector, repeated for each row.
+
+        Loaded in the tile's shape it gets the tile's layout. Broadcast, it would be rearranged
+        through shared memory.
+        """
+        columns = jnp.broadcast_to(self.columns, (self.rows.size, self.columns.size))
+        return load_line(ref, *leading, columns)
+
     def masked(self, ref: Any, values: Array) -> Array:
         """`values`, with zeros where the tile lies outside `ref`."""
         return jnp.where(self.inside(ref), values, 0.0)
@@ -79,7 +88,7 @@ class Tile:
 
 
 def load_line(ref: Any, *index: Array) -> Array:
-    """The elements at `index`, whose last item is a vector, in float32."""
+    """The elements at `index`, whose last item is an array, in float32."""
     return plt.load(ref.at[index], mask=index[-1] < ref.shape[-1], other=0).astype(jnp.float32)
 
 

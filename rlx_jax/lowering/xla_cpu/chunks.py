@@ -31,7 +31,12 @@ def in_chunks(
         return f(*arrays)
 
     def piece(start: Any, size: int) -> tuple[Any, Any]:
-        return f(*(lax.dynamic_slice_in_dim(array, start, size, axis) for array in arrays))
+        return f(
+            *(
+                lax.dynamic_slice_in_dim(array, start, size, axis, allow_negative_indices=False)
+                for array in arrays
+            )
+        )
 
     def step(totals: Any, start: Array) -> tuple[Any, Any]:
         more, lines = piece(start, size)

@@ -1,33 +1,55 @@
-"""Group norm whose sums over pixels read the image once."""
+"""Group norm whose sums over pixels write nothing of the image's size."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from jax import Array
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
 
 from rlx_jax.lowering.common import group_norm
-from rlx_jax.lowering.common.group_norm import PlainPasses, Terms, flatten
+from rlx_jax.lowering.common.group_norm import Formula, GroupNorm, PlainPasses, Terms, flatten
+from rlx_jax.lowering.common.row_norm import Gradients, Stats
 from rlx_jax.lowering.contract import Launch
-from rlx_jax.lowering.xla_cpu.chunks import in_chunks
+from rlx_jax.lowering.xla_cpu.fusion import disguised
 
 
 class _Passes(PlainPasses):
-    def __init__(self, launch: Launch) -> None:
-        self.target = launch.target
+    def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Array:
+        flat_images, lines = flatten(images, vectors)
+        sums = []
+        for index in range(2):
+            lines = [disguised(line) for line in lines]
+            terms = f(*(image.astype(jnp.float32) for image in flat_images), *lines)
+            sums.append(terms[index].sum(1))
+        return jnp.stack(sums).reshape(2, *vectors[0].shape)[..., None, :]
 
-    def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Sequence[Array]:
-        flat_images, flat_vectors = flatten(images, vectors)
-
-        def totals(*pieces: Array) -> tuple[list[Array], None]:
-            terms = f(*(piece.astype(vectors[0].dtype) for piece in pieces), *flat_vectors)
-            return [term.sum(1).reshape(vectors[0].shape) for term in terms], None
-
-        return in_chunks(totals, flat_images, 1, self.target)[0]
+    def map(
+        self, f: Formula, images: Sequence[Array], vectors: Sequence[Array], dtype: np.dtype
+    ) -> Array:
+        # Fused into the loop, the arithmetic on groups would stop it from being vectorised.
+        return super().map(f, images, lax.optimization_barrier(list(vectors)), dtype)
 
 
 def forward(launch: Launch, *operands: Any, **attrs: Any) -> Any:
-    return group_norm.forward_with(_Passes(launch), *operands, **attrs)
+    return group_norm.forward_with(_Passes(), *operands, **attrs)
 
 
-def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Any:
-    return group_norm.backward_with(_Passes(launch), *inputs, **attrs)
+def backward(
+    launch: Launch,
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    stats: Stats,
+    dy: Array,
+    *,
+    spec: GroupNorm,
+) -> Gradients:
+    if spec.activation:  # Three passes need this, and on a CPU it is cheaper to store than to redo.
+        vectors = group_norm.coefficients(x, stats, scale, bias, spec)
+        formula = functools.partial(group_norm.before_activation, spec)
+        dy = lax.optimization_barrier(_Passes().map(formula, [x, dy], vectors, stats[0].dtype))
+    plain = dataclasses.replace(spec, activation=None)
+    return group_norm.backward_with(_Passes(), x, scale, bias, stats, dy, spec=plain)

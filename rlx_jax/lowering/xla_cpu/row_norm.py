@@ -1,5 +1,7 @@
 """RMS and layer norm with their reductions as matrix-vector products, which XLA:CPU runs fast."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -7,26 +9,20 @@ from rlx_jax.lowering.common import row_norm as formulas
 from rlx_jax.lowering.common.row_norm import Gradients, RowNorm, Stats
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.xla_cpu.chunks import in_chunks
+from rlx_jax.lowering.xla_cpu.fusion import disguised
+from rlx_jax.lowering.common.numerics import moments
+
+_SAMPLE = 8
 
 
 def _dot(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
-def _layer_statistics(x: Array, spec: RowNorm) -> Stats:
-    """One pass, and three more only if a row's mean would cost its variance over 4 bits."""
-
-    def careful() -> Stats:
-        wide = x.astype(jnp.float32)
-        exact = formulas.statistics(lambda f: f(wide).mean(-1, keepdims=True), spec)
-        return tuple(jnp.where(safe, *pair) for pair in zip(quick, exact, strict=True))
-
-    wide = x.astype(jnp.float32)
-    mean = wide.mean(-1, keepdims=True)
-    variance = (wide * wide).mean(-1, keepdims=True) - mean * mean
-    safe = (mean * mean <= 16 * variance) & (variance < jnp.inf)
-    quick = lax.rsqrt(variance + spec.epsilon), mean
-    return lax.cond(safe.all(), lambda: quick, careful)
+def _shift(x: Array) -> Array:
+    """The mean of each row's first few values. A longer sample would cost a pass of its own."""
+    columns = [x[..., i : i + 1].astype(jnp.float32) for i in range(min(_SAMPLE, x.shape[-1]))]
+    return lax.optimization_barrier(functools.reduce(jnp.add, columns) / len(columns))
 
 
 def forward(
@@ -34,8 +30,17 @@ def forward(
 ) -> tuple[Array, Stats]:
     if not spec.center:
         return formulas.forward(x, scale, bias, spec=spec)  # Already one pass.
-    stats = _layer_statistics(x, spec)
-    y = formulas.output(x.astype(jnp.float32), stats, scale, bias, spec)
+    wide, shift = x.astype(jnp.float32), _shift(x)
+    if not launch.training:
+        # With no statistics to return, XLA makes this one loop that reads x once.
+        rest, squares = moments(wide, shift)
+        drift, square = rest.mean(-1, keepdims=True), squares.mean(-1, keepdims=True)
+        rstd = lax.rsqrt(jnp.maximum(square - drift * drift, 0) + spec.epsilon)
+        return formulas.output(rest, [rstd, drift], scale, bias, spec).astype(spec.dtype), ()
+    mean = shift + (wide - shift).mean(-1, keepdims=True)
+    variance = jnp.square(wide - disguised(mean)).mean(-1, keepdims=True)
+    stats = lax.rsqrt(variance + spec.epsilon), mean
+    y = formulas.output(wide, stats, scale, bias, spec)
     return y.astype(spec.dtype), tuple(stat[..., 0] for stat in stats)
 
 
