@@ -1,0 +1,110 @@
+"""`rlx-jax compile`: every native, to machine code, for a device that is absent."""
+
+import argparse
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, cast
+
+import jax
+
+import rlx_jax as rlx
+from rlx_jax.cli import output
+from rlx_jax.cli.toolchains import Toolchain, lower_for, stay_on_host
+from rlx_jax.cli.workloads import FAMILIES, training_dtype
+from rlx_jax.cli.workloads.workload import PASSES, Workload
+from rlx_jax.policy.targets import named_target
+
+
+def run(options: argparse.Namespace) -> int:
+    """Returns 1 if anything fails to compile or a native spills registers."""
+    stay_on_host()
+    target = named_target(options.device)
+    module = importlib.import_module(f"rlx_jax.cli.toolchains.{target.platform}")
+    toolchain = cast(Toolchain, module)
+    device = toolchain.open_device(options.device)
+    dtype = options.dtype or training_dtype(target)
+    cases = [
+        (kind, FAMILIES[kind].build(dtype, **size), name)
+        for kind in dict.fromkeys(options.ops or FAMILIES)
+        for size in (FAMILIES[kind].accelerator, *FAMILIES[kind].awkward)
+        for name in PASSES
+    ]
+
+    def build(f: Callable[..., Any], *types: Any) -> dict[str, Any]:
+        try:
+            return toolchain.inspect(device, lower_for(device, f, *types))
+        except Exception as error:  # Compilers raise many types, and the report should go on.
+            return {"error": f"{type(error).__name__}: {error}"}
+
+    results = []
+    with output.progress() as progress:
+        task = progress.add_task("", total=len(cases))
+        for kind, workload, name in cases:
+            progress.update(task, description=kind, refresh=True)
+            case = {"op": kind, "size": workload.label, "pass": name}
+            results.append(case | _compile(workload, name, options.device, build))
+            progress.advance(task)
+
+    failures = [problem for result in results for problem in _problems(result)]
+    figures = {
+        "device": target.device_kind,
+        "dtype": dtype,
+        "jax": jax.__version__,
+        "cases": results,
+        "failures": failures,
+    }
+    output.publish(figures, options.json, functools.partial(_show, toolchain.COLUMNS))
+    return 1 if failures else 0
+
+
+def _compile(
+    workload: Workload, name: str, device: str, build: Callable[..., dict[str, Any]]
+) -> dict[str, Any]:
+    """Compiles the common lowering, and the native; or, with no native, the policy's fallback."""
+    f, types = PASSES[name](workload.ours), (list(workload.types), workload.result_type)
+    with rlx.dispatch("prefer_native"):
+        default = rlx.explain(f, *types, device=device)[-1]
+    try:
+        with rlx.dispatch("force_native"):
+            backend = rlx.explain(f, *types, device=device)[-1].backend
+            native = {"backend": backend, **build(f, *types)}
+    except rlx.LegalizeError:
+        native = None
+    with rlx.dispatch("force_common" if native else "prefer_native"):
+        common = build(f, *types)
+    return {"default": default.path, "reason": default.reason, "native": native, "common": common}
+
+
+def _problems(result: dict[str, Any]) -> list[str]:
+    place = f"{result['op']} {result['size']} {result['pass']}"
+    problems = [
+        f"{place}, {path}: {result[path]['error']}"
+        for path in ("native", "common")
+        if result[path] and "error" in result[path]
+    ]
+    if spilled := (result["native"] or {}).get("spill_bytes"):
+        problems.append(f"{place}, native: spills {spilled} bytes of registers")
+    return problems
+
+
+def _show(columns: dict[str, str], figures: dict[str, Any]) -> None:
+    def cell(case: dict[str, Any], key: str) -> str:
+        values = [(case[path] or {}).get(key) for path in ("native", "common")]
+        return " / ".join("-" if value is None else f"{value:,}" for value in values)
+
+    columns = {"kernels": "kernels", "temporary_bytes": "temporary bytes", **columns}
+    rows = [
+        [case["op"], case["size"], case["pass"].replace("_", " + "), case["default"]]
+        + [cell(case, key) for key in columns]
+        for case in figures["cases"]
+    ]
+    title = f"{figures['device']}, {figures['dtype']}, JAX {figures['jax']}: native / common"
+    screen = output.console()
+    screen.print(output.table(title, ["op", "size", "pass", "default", *columns.values()], rows))
+    fallbacks = (case for case in figures["cases"] if case["default"] == "common")
+    for note in dict.fromkeys(f"{case['op']} is common. {case['reason']}" for case in fallbacks):
+        screen.print(note)
+    for failure in figures["failures"]:
+        screen.print(f"FAILED {failure}", style="red")
+    screen.print(f"{len(rows)} cases, {len(figures['failures'])} failures")

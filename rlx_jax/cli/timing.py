@@ -1,0 +1,59 @@
+"""Timing several functions against each other on a machine whose speed drifts."""
+
+import ctypes
+import math
+import random
+import sys
+import time
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+Runner = Callable[[int], object]
+"""Makes a number of calls, and waits for the last to finish."""
+
+_LEAST_ROUNDS = 5
+_LEAST_SAMPLE_SECONDS = 2e-3  # Shorter calls are repeated, to hide the cost of waiting for them.
+
+
+def keep_freed_memory() -> bool:
+    """Stops glibc from returning large buffers, whose page faults would outweigh the work.
+
+    It lasts for the whole process, and must precede JAX's threads. Returns whether it worked.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    trim_threshold, mmap_max, arena_max = -1, -4, -8
+    settings = ((mmap_max, 0), (arena_max, 1), (trim_threshold, -1))
+    return mallopt is not None and all(mallopt(*setting) for setting in settings)
+
+
+def race(
+    runners: Mapping[str, Runner], seconds: float, report: Callable[[float], None] | None = None
+) -> dict[str, np.ndarray]:
+    """The seconds a call that each runner took in each round.
+
+    A round runs each once, in a new order, since a call pays for what the last left in the cache.
+    `report` is told what fraction of the time has passed.
+    """
+
+    def timed(run: Runner, calls: int) -> float:
+        start = time.perf_counter()
+        run(calls)
+        return (time.perf_counter() - start) / calls
+
+    fastest = min(min(timed(run, 1), timed(run, 2)) for run in runners.values())
+    calls = min(math.ceil(_LEAST_SAMPLE_SECONDS / fastest), 100)
+    samples: dict[str, list[float]] = {name: [] for name in runners}
+    order, start, rounds = random.Random(0), time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < seconds or rounds < _LEAST_ROUNDS:
+        for name in order.sample(list(runners), len(runners)):
+            samples[name].append(timed(runners[name], calls))
+        rounds += 1
+        if report:
+            report(min(elapsed / seconds, 1.0))
+    return {name: np.array(times) for name, times in samples.items()}
+
+
+def speedup(baseline: np.ndarray, times: np.ndarray) -> float:
+    """The median, over rounds, of the ratio within a round."""
+    return float(np.median(baseline / times))

@@ -1,0 +1,13 @@
+"""What `compare` measures and `compile` compiles, for each kernel."""
+
+from rlx_jax.cli.workloads import norms
+from rlx_jax.policy.targets import Target
+
+FAMILIES = {**norms.FAMILIES}
+
+
+def training_dtype(target: Target) -> str:
+    """What models usually train in on this device. A T4 has no bfloat16."""
+    if target.platform == "cuda":
+        return "bfloat16" if target.compute_capability >= 80 else "float16"
+    return "bfloat16" if target.platform == "tpu" else "float32"

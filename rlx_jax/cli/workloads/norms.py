@@ -1,0 +1,118 @@
+"""Norms and resize. Weights are float32, as in mixed-precision training."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import Array, ShapeDtypeStruct
+
+import rlx_jax as rlx
+from rlx_jax.cli.workloads.workload import Family, Workload
+from rlx_jax.ir.kinds import OpKind
+
+Shape = tuple[int, ...]
+
+
+def _types(dtype: str, shape: Shape, weights: int) -> tuple[ShapeDtypeStruct, ...]:
+    return ShapeDtypeStruct(shape, jnp.dtype(dtype)), *[
+        ShapeDtypeStruct(shape[-1:], jnp.float32)
+    ] * weights
+
+
+def _flax(layer: type[nn.Module], x: Array, *weights: Array) -> Any:
+    params = dict(zip(("scale", "bias"), weights, strict=False))
+    options: dict[str, Any] = {"dtype": x.dtype}
+    return layer(**options).apply({"params": params}, x)
+
+
+def _rms_norm(dtype: str, shape: Shape) -> Workload:
+    def pytorch(torch: Any, x: Any, scale: Any) -> Any:
+        return torch.nn.functional.rms_norm(x, shape[-1:], scale.to(x.dtype), 1e-6)
+
+    stock = functools.partial(_flax, nn.RMSNorm)
+    return Workload(str(list(shape)), _types(dtype, shape, 1), rlx.rms_norm, stock, pytorch)
+
+
+def _layer_norm(dtype: str, shape: Shape) -> Workload:
+    def pytorch(torch: Any, x: Any, *weights: Any) -> Any:
+        return torch.nn.functional.layer_norm(
+            x, shape[-1:], *(w.to(x.dtype) for w in weights), 1e-6
+        )
+
+    stock = functools.partial(_flax, nn.LayerNorm)
+    return Workload(str(list(shape)), _types(dtype, shape, 2), rlx.layer_norm, stock, pytorch)
+
+
+def _group_norm(dtype: str, shape: Shape, activation: str | None = None) -> Workload:
+    def stock(*operands: Array) -> Array:
+        y = _flax(nn.GroupNorm, *operands)
+        return getattr(nn, activation)(y) if activation else y
+
+    def pytorch(torch: Any, x: Any, *weights: Any) -> Any:
+        functional = torch.nn.functional
+        y = functional.group_norm(x.movedim(-1, 1), 32, *(w.to(x.dtype) for w in weights), 1e-6)
+        return (getattr(functional, activation)(y) if activation else y).movedim(1, -1)
+
+    label = f"{list(shape)} + {activation}" if activation else str(list(shape))
+    ours = functools.partial(rlx.group_norm, activation=activation)
+    return Workload(label, _types(dtype, shape, 2), ours, stock, pytorch)
+
+
+def _resize(dtype: str, shape: Shape) -> Workload:
+    batch, height, width, channels = shape
+
+    def stock(x: Array) -> Array:
+        return jax.image.resize(x, (batch, 2 * height, 2 * width, channels), "nearest")
+
+    def pytorch(torch: Any, x: Any) -> Any:
+        return torch.nn.functional.interpolate(x.movedim(-1, 1), scale_factor=2).movedim(1, -1)
+
+    types = _types(dtype, shape, 0)
+    return Workload(
+        str(list(shape)),
+        types,
+        rlx.resize_nearest_2x,
+        stock,
+        pytorch,
+        backward_reads_operands=False,
+    )
+
+
+_ROW_SIZES: dict[str, Any] = {
+    "small": {"shape": (64, 256)},
+    "cpu": {"shape": (4096, 1024)},
+    "accelerator": {"shape": (32768, 4096)},
+    "awkward": tuple(
+        {"shape": shape}
+        for shape in ((8, 2048, 576), (1025, 1280), (8192, 8192), (4096, 16384), (64, 131073))
+    ),
+}
+
+FAMILIES = {
+    OpKind.RMS_NORM: Family(_rms_norm, **_ROW_SIZES),
+    OpKind.LAYER_NORM: Family(_layer_norm, **_ROW_SIZES),
+    OpKind.GROUP_NORM: Family(
+        _group_norm,
+        small={"shape": (2, 8, 8, 64)},
+        cpu={"shape": (2, 128, 128, 256)},
+        accelerator={"shape": (16, 128, 128, 256), "activation": "silu"},
+        awkward=(
+            {"shape": (1, 512, 512, 128), "activation": "silu"},
+            {"shape": (2, 64, 64, 320), "activation": "gelu"},
+            {"shape": (2, 19, 25, 1280), "activation": "relu"},
+        ),
+    ),
+    OpKind.RESIZE_NEAREST_2X: Family(
+        _resize,
+        small={"shape": (2, 8, 8, 32)},
+        cpu={"shape": (2, 64, 64, 256)},
+        accelerator={"shape": (16, 64, 64, 256)},
+        awkward=(
+            {"shape": (1, 512, 512, 128)},
+            {"shape": (2, 19, 25, 320)},
+            {"shape": (4, 256, 256, 3)},
+        ),
+    ),
+}

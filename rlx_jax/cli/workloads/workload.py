@@ -1,0 +1,76 @@
+"""One op at one size, as rlx, stock JAX and PyTorch spell it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+Function = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    label: str
+    types: tuple[ShapeDtypeStruct, ...]
+    """Of the operands, all of which are differentiated."""
+    ours: Function
+    stock: Function
+    """It computes in its first operand's dtype, so in float64 it is also the reference."""
+    torch: Function
+    """Takes the `torch` module, and then the operands."""
+    backward_reads_operands: bool = True
+
+    @functools.cached_property
+    def result_type(self) -> Any:
+        return jax.eval_shape(self.stock, *self.types)
+
+    def draw(self) -> tuple[list[Array], Any]:
+        """Random operands, and a random cotangent."""
+        types, tree = jax.tree.flatten((list(self.types), self.result_type))
+        keys = jax.random.split(jax.random.key(0), len(types))
+        arrays = [jax.random.normal(k, t.shape, t.dtype) for k, t in zip(keys, types, strict=True)]
+        return jax.tree.unflatten(tree, arrays)
+
+    def least_bytes(self, training: bool) -> int:
+        """The memory traffic of reading each input and writing each output once in each pass."""
+        operands, result = (
+            sum(t.size * jnp.dtype(t.dtype).itemsize for t in jax.tree.leaves(types))
+            for types in (self.types, self.result_type)
+        )
+        backward = result + operands * (2 if self.backward_reads_operands else 1)
+        return operands + result + (backward if training else 0)
+
+
+def forward_pass(f: Function) -> Function:
+    """`f` as a function of `(operands, cotangent)`, like `training_pass`."""
+    return lambda operands, cotangent: f(*operands)
+
+
+def training_pass(f: Function) -> Function:
+    """From `(operands, cotangent)` to the result and every gradient."""
+
+    def run(operands: list[Array], cotangent: Any) -> tuple[Any, Any]:
+        result, pull_back = jax.vjp(f, *operands)
+        return result, pull_back(cotangent)
+
+    return run
+
+
+PASSES = {"forward": forward_pass, "forward_backward": training_pass}
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """The sizes at which a kernel is measured and compiled. Each is `build`'s keyword arguments."""
+
+    build: Callable[..., Workload]
+    """Takes the dtype first."""
+    small: dict[str, Any]
+    cpu: dict[str, Any]
+    accelerator: dict[str, Any]
+    awkward: tuple[dict[str, Any], ...]
+    """Other sizes from real models, which `compile` adds."""
