@@ -18,36 +18,46 @@ from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding
 from rlx_jax.ir.walk import Node
 from rlx_jax.policy.choice import COMMON, Choice, Refusal
 from rlx_jax.policy.targets import Target, describe, platform_of
-from rlx_jax.primitives.call import Call
+from rlx_jax.primitives.call import Call, select
 from rlx_jax.primitives.programs import Program, common_program, native_program, tracing_context
 from rlx_jax.primitives.selection import Site, forced_native_error
 from rlx_jax.primitives.sharding import Placement
+from rlx_jax.primitives.signature import named_sizes
 
+_Type = tuple[tuple[Any, ...], Any]  # A shape and a dtype.
 _warning_filters = threading.RLock()
 
 
 def abstract_eval(*avals: ShapedArray, call: Call) -> list[ShapedArray]:
     """Shapes and dtypes come from the common body, and shardings from the signature."""
     placement = Placement.of(call, avals)
-    types = tuple((aval.shape, aval.dtype) for aval in avals)
+    shapes = [aval.shape for aval in avals]
+    types = zip(call.unmapped(shapes), (aval.dtype for aval in avals), strict=True)
+    results = _result_types(call.replace(vmaps=()), tuple(types), jax.config.read("jax_enable_x64"))
     varying = frozenset().union(*(aval.mat.varying for aval in avals))
-    results = _result_types(call, types, jax.config.read("jax_enable_x64"))
+    sizes = dict(named_sizes(placement.inputs, shapes))
     return [
         ShapedArray(
-            result.shape,
-            result.dtype,
+            (*(sizes[dim] for dim in dims[: len(call.vmaps)]), *shape),
+            dtype,
             sharding=NamedSharding(placement.mesh, placement.spec(dims)),
             manual_axis_type=ManualAxisType(varying=varying),
         )
-        for result, dims in zip(results, placement.outputs, strict=True)
+        for (shape, dtype), dims in zip(results, placement.outputs, strict=True)
     ]
 
 
 @functools.lru_cache(maxsize=2048)
-def _result_types(call: Call, types: tuple[Any, ...], x64: bool) -> list[jax.ShapeDtypeStruct]:
-    del x64  # It is part of the cache's key.
+def _result_types(call: Call, types: tuple[_Type, ...], x64: bool) -> list[_Type]:
+    """A derivative has the types of its function's inputs or outputs, so it is not traced."""
+    if call.derivatives and not call.kernel.linear:
+        *inner, last = call.derivatives
+        if last.transposed:
+            return select(types, last.wrt)
+        return _result_types(call.replace(derivatives=tuple(inner)), types[: len(last.wrt)], x64)
     with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), tracing_context(call):
-        return jax.eval_shape(common_program(call), *(jax.ShapeDtypeStruct(*t) for t in types))
+        results = jax.eval_shape(common_program(call), *(jax.ShapeDtypeStruct(*t) for t in types))
+    return [(result.shape, result.dtype) for result in results]
 
 
 def lower(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> Any:

@@ -20,7 +20,7 @@ from rlx_jax.policy.errors import LegalizeError
 from rlx_jax.policy.targets import Target
 from rlx_jax.primitives.call import Call
 from rlx_jax.primitives.sharding import Placement
-from rlx_jax.primitives.signature import is_parallel
+from rlx_jax.primitives.signature import is_parallel, named_sizes
 
 _NATIVE_DTYPES = ("float32", "bfloat16", "float16")
 
@@ -52,8 +52,7 @@ class Site:
     @property
     def is_empty(self) -> bool:
         """With no batch to work on, every output is empty or a sum of nothing."""
-        pairs = zip(self.placement.inputs, self.avals_in, strict=True)
-        sizes = (item for dims, aval in pairs for item in zip(dims, aval.shape, strict=True))
+        sizes = named_sizes(self.placement.inputs, (aval.shape for aval in self.avals_in))
         return any(is_parallel(dim) and size == 0 for dim, size in sizes)
 
     def native(self, backend: str) -> Native:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 Dims = tuple[str, ...]
 
@@ -48,3 +50,11 @@ def has_batch(dims: Dims) -> bool:
 def is_parallel(dim: str) -> bool:
     """Whether a kernel can be run on each part of this dimension by itself."""
     return dim.endswith("*")
+
+
+def named_sizes(
+    arrays: Iterable[Dims], shapes: Iterable[tuple[Any, ...]]
+) -> Iterator[tuple[str, Any]]:
+    """The name and size of every dimension of every array."""
+    for dims, shape in zip(arrays, shapes, strict=True):
+        yield from zip(dims, shape, strict=True)

@@ -1,6 +1,7 @@
 """Arithmetic that several kernels share."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +14,16 @@ from jax import Array, lax
 # deviations of the true one, so at most 4 bits cancel, however large the values are.
 SAMPLED_FRACTION = 16
 
+
+def _gelu(z: Array) -> Array:
+    """`jax.nn.gelu`, as a logistic: the derivative of its tanh loses digits at large `z`."""
+    return z * lax.logistic(2 * math.sqrt(2 / math.pi) * z * (1 + 0.044715 * z * z))
+
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "relu": jax.nn.relu,
-    "gelu": jax.nn.gelu,
+    "gelu": _gelu,
 }
 
 
