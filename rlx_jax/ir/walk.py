@@ -7,8 +7,9 @@ import sysconfig
 from collections.abc import Iterator
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
+from rlx_jax.ir.compat import AnyJaxpr, as_jaxpr
 from rlx_jax.ir.equations import kind_of
 
 _LIBRARIES = frozenset({"jax", "jaxlib", "flax", "rlx_jax"})
@@ -49,8 +50,8 @@ def sub_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
     """Every jaxpr among an equation's parameters, whatever the parameter is called."""
 
     def search(value: Any) -> Iterator[Jaxpr]:
-        if isinstance(value, Jaxpr | ClosedJaxpr):
-            yield _open(value)
+        if (jaxpr := as_jaxpr(value)) is not None:
+            yield jaxpr
         elif isinstance(value, tuple | list):
             for item in value:
                 yield from search(item)
@@ -59,23 +60,19 @@ def sub_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
 
 
 def walk(
-    jaxpr: Jaxpr | ClosedJaxpr, *, enter_opaque: bool = False, parents: tuple[JaxprEqn, ...] = ()
+    jaxpr: AnyJaxpr, *, enter_opaque: bool = False, parents: tuple[JaxprEqn, ...] = ()
 ) -> Iterator[Visit]:
     """Yields equations in program order, entering calls and nested bodies.
 
     Other jaxprs, such as a scatter's combiner, are part of their equation and are entered only
     with `enter_opaque`.
     """
-    for eqn in _open(jaxpr).eqns:
+    for eqn in jaxpr.eqns:
         yield Visit(eqn, parents)
         kind = kind_of(eqn)
         if enter_opaque or kind is None or kind.has_nested_body:
             for body in sub_jaxprs(eqn):
                 yield from walk(body, enter_opaque=enter_opaque, parents=(*parents, eqn))
-
-
-def _open(jaxpr: Any) -> Jaxpr:
-    return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
 
 
 def _user_line(eqn: JaxprEqn) -> str | None:

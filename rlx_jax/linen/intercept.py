@@ -1,5 +1,6 @@
-"""Accelerating a Linen model, whose layers exist only while it runs, by intercepting their calls."""
+"""Accelerating a Linen model by intercepting its layers, which exist only while it runs."""
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 from flax import linen as nn
 
+from rlx_jax._layers import pickled_through
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.linen import norms
 
@@ -30,7 +32,7 @@ class _Accelerated:
 
 def with_interception(model: nn.Module) -> nn.Module:
     """A copy of `model`, of a subclass whose methods run with Flax's norms intercepted."""
-    clone = model.clone()
+    clone = model.clone() if model.scope is None else copy.copy(model)  # Cloning would unbind it.
     if not isinstance(model, _Accelerated):
         object.__setattr__(clone, "__class__", _subclass(type(model)))
     return clone
@@ -65,4 +67,4 @@ def _subclass(cls: type[nn.Module]) -> type:
         for name in (own | {"__call__", *_ENTRY_POINTS}) - fields
         if inspect.isfunction(method := inspect.getattr_static(cls, name, None))
     }
-    return type(cls.__name__, (cls, _Accelerated), {"__module__": __name__, **methods})
+    return type(cls.__name__, (cls, _Accelerated), methods | pickled_through(_subclass, cls))

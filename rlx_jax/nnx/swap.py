@@ -4,6 +4,7 @@ import functools
 
 from flax import nnx
 
+from rlx_jax._layers import pickled_through
 from rlx_jax.nnx.norms import GroupNorm, LayerNorm, RMSNorm
 
 _REPLACEMENTS: dict[type, type] = {
@@ -15,8 +16,8 @@ _REPLACEMENTS: dict[type, type] = {
 
 def swap_layers(model: nnx.Module) -> nnx.Module:
     """A clone of `model`, in which each layer that we have is of our class."""
-    clone = nnx.clone(model)
-    for _, node in nnx.iter_graph(clone):
+    clone = nnx.clone(model, graph=True)
+    for _, node in nnx.iter_graph(clone, graph=True):
         if isinstance(node, tuple(_REPLACEMENTS)):
             object.__setattr__(node, "__class__", _replacement(type(node)))
     return clone
@@ -30,4 +31,4 @@ def _replacement(cls: type) -> type:
     ours = next(ours for stock, ours in _REPLACEMENTS.items() if issubclass(cls, stock))
     if issubclass(cls, ours):
         return cls
-    return type(cls)(cls.__name__, (cls, ours), {"__module__": __name__})
+    return type(cls)(cls.__name__, (cls, ours), pickled_through(_replacement, cls))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.core import Tracer
 from jax.sharding import NamedSharding, Sharding
 
 from rlx_jax.ir.equations import KernelPrimitive
@@ -60,7 +61,7 @@ def _shardings(values: Any, visits: Sequence[Visit]) -> list[Sharding]:
     placed = [
         getattr(leaf, "sharding", None)
         for leaf in jax.tree.leaves(values)
-        if not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "committed", True)
+        if not isinstance(leaf, Tracer) and getattr(leaf, "committed", True)
     ]
     for visit in visits:
         for value in visit.eqn.params.values():

@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 
+from rlx_jax.ir.compat import AnyJaxpr
 from rlx_jax.primitives.call import merge, select
 
 
-def trace(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> ClosedJaxpr:
+def trace(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> AnyJaxpr:
     """The jaxpr of `f(*args, **kwargs)`. Arrays are traced and everything else stays static.
 
     `f` may itself hold arrays, as an NNX module does. It is then called on a traced copy, so one

@@ -1,7 +1,6 @@
 """Which logical kernels go common, given the kinds that a backend claims to run."""
 
-from jax.extend.core import ClosedJaxpr, Jaxpr
-
+from rlx_jax.ir.compat import AnyJaxpr
 from rlx_jax.ir.equations import kind_of
 from rlx_jax.ir.kinds import KindNames, OpKind, as_kind, as_kinds
 from rlx_jax.ir.walk import walk
@@ -37,7 +36,7 @@ def should_lower_to_common(
 
 
 def logical_kinds_in_graph(
-    jaxpr: Jaxpr | ClosedJaxpr, supported: KindNames, config: DispatchConfig
+    jaxpr: AnyJaxpr, supported: KindNames, config: DispatchConfig
 ) -> list[OpKind]:
     """The kinds in `jaxpr`, nested bodies included, that would go common: once each, in order."""
     claim = as_kinds(supported)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 from jax.typing import ArrayLike, DTypeLike
 
 
@@ -42,7 +43,7 @@ def weight(op: str, name: str, value: ArrayLike | None, features: Any) -> Array 
 
 def is_static_number(value: Any) -> bool:
     """Whether `value` is a real scalar that is known while tracing."""
-    if isinstance(value, np.ndarray | Array) and not isinstance(value, jax.core.Tracer):
+    if isinstance(value, np.ndarray | Array) and not isinstance(value, Tracer):
         return value.ndim == 0 and not jnp.iscomplexobj(value)
     return isinstance(value, numbers.Real)
 

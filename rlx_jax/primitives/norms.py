@@ -14,7 +14,7 @@ from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
 
-_ROW_NATIVES = dict.fromkeys(("xla_cpu", "triton", "mosaic_tpu"), "row_norm")
+_ROW_NATIVES: dict[str, str] = dict.fromkeys(("xla_cpu", "triton", "mosaic_tpu"), "row_norm")
 
 _rms_norm = define(
     Declaration(

@@ -66,6 +66,7 @@ class Placement:
     def distribute(self, program: Program, device_count: int) -> Program:
         """Makes `program`, which knows nothing of meshes, a function of global arrays."""
         mesh = self.mesh
+        inner: Any
         if not self.obstacle(device_count) and (mesh.explicit_axes or mesh.auto_axes):
             inner = self._on_each_shard(program)
         elif mesh.explicit_axes:

@@ -43,7 +43,7 @@ def _cycles_per_byte(device: Any) -> float:
 
 
 def inspect(device: Any, lowered: jax.stages.Lowered) -> dict[str, Any]:
-    """XLA estimates cycles for its own operations only, so a Pallas kernel counts as its traffic."""
+    """XLA estimates only its own operations, so a Pallas kernel counts as its traffic."""
     compiled = lowered.compile()
     entry = entry_computation(compiled)
     memory: Any = compiled.memory_analysis()

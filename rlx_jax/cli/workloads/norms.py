@@ -22,7 +22,7 @@ def _types(dtype: str, shape: Shape, weights: int) -> tuple[ShapeDtypeStruct, ..
 
 
 def _flax(layer: type[nn.Module], x: Array, *weights: Array) -> Any:
-    params = dict(zip(("scale", "bias"), weights, strict=False))
+    params: dict[str, Array] = dict(zip(("scale", "bias"), weights, strict=False))
     options: dict[str, Any] = {"dtype": x.dtype}
     return layer(**options).apply({"params": params}, x)
 

@@ -45,7 +45,7 @@ class Passes(Protocol):
     """
 
     def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Array:
-        """Both its results, summed over each of some slabs of pixels: `[2, *batch, slabs, channels]`."""
+        """Both results, summed over slabs of pixels: `[2, *batch, slabs, channels]`."""
         ...
 
     def map(

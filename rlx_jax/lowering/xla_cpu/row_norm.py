@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.lowering.common import row_norm as formulas
+from rlx_jax.lowering.common.numerics import moments
 from rlx_jax.lowering.common.row_norm import Gradients, RowNorm, Stats
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.xla_cpu.chunks import in_chunks
 from rlx_jax.lowering.xla_cpu.fusion import disguised
-from rlx_jax.lowering.common.numerics import moments
 
 _SAMPLE = 8
 

@@ -1,0 +1,14 @@
+"""What differs between the supported versions of JAX."""
+
+from typing import Any
+
+from jax.extend.core import Jaxpr
+
+AnyJaxpr = Any
+"""A `Jaxpr`, or a `ClosedJaxpr` in the versions where that is a class of its own."""
+
+
+def as_jaxpr(value: object) -> Jaxpr | None:
+    """The `Jaxpr` that `value` is or wraps, if any."""
+    inner = value if isinstance(value, Jaxpr) else getattr(value, "jaxpr", None)
+    return inner if isinstance(inner, Jaxpr) else None
