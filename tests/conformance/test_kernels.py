@@ -1,0 +1,122 @@
+"""Every declared kernel × backend × dtype against float64: values and gradients."""
+
+import functools
+
+import jax
+import pytest
+from cases import CASES
+from jax.experimental.pallas import tpu as pltpu
+from jax.sharding import AbstractDevice, AbstractMesh
+from support import assert_close, backends_used, in_float64, like, on_backend, widen, with_gradients
+
+import rlx_jax as rlx
+from rlx_jax.ir.equations import KernelPrimitive
+from rlx_jax.policy.backends import BACKENDS
+from rlx_jax.primitives.factory import KERNELS
+from rlx_jax.primitives.programs import native_program
+from rlx_jax.primitives.selection import Site
+
+DTYPES = ("float32", "bfloat16", "float16")
+RAGGED = slice(1, 2)
+
+
+def dtypes_for(index, backend):
+    """The first case runs in every dtype. The others run in float32, and one 16-bit type."""
+    if index == 0:
+        return DTYPES + ("float64",) * (backend == "common")
+    return "float32", DTYPES[1 + index % 2]
+
+
+def every(backends=None, dtype=None, cases=slice(None)):
+    return [
+        pytest.param(kind, case, backend, name, id=f"{kind}-{case.name}-{backend}-{name}")
+        for kind, kernel in KERNELS.items()
+        for index, case in enumerate(CASES[kind][cases])
+        for backend in ("common", *kernel.natives)
+        for name in ([dtype] if dtype else dtypes_for(index, backend))
+        if backends is None or backend in backends
+    ]
+
+
+@functools.cache
+def expected(kind, case, dtype):
+    """The result from NumPy, and the gradients from differentiating the formula in float64."""
+    cotangent, *operands = arguments(kind, case, dtype)
+    reference = case.functions(kind)[1]
+    return reference(*widen(operands)), in_float64(with_gradients(reference), cotangent, *operands)[
+        1
+    ]
+
+
+def arguments(kind, case, dtype):
+    operands = case.operands(dtype)
+    return like(jax.eval_shape(case.functions(kind)[0], *operands)), *operands
+
+
+@pytest.mark.parametrize(("kind", "case", "backend", "dtype"), every())
+def test_values_and_gradients(kind, case, backend, dtype):
+    if dtype == "float64" and jax.default_backend() == "tpu":
+        pytest.skip("a TPU has no float64")
+    ours, _ = case.functions(kind)
+
+    def both_forwards(cotangent, *operands):
+        return ours(*operands), *with_gradients(ours)(cotangent, *operands)
+
+    with jax.enable_x64(dtype == "float64"), on_backend(backend):
+        _, *operands = args = arguments(kind, case, dtype)
+        want, want_gradients = expected(kind, case, dtype)
+        assert {used for _, used in backends_used(both_forwards, *args)} == {backend}
+        alone, result, gradients = jax.jit(both_forwards)(*args)
+
+    assert alone.dtype == result.dtype == dtype
+    assert [g.dtype for g in jax.tree.leaves(gradients)] == [
+        o.dtype for o in jax.tree.leaves(operands)
+    ]
+    assert_close([alone, result], [want, want])
+    assert_close(gradients, want_gradients)
+
+
+@pytest.mark.parametrize(
+    ("kind", "case", "backend", "dtype"), every(("triton", "mosaic_tpu"), "bfloat16")
+)
+def test_natives_lower_for_their_device(kind, case, backend, dtype):
+    """The interpreters accept much that Triton and Mosaic do not."""
+    x64 = case is CASES[kind][0]
+    target = BACKENDS[backend].interpreted_as
+    device = AbstractDevice(target.device_kind, 1, "gpu" if backend == "triton" else "tpu")
+    mesh = AbstractMesh((), (), abstract_device=device)
+    with rlx.dispatch("force_native"), jax.sharding.use_abstract_mesh(mesh), jax.enable_x64(x64):
+        traced = jax.jit(with_gradients(case.functions(kind)[0])).trace(
+            *arguments(kind, case, dtype)
+        )
+        text = traced.lower(lowering_platforms=(target.platform,)).as_text()
+    assert text.count("xla.gpu.triton" if backend == "triton" else "tpu_custom_call") >= 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "case", "backend", "dtype"), every(["mosaic_tpu"], "float32", RAGGED)
+)
+def test_tpu_kernels_stay_in_bounds_and_read_nothing_unwritten(kind, case, backend, dtype, capfd):
+    """This interpreter cannot run inside a primitive, so each kernel is called in its place."""
+    checking = pltpu.InterpretParams(
+        detect_races=True, uninitialized_memory="nan", num_cores_or_threads=2
+    )
+    ours, _ = case.functions(kind)
+    args = arguments(kind, case, dtype)
+    closed = jax.make_jaxpr(with_gradients(ours))(*args)
+    values = dict(zip(closed.jaxpr.invars, jax.tree.leaves(args), strict=True))
+    for eqn in closed.jaxpr.eqns:
+        inputs = [values[var] for var in eqn.invars]
+        if isinstance(eqn.primitive, KernelPrimitive):
+            site = Site(
+                eqn.params["call"], *([v.aval for v in s] for s in (eqn.invars, eqn.outvars)), 1
+            )
+            launch = site.launch(BACKENDS[backend].interpreted_as, checking)
+            outputs = jax.jit(native_program(site.call, site.native(backend), launch))(*inputs)
+        else:
+            outputs = [eqn.primitive.bind(*inputs, **eqn.params)]
+        values.update(zip(eqn.outvars, jax.block_until_ready(outputs), strict=True))
+
+    want = jax.tree.leaves(expected(kind, case, dtype))
+    assert_close([values[var] for var in closed.jaxpr.outvars], want)
+    assert "RACE" not in capfd.readouterr().out

@@ -1,0 +1,161 @@
+"""Every kernel on four virtual devices."""
+
+import jax
+import numpy as np
+import pytest
+from cases import CASES
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from support import assert_close, in_float64, like, normal, with_gradients
+
+import rlx_jax as rlx
+from rlx_jax.primitives.factory import KERNELS
+
+EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
+every_kernel = pytest.mark.parametrize("kind", KERNELS)
+every_native = pytest.mark.parametrize("interpret", [None, "triton", "mosaic_tpu"])
+
+
+def make_mesh(shape, *types):
+    devices = np.array(jax.devices("cpu")[: np.prod(shape)]).reshape(shape)
+    return Mesh(devices, ("data", "model")[: len(shape)], axis_types=types)
+
+
+def run(kind, mesh, data=("data",), weight=(), wrap=lambda f, count: f):
+    """Checks values and gradients, and returns the report and the compiled program."""
+    ours, reference = CASES[kind][0].functions(kind)
+    operands = CASES[kind][0].operands()
+    args = like(jax.eval_shape(ours, *operands)), *operands
+    want = in_float64(with_gradients(reference), *args)
+    specs = [P(*data)] * 2 + [P(*weight)] * (len(operands) - 1)
+    placed = [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(args, specs, strict=True)]
+    f = jax.jit(with_gradients(wrap(ours, len(operands) - 1)))
+    with jax.set_mesh(mesh):
+        report, compiled = rlx.explain(f, *placed), f.lower(*placed).compile()
+        result, gradients = compiled(*placed)
+    assert_close((result, gradients), want)
+    if mesh.explicit_axes:
+        assert [jax.typeof(g) for g in gradients] == [jax.typeof(p) for p in placed[1:]]
+    return report, compiled.as_text()
+
+
+def paths(report):
+    return [entry.path for entry in report]
+
+
+def manual(f, weights):
+    in_specs = (P("data"), *[P()] * weights)
+    return jax.shard_map(f, in_specs=in_specs, out_specs=P("data"), axis_names={"data"})
+
+
+@every_kernel
+@every_native
+def test_explicit_mesh_stays_native(kind, interpret):
+    with rlx.dispatch(interpret=interpret):
+        report, hlo = run(kind, make_mesh((2, 2), EXPLICIT, EXPLICIT), data=[("data", "model")])
+    assert paths(report) == ["native"] * 2
+    assert "all-gather" not in hlo
+
+
+@every_kernel
+@every_native
+def test_shard_map_stays_native(kind, interpret):
+    with rlx.dispatch(interpret=interpret):
+        report, hlo = run(kind, make_mesh((4,), AUTO), wrap=manual)
+    assert paths(report) == ["native"] * 2
+    assert "all-gather" not in hlo
+
+
+@every_kernel
+def test_partly_manual_mesh_stays_native(kind):
+    with rlx.dispatch(interpret="triton"):
+        report, _ = run(kind, make_mesh((2, 2), EXPLICIT, EXPLICIT), wrap=manual)
+    assert paths(report) == ["native"] * 2
+
+
+@every_kernel
+@pytest.mark.parametrize("types", [(AUTO, AUTO), (EXPLICIT, AUTO)])
+def test_auto_mesh_goes_common(kind, types):
+    report, hlo = run(kind, make_mesh((2, 2), *types))
+    assert paths(report) == ["common"] * 2
+    assert all("Auto" in entry.reason for entry in report)
+    assert "all-gather" not in hlo
+
+
+@every_kernel
+@pytest.mark.parametrize(("shape", "types"), [((1,), [AUTO]), ((4, 1), [EXPLICIT, AUTO])])
+def test_an_auto_axis_of_size_one_is_no_sharding(kind, shape, types):
+    with rlx.dispatch(interpret="triton"):
+        report, _ = run(kind, make_mesh(shape, *types))
+    assert paths(report) == ["native"] * 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "data"),
+    [
+        ("rms_norm", ("data", None, "model")),
+        ("layer_norm", ("data", None, "model")),
+        ("group_norm", ("data", None, "model")),
+        ("group_norm", ("data", None, None, "model")),
+    ],
+)
+def test_sharded_reduction_axis_goes_common(kind, data):
+    report, _ = run(kind, make_mesh((2, 2), EXPLICIT, EXPLICIT), data)
+    assert paths(report) == ["common"] * 2
+    assert all("sharded over ('model',)" in entry.reason for entry in report)
+
+
+def test_resize_splits_over_rows():
+    with rlx.dispatch(interpret="triton"):
+        report, hlo = run(
+            "resize_nearest_2x", make_mesh((2, 2), EXPLICIT, EXPLICIT), ("data", "model")
+        )
+    assert paths(report) == ["native"] * 2
+    assert "all-gather" not in hlo
+
+
+@pytest.mark.parametrize("kind", ["layer_norm", "group_norm"])
+def test_weights_sharded_over_the_data_axis_are_gathered(kind):
+    report, _ = run(kind, make_mesh((4,), EXPLICIT), weight=["data"])
+    assert paths(report) == ["native"] * 2
+
+
+def test_jit_shardings_alone_go_common():
+    sharding = NamedSharding(make_mesh((4,), AUTO), P("data"))
+    f, x = jax.jit(rlx.rms_norm, in_shardings=sharding), normal(8, 16)
+    assert paths(rlx.explain(f, x)) == ["common"]
+    assert "all-gather" not in f.lower(x).compile().as_text()
+    with rlx.dispatch("force_native"), pytest.raises(rlx.LegalizeError, match="shard_map"):
+        f(x)
+
+
+@pytest.mark.parametrize("axis_type", [EXPLICIT, AUTO])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_per_example_hessian_products(axis_type, wrap):
+    def products(f):
+        def one(x, scale):
+            gradient = jax.grad(lambda scale: (f(x, scale) ** 3).sum())
+            return jax.jvp(gradient, (scale,), (scale,))[1]
+
+        return jax.vmap(one, (0, None))
+
+    ours, reference = CASES["layer_norm"][0].functions("layer_norm")
+    x, scale, _ = CASES["layer_norm"][0].operands()
+    mesh = make_mesh((4,), axis_type)
+    placed = jax.device_put((x, scale), (NamedSharding(mesh, P("data")), NamedSharding(mesh, P())))
+    with jax.set_mesh(mesh):
+        got = wrap(products(ours))(*placed)
+    assert_close(got, in_float64(products(reference), x, scale), 1e-4)
+
+
+@pytest.mark.parametrize("axis_type", [EXPLICIT, AUTO])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_sharded_arrays_with_no_mesh_in_context(axis_type, wrap):
+    ours, reference = map(with_gradients, CASES["layer_norm"][0].functions("layer_norm"))
+    x, scale, _ = CASES["layer_norm"][0].operands()
+    mesh = make_mesh((4,), axis_type)
+    rows, whole = NamedSharding(mesh, P("data")), NamedSharding(mesh, P())
+    args = like(x), x, scale
+    assert_close(
+        wrap(ours)(*jax.device_put(args, (rows, rows, whole))), in_float64(reference, *args)
+    )

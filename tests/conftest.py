@@ -1,0 +1,19 @@
+import os
+
+# The tests state their own policies, and several workers may share one GPU.
+for variable in ("KERNEL_DISPATCH", "RLX_KERNEL_DISPATCH", "RLX_DISPATCH_REPORT"):
+    os.environ.pop(variable, None)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax  # noqa: E402
+import pytest  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 4)
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(autouse=True)
+def _on_the_host():
+    """Tests run on the CPU, unless `support.on_backend` moves them to an accelerator."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield

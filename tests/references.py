@@ -1,0 +1,45 @@
+"""The textbook formula of each op, under the op's name. They take NumPy or JAX arrays."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+
+
+def _xp(x):
+    return np if isinstance(x, np.ndarray) else jnp
+
+
+def _affine(y, scale, bias):
+    return y * (1 if scale is None else scale) + (0 if bias is None else bias)
+
+
+def rms_norm(x, scale=None, bias=None, *, epsilon=1e-6, scale_offset=0.0):
+    y = x / _xp(x).sqrt((x * x).mean(-1, keepdims=True) + epsilon)
+    return _affine(y, None if scale is None else scale + scale_offset, bias)
+
+
+def layer_norm(x, scale=None, bias=None, *, epsilon=1e-6):
+    return rms_norm(x - x.mean(-1, keepdims=True), scale, bias, epsilon=epsilon)
+
+
+def group_norm(
+    x, scale=None, bias=None, *, num_groups=32, epsilon=1e-6, activation=None, channel_axis=-1
+):
+    xp = _xp(x)
+    first = xp.moveaxis(x, channel_axis, 1)
+    y = layer_norm(first.reshape(len(x), num_groups, -1), epsilon=epsilon).reshape(first.shape)
+    z = _affine(xp.moveaxis(y, 1, -1), scale, bias)
+    if activation == "silu":
+        z = z / (1 + xp.exp(-z))
+    elif activation == "relu":
+        z = z * (z > 0)
+    elif activation == "gelu":
+        z = z / 2 * (1 + xp.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3)))
+    return xp.moveaxis(z, -1, channel_axis)
+
+
+def resize_nearest_2x(x, *, channel_axis=-1):
+    for axis in {1, 2, 3} - {channel_axis % 4}:
+        x = x.repeat(2, axis)
+    return x

@@ -1,0 +1,81 @@
+"""Random inputs, float64 references and tolerances, shared by the tests."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import rlx_jax as rlx
+from rlx_jax.policy.backends import BACKENDS
+from rlx_jax.policy.targets import device_target
+
+ALL_BACKENDS = ("common", *BACKENDS)
+
+# A 16-bit result is rounded once, so it is held to one unit in its last place.
+TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+
+
+@contextlib.contextmanager
+def on_backend(name):
+    """Forces a backend: on the real device if there is one, and else in its interpreter."""
+    device = jax.devices()[0]
+    target, backend = device_target(device), BACKENDS.get(name)
+    is_real = backend is None or (
+        backend.platform == target.platform and not backend.refusal(target)
+    )
+    interpret = name if not is_real and backend.interpreted_as else None
+    with (
+        jax.default_device(device if is_real else jax.devices("cpu")[0]),
+        rlx.dispatch("force_native" if backend else "force_common", interpret=interpret),
+    ):
+        yield
+
+
+def normal(*shape, dtype="float32", seed=0):
+    """A NumPy array, so that it goes to whichever device the test uses."""
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape)
+    return np.asarray(values).astype(jnp.dtype(dtype))
+
+
+def like(tree, seed=1):
+    """Random arrays of the same types, for use as tangents or cotangents."""
+    leaves, structure = jax.tree.flatten(tree)
+    arrays = [normal(*a.shape, dtype=a.dtype, seed=100 * seed + i) for i, a in enumerate(leaves)]
+    return jax.tree.unflatten(structure, arrays)
+
+
+def widen(tree):
+    return jax.tree.map(lambda array: np.asarray(array).astype(np.float64), tree)
+
+
+def in_float64(f, *args):
+    """Evaluates a JAX function in float64 on the host."""
+    args = widen(args)
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        return jax.tree.map(np.asarray, jax.jit(f)(*args))
+
+
+def with_gradients(f):
+    """From `(cotangent, *operands)` to the result and every operand's gradient."""
+
+    def run(cotangent, *operands):
+        result, pull_back = jax.vjp(f, *operands)
+        return result, pull_back(cotangent)
+
+    return run
+
+
+def assert_close(got, want, tolerance=None):
+    """Each element is within the tolerance of its own size plus that of a typical one."""
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(widen(want)), strict=True):
+        assert a.shape == b.shape
+        assert np.isfinite(b).all()
+        bound = tolerance or TOLERANCES[a.dtype.name]
+        typical = np.sqrt(np.mean(b * b)) if b.size else 0
+        np.testing.assert_allclose(widen(a), b, rtol=bound, atol=bound * typical)
+
+
+def backends_used(f, *args, **options):
+    return [(entry.role, entry.backend) for entry in rlx.explain(f, *args, **options)]

@@ -1,0 +1,80 @@
+import doctest
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import references
+from support import assert_close, normal, widen
+
+import rlx_jax as rlx
+
+X, IMAGE = normal(4, 8), normal(2, 3, 3, 8)
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "f"),
+    [
+        (
+            TypeError,
+            "x must have a real floating-point dtype, but has int32",
+            lambda: rlx.rms_norm([1, 2]),
+        ),
+        (TypeError, "complex64", lambda: rlx.layer_norm(X + 0j)),
+        (TypeError, "bias must have a real", lambda: rlx.layer_norm(X, None, np.arange(8))),
+        (ValueError, "at least 1 dimension", lambda: rlx.layer_norm(1.0)),
+        (ValueError, r"shape \(8,\), but has shape \(4,\)", lambda: rlx.rms_norm(X, X[:, 0])),
+        (ValueError, r"bias .* shape \(1, 8\)", lambda: rlx.layer_norm(X, None, X[:1])),
+        (ValueError, "at least 0, but got -1", lambda: rlx.rms_norm(X, epsilon=-1)),
+        (ValueError, "finite", lambda: rlx.rms_norm(X, epsilon=np.nan)),
+        (TypeError, "static_argnames", lambda: jax.jit(rlx.rms_norm)(X, epsilon=1e-5)),
+        (ValueError, "no scale", lambda: rlx.rms_norm(X, scale_offset=1)),
+        (TypeError, "dtype must be a real", lambda: rlx.rms_norm(X, dtype="int8")),
+        (ValueError, "32 for 8 channels", lambda: rlx.group_norm(IMAGE)),
+        (ValueError, "positive divisor", lambda: rlx.group_norm(IMAGE, num_groups=0)),
+        (TypeError, "Python integer", lambda: rlx.group_norm(IMAGE, num_groups=2.0)),
+        (ValueError, "'swish'", lambda: rlx.group_norm(IMAGE, num_groups=2, activation="swish")),
+        (ValueError, "other than the batch", lambda: rlx.group_norm(IMAGE, channel_axis=-4)),
+        (ValueError, r"x\[None\]", lambda: rlx.resize_nearest_2x(IMAGE[0])),
+        (ValueError, "got 4 for shape", lambda: rlx.resize_nearest_2x(IMAGE, channel_axis=4)),
+    ],
+)
+def test_bad_input_raises_while_tracing(error, message, f):
+    with pytest.raises(error, match=message):
+        jax.eval_shape(f)
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])
+def test_result_dtype(name):
+    x, scale = X.astype(jnp.bfloat16), normal(8)
+    assert getattr(rlx, name)(x, scale).dtype == jnp.bfloat16
+    wide = getattr(rlx, name)(x, scale, dtype=jnp.float32)
+    assert wide.dtype == jnp.float32
+    assert_close(wide, getattr(references, name)(*widen([x, scale])))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "complex64"])
+def test_resize_takes_any_dtype(dtype):
+    x = (abs(IMAGE) * 3).astype("int32").astype(dtype)
+    np.testing.assert_array_equal(
+        rlx.resize_nearest_2x(x), references.resize_nearest_2x(x), strict=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("f", "shape"),
+    [(rlx.rms_norm, (3, 0)), (rlx.layer_norm, (3, 0)), (rlx.group_norm, (2, 0, 4, 32))],
+)
+def test_an_empty_reduction_has_zero_gradients(f, shape):
+    gradient = jax.grad(lambda scale: f(np.zeros(shape, "f4"), scale).sum())(
+        np.ones(shape[-1], "f4")
+    )
+    np.testing.assert_array_equal(gradient, np.zeros(shape[-1]))
+
+
+@pytest.mark.parametrize("name", [n for n in rlx.__all__ if ">>>" in getattr(rlx, n).__doc__])
+def test_docstring_examples(name):
+    (test, *_) = doctest.DocTestFinder().find(getattr(rlx, name), globs={**vars(rlx), "jnp": jnp})
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted > 0
+    assert failed == 0

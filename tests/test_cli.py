@@ -1,0 +1,111 @@
+import importlib.util
+import json
+import subprocess
+import sys
+import types
+
+import pytest
+
+from rlx_jax.cli import compare, compilation, main
+from rlx_jax.cli.toolchains import count_kernels
+from rlx_jax.cli.workloads import FAMILIES
+from rlx_jax.primitives.factory import KERNELS
+
+
+@pytest.fixture(autouse=True)
+def _leave_the_process_alone(monkeypatch):
+    monkeypatch.setattr(compare, "keep_freed_memory", lambda: False)
+    monkeypatch.setattr(compilation, "stay_on_host", lambda: None)
+
+
+def test_every_kernel_has_workloads():
+    assert set(FAMILIES) == set(KERNELS)
+
+
+def test_ops():
+    output = subprocess.check_output([sys.executable, "-m", "rlx_jax", "ops"], text=True)
+    rows = [line.split() for line in output.splitlines()]
+    assert ["kernel", "common", "xla_cpu", "triton", "mosaic_tpu"] in rows
+    assert ["group_norm", "yes", "yes", "yes", "yes"] in rows
+
+
+@pytest.mark.parametrize("kind", KERNELS)
+def test_compare_as_json(kind, capsys):
+    assert main(["compare", kind, "--small", "--seconds", "0.01", "--json"]) == 0
+    (op,) = json.loads(capsys.readouterr().out)["ops"]
+    with_torch = {"pytorch"} if importlib.util.find_spec("torch") else set()
+    assert set(op["variants"]) == {"native", "common", "stock"} | with_torch
+    assert op["variants"]["stock"]["forward"]["speedup"] == 1
+    for variant in op["variants"].values():
+        assert 0 < variant["error"] < 1e-5
+        assert variant["forward_backward"]["seconds"] > 0
+
+
+def test_compare_as_table_file_and_plot(tmp_path, capsys):
+    files = ["--json", str(tmp_path / "a.json"), "--plot", str(tmp_path / "a.png")]
+    assert (
+        main(["compare", "rms_norm", "--small", "--seconds", "0.01", "--dtype", "bfloat16", *files])
+        == 0
+    )
+    assert "native (xla_cpu)" in capsys.readouterr().out
+    assert json.loads((tmp_path / "a.json").read_text())["dtype"] == "bfloat16"
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["compare", "softmax"], "Choose from: rms_norm"),
+        (["compare", "--seconds", "0"], "positive"),
+        (["compare", "--json", "rms_norm"], "put the ops before"),
+        (["compare", "--json", "no/such/folder.json"], "folder that exists"),
+        (["compare", "--plot", "chart.txt"], "needs an image file"),
+        (["compile", "--device", "cpu"], "h100"),
+    ],
+)
+def test_bad_usage(arguments, message, capsys):
+    with pytest.raises(SystemExit) as raised:
+        sys.exit(main(arguments))
+    assert raised.value.code == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("device", "package"), [("h100", "jax_plugins"), ("v5e", "libtpu")])
+def test_compile_says_what_to_install(device, package, capsys):
+    if importlib.util.find_spec(package):
+        pytest.skip(f"{package} is installed")
+    assert main(["compile", "--device", device]) == 2
+    assert "pip install" in capsys.readouterr().err
+
+
+def fail(device, lowered):
+    raise RuntimeError("out of shared memory")
+
+
+@pytest.mark.parametrize(
+    ("device", "inspect", "status", "message"),
+    [
+        ("h100", lambda *_: {"spill_bytes": 0}, 0, "0 failures"),
+        ("h100", lambda *_: {"spill_bytes": 8}, 1, "spills 8 bytes"),
+        ("h100", fail, 1, "out of shared memory"),
+        ("t4", lambda *_: {"spill_bytes": 0}, 0, "rms_norm is common. triton: needs compute"),
+        ("t4", fail, 1, "common: RuntimeError"),
+    ],
+)
+def test_compile_fails_on_errors_and_spills(monkeypatch, capsys, device, inspect, status, message):
+    toolchain = types.SimpleNamespace(COLUMNS={}, open_device=lambda name: None, inspect=inspect)
+    monkeypatch.setitem(sys.modules, "rlx_jax.cli.toolchains.cuda", toolchain)
+    monkeypatch.setattr(compilation, "lower_for", lambda *args: None)
+    assert main(["compile", "rms_norm", "--device", device]) == status
+    assert message in capsys.readouterr().out
+
+
+def test_counting_kernels():
+    hlo = """
+      %x = f32[8]{0:T(128)} parameter(0)
+      %a = (f32[8]{0:T(128)}, f32[8]{0}) fusion(%x), kind=kLoop
+      %b = f32[8]{0} get-tuple-element(%a), index=0
+      %c = (f32[8], u32[]) copy-start(%b)
+      ROOT %d = f32[8]{0} custom-call(%b), custom_call_target="k"
+    """
+    assert count_kernels(hlo) == 2

@@ -1,0 +1,46 @@
+"""The example, on a small model."""
+
+import dataclasses
+import json
+
+import jax
+import llama
+import numpy as np
+import pytest
+from flax import nnx
+from safetensors.numpy import save_file
+from support import assert_close
+
+import rlx_jax as rlx
+
+CONFIG = llama.Config(50, 16, 24, 2, 4, 2)
+TOKENS = np.random.default_rng(0).integers(50, size=(2, 9))
+
+
+def test_the_accelerated_model_is_the_same_model():
+    stock = llama.Llama(CONFIG, nnx.Rngs(0))
+    fast = rlx.accelerate(stock)
+    step = jax.jit(jax.value_and_grad(llama.loss))
+    assert_close(jax.tree.leaves(step(fast, TOKENS)), jax.tree.leaves(step(stock, TOKENS)), 1e-4)
+    assert llama.generate(fast, [1, 2], 6) == llama.generate(stock, [1, 2], 6)
+    for device, backend in [("cpu", "xla_cpu"), ("h100", "triton")]:
+        assert [e.backend for e in rlx.explain(step, fast, TOKENS, device=device)] == [backend] * 10
+
+
+def test_loading_a_folder(tmp_path):
+    model = llama.Llama(CONFIG, nnx.Rngs(0))
+    tensors = {}
+    for (*path, name), variable in nnx.to_flat_state(nnx.state(model)):
+        array = variable[...].T if name == "kernel" else variable[...]
+        tensors[f"model.{'.'.join(map(str, path))}.weight"] = np.ascontiguousarray(array)
+    save_file(tensors, tmp_path / "model.safetensors")
+
+    def load(**changes):
+        (tmp_path / "config.json").write_text(json.dumps(dataclasses.asdict(CONFIG) | changes))
+        return llama.load(llama.locate(str(tmp_path)))
+
+    assert_close(nnx.state(load()), nnx.state(model))
+    with pytest.raises(ValueError, match="rope_scaling"):
+        load(rope_scaling={"factor": 8})
+    with pytest.raises(ValueError, match=r"no layers\.2"):
+        load(num_hidden_layers=3)
