@@ -1,4 +1,4 @@
-"""How long a 32-layer transformer's training step takes to trace and compile, accelerated over stock.
+"""Time to trace and compile a 32-layer transformer's training step, accelerated over stock.
 
 python benchmarks/compile_time.py
 """

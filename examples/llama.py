@@ -1,0 +1,190 @@
+"""A Llama-style language model in plain Flax NNX, which loads Hugging Face checkpoints."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """The fields of `config.json` that the model uses, under the same names."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    rms_norm_eps: float = 1e-5
+    rope_theta: float = 10000.0
+    tie_word_embeddings: bool = False
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    @classmethod
+    def read(cls, path: Path) -> "Config":
+        fields = json.loads(path.read_text())
+        fields |= fields.get("rope_parameters") or {}
+        config = cls(
+            **{f.name: fields[f.name] for f in dataclasses.fields(cls) if f.name in fields}
+        )
+        implemented = {
+            "model_type": "llama",
+            "hidden_act": "silu",
+            "attention_bias": False,
+            "mlp_bias": False,
+            "rope_scaling": None,
+            "rope_type": "default",
+            "head_dim": config.head_size,
+        }
+        for name, value in implemented.items():
+            if fields.get(name, value) != value:
+                raise ValueError(
+                    f"This model needs {name}={value!r}, but {path} has {fields[name]!r}."
+                )
+        return config
+
+
+def rotate(x: Array, theta: float) -> Array:
+    """Rotary position embedding of `[batch, length, heads, size]`, pairing the two halves."""
+    half = x.shape[-1] // 2
+    angles = jnp.arange(x.shape[1])[:, None, None] * theta ** (-jnp.arange(half) / half)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    a, b = x[..., :half], x[..., half:]
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+
+def linear(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
+    return nnx.Linear(inputs, outputs, use_bias=False, rngs=rngs)
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        self.config = config
+        width, shared = config.hidden_size, config.num_key_value_heads * config.head_size
+        self.q_proj, self.o_proj = linear(width, width, rngs), linear(width, width, rngs)
+        self.k_proj, self.v_proj = linear(width, shared, rngs), linear(width, shared, rngs)
+
+    def __call__(self, x: Array) -> Array:
+        heads = (*x.shape[:2], -1, self.config.head_size)
+        q, k, v = (project(x).reshape(heads) for project in (self.q_proj, self.k_proj, self.v_proj))
+        q, k = rotate(q, self.config.rope_theta), rotate(k, self.config.rope_theta)
+        return self.o_proj(jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        width, inner = config.hidden_size, config.intermediate_size
+        self.gate_proj, self.up_proj = linear(width, inner, rngs), linear(width, inner, rngs)
+        self.down_proj = linear(inner, width, rngs)
+
+    def __call__(self, x: Array) -> Array:
+        return self.down_proj(nnx.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+def norm(config: Config, rngs: nnx.Rngs) -> nnx.RMSNorm:
+    return nnx.RMSNorm(config.hidden_size, epsilon=config.rms_norm_eps, rngs=rngs)
+
+
+class Block(nnx.Module):
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        self.input_layernorm, self.self_attn = norm(config, rngs), Attention(config, rngs)
+        self.post_attention_layernorm, self.mlp = norm(config, rngs), MLP(config, rngs)
+
+    def __call__(self, x: Array) -> Array:
+        x = x + self.self_attn(self.input_layernorm(x))
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Llama(nnx.Module):
+    """From tokens `[batch, length]` to logits `[batch, length, vocabulary]`."""
+
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        width, vocabulary = config.hidden_size, config.vocab_size
+        self.embed_tokens = nnx.Embed(vocabulary, width, rngs=rngs)
+        self.layers = nnx.List([Block(config, rngs) for _ in range(config.num_hidden_layers)])
+        self.norm = norm(config, rngs)
+        self.lm_head = None if config.tie_word_embeddings else linear(width, vocabulary, rngs)
+
+    def __call__(self, tokens: Array) -> Array:
+        x = self.embed_tokens(tokens)
+        for layer in self.layers:
+            x = layer(x)
+        x = self.norm(x)
+        return self.embed_tokens.attend(x) if self.lm_head is None else self.lm_head(x)
+
+
+def locate(name: str) -> Path:
+    """The folder of a model: `name` itself if it is one, or else a download from the Hub."""
+    if Path(name).is_dir():
+        return Path(name)
+    from huggingface_hub import snapshot_download
+
+    return Path(
+        snapshot_download(
+            name, allow_patterns=["config.json", "tokenizer.json", "model*.safetensors"]
+        )
+    )
+
+
+def load(folder: Path) -> Llama:
+    """The model in a folder of `config.json` and safetensors files, in float32."""
+    from safetensors.numpy import load_file
+
+    config = Config.read(folder / "config.json")
+    tensors: dict[str, Any] = {}
+    for path in folder.glob("*.safetensors"):
+        tensors |= {name.removeprefix("model."): array for name, array in load_file(path).items()}
+
+    def read(path: Any, expected: jax.ShapeDtypeStruct) -> Array:
+        *module, parameter, _ = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
+        name = ".".join([*module, "weight"])
+        if name not in tensors:
+            raise ValueError(f"The safetensors files in {folder} have no {name}.")
+        array = tensors[name].T if parameter == "kernel" else tensors[name]
+        if array.shape != expected.shape:
+            raise ValueError(
+                f"{name} has shape {array.shape}, but config.json implies {expected.shape}."
+            )
+        return jnp.asarray(array, jnp.float32)
+
+    graph, state = nnx.split(nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0))))
+    return nnx.merge(graph, jax.tree.map_with_path(read, state))
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """An object with `encode(text).ids` and `decode(ids)`."""
+    from tokenizers import Tokenizer
+
+    tokenizer: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # Since 1.0.
+
+
+def loss(model: Llama, tokens: Array) -> Array:
+    """The mean cross-entropy of each next token."""
+    log_probabilities = jax.nn.log_softmax(model(tokens[:, :-1]))
+    return -jnp.take_along_axis(log_probabilities, tokens[:, 1:, None], -1).mean()
+
+
+@jax.jit
+def _next_token(model: Llama, tokens: Array, length: int) -> Array:
+    return model(tokens[None])[0, length - 1].argmax()
+
+
+def generate(model: Llama, prompt: list[int], limit: int, stop: int | None = None) -> list[int]:
+    """Greedy decoding. Padding keeps one shape, and causal attention never sees it."""
+    tokens = list(prompt)
+    while len(tokens) < len(prompt) + limit:
+        padded = jnp.array(tokens + [0] * (len(prompt) + limit - len(tokens)))
+        if (token := int(_next_token(model, padded, len(tokens)))) == stop:
+            break
+        tokens.append(token)
+    return tokens[len(prompt) :]
