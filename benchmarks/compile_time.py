@@ -3,8 +3,8 @@
 python benchmarks/compile_time.py
 """
 
-import functools
 import gc
+import time
 from typing import Any
 
 import jax
@@ -14,9 +14,8 @@ from flax import nnx
 from jax import Array
 
 import rlx_jax as rlx
-from rlx_jax.cli.timing import race, speedup
 
-LAYERS, WIDTH, SECONDS = 32, 512, 20
+LAYERS, WIDTH, ROUNDS = 32, 512, 3
 
 
 class Block(nnx.Module):
@@ -33,25 +32,28 @@ class Block(nnx.Module):
         return x + self.mix(x)
 
 
-def compile_step(model: nnx.Module, x: Array, calls: int) -> None:
-    for _ in range(calls):
-        jax.clear_caches()
-        gc.collect()
-        jax.jit(jax.grad(lambda model, x: jnp.mean(model(x) ** 2))).lower(model, x).compile()
+def compile_seconds(model: nnx.Module, x: Array) -> float:
+    jax.clear_caches()
+    gc.collect()
+    start = time.perf_counter()
+    jax.jit(jax.grad(lambda model, x: jnp.mean(model(x) ** 2))).lower(model, x).compile()
+    return time.perf_counter() - start
 
 
 def main() -> None:
     for norm in (nnx.RMSNorm, nnx.LayerNorm, nnx.GroupNorm):
-        stock = nnx.Sequential(*(Block(norm, nnx.Rngs(layer)) for layer in range(LAYERS)))
-        models = {"stock": stock, "rlx": rlx.accelerate(stock)}
+        stock = nnx.eval_shape(
+            lambda norm=norm: nnx.Sequential(*(Block(norm, nnx.Rngs(0)) for _ in range(LAYERS)))
+        )
+        models = stock, rlx.accelerate(stock)
         for tokens in (128, 2048):  # The larger size makes the CPU kernels loop over chunks.
             x = jnp.ones((2, tokens, WIDTH))
-            times = race(
-                {k: functools.partial(compile_step, m, x) for k, m in models.items()}, SECONDS
-            )
+            before, after = np.array(
+                [[compile_seconds(m, x) for m in models] for _ in range(ROUNDS)]
+            ).T
             print(
-                f"{norm.__name__} {list(x.shape)}: stock {np.median(times['stock']):.2f} s, "
-                f"rlx {speedup(times['rlx'], times['stock']):.2f}× as long",
+                f"{norm.__name__} {list(x.shape)}: stock {np.median(before):.2f} s, "
+                f"rlx {np.median(after / before):.2f}× as long",
                 flush=True,
             )
 

@@ -11,3 +11,11 @@ def disguised(vector: Array) -> Array:
     each reduction takes its own copy of the small arrays.
     """
     return 2 * vector - vector
+
+
+def precomputed(vector: Array) -> Array:
+    """The same values, worked out before any loop that broadcasts them and not inside it.
+
+    XLA will not repeat a division. Some versions drop an optimisation barrier before they fuse.
+    """
+    return vector / (0 * vector + 1)

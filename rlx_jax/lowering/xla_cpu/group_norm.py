@@ -13,7 +13,7 @@ from rlx_jax.lowering.common import group_norm
 from rlx_jax.lowering.common.group_norm import Formula, GroupNorm, PlainPasses, Terms, flatten
 from rlx_jax.lowering.common.row_norm import Gradients, Stats
 from rlx_jax.lowering.contract import Launch
-from rlx_jax.lowering.xla_cpu.fusion import disguised
+from rlx_jax.lowering.xla_cpu.fusion import disguised, precomputed
 
 
 class _Passes(PlainPasses):
@@ -30,7 +30,7 @@ class _Passes(PlainPasses):
         self, f: Formula, images: Sequence[Array], vectors: Sequence[Array], dtype: np.dtype
     ) -> Array:
         # Fused into the loop, the arithmetic on groups would stop it from being vectorised.
-        return super().map(f, images, lax.optimization_barrier(list(vectors)), dtype)
+        return super().map(f, images, [precomputed(vector) for vector in vectors], dtype)
 
 
 def forward(launch: Launch, *operands: Any, **attrs: Any) -> Any:

@@ -22,7 +22,8 @@ def _dot(a: Array, b: Array) -> Array:
 def _shift(x: Array) -> Array:
     """The mean of each row's first few values. A longer sample would cost a pass of its own."""
     columns = [x[..., i : i + 1].astype(jnp.float32) for i in range(min(_SAMPLE, x.shape[-1]))]
-    return lax.optimization_barrier(functools.reduce(jnp.add, columns) / len(columns))
+    # The rounding is harmless. It keeps the slices in one loop, out of the fusion that follows.
+    return lax.reduce_precision(functools.reduce(jnp.add, columns) / len(columns), 8, 22)
 
 
 def forward(
