@@ -18,7 +18,14 @@ from rlx_jax.policy.claims import (
 )
 from rlx_jax.policy.config import DispatchConfig, dispatch
 from rlx_jax.policy.errors import LegalizeError
+from rlx_jax.primitives.gating import swiglu
+from rlx_jax.primitives.losses import (
+    softmax_cross_entropy,
+    softmax_cross_entropy_with_integer_labels,
+)
+from rlx_jax.primitives.norm_variants import ada_layer_norm, residual_layer_norm, residual_rms_norm
 from rlx_jax.primitives.norms import group_norm, layer_norm, rms_norm
+from rlx_jax.primitives.positions import rope
 from rlx_jax.primitives.resize import resize_nearest_2x
 
 if TYPE_CHECKING:
@@ -33,6 +40,7 @@ __all__ = [
     "OpCaps",
     "OpKind",
     "accelerate",
+    "ada_layer_norm",
     "dispatch",
     "explain",
     "fused_kinds",
@@ -41,9 +49,15 @@ __all__ = [
     "legalize",
     "logical_kinds_in_graph",
     "registered_logical_kernels",
+    "residual_layer_norm",
+    "residual_rms_norm",
     "resize_nearest_2x",
     "rms_norm",
+    "rope",
     "should_lower_to_common",
+    "softmax_cross_entropy",
+    "softmax_cross_entropy_with_integer_labels",
+    "swiglu",
 ]
 
 

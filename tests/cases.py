@@ -5,7 +5,10 @@ The first case of each kernel is small. The second spans several blocks and ends
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
+import jax.numpy as jnp
+import numpy as np
 import references
 from support import normal
 
@@ -20,17 +23,26 @@ class Case:
     options: dict = dataclasses.field(default_factory=dict)
     wide_weights: bool = False
     """Whether the operands after the first are float32, whatever the dtype under test."""
+    adapt: Callable = lambda f: f
+    """Makes the op a function from floating-point operands to one array."""
+    coarse: bool = False
+    """Whether the values are so coarse that every dtype adds them exactly."""
 
     def operands(self, dtype="float32"):
         def draw(index, shape):
             wide = index > 0 and self.wide_weights and dtype != "float64"
-            return normal(*shape, dtype="float32" if wide else dtype, seed=index)
+            values = normal(*shape, dtype="float64", seed=index)
+            values = np.round(values * 16) / 16 if self.coarse else values
+            return values.astype(jnp.dtype("float32" if wide else dtype))
 
         return [None if shape is None else draw(i, shape) for i, shape in enumerate(self.shapes)]
 
     def functions(self, kind):
         """Ours, and the reference."""
-        return [functools.partial(getattr(m, kind), **self.options) for m in (rlx, references)]
+        return [
+            self.adapt(functools.partial(getattr(m, kind), **self.options))
+            for m in (rlx, references)
+        ]
 
 
 def _norm(name, shape, scale=True, bias=True, wide_weights=False, **options):
@@ -38,6 +50,35 @@ def _norm(name, shape, scale=True, bias=True, wide_weights=False, **options):
     shapes = (shape, features if scale else None, features if bias else None)
     return Case(name, shapes, options, wide_weights)
 
+
+def _residual(name, shape, bias=True):
+    def joined(f):
+        def run(*operands):
+            results = f(*operands)
+            return (np if isinstance(results[0], np.ndarray) else jnp).stack(results, -1)
+
+        return run
+
+    shapes = (shape, shape, shape[-1:], shape[-1:] if bias else None)
+    return Case(name, shapes, adapt=joined, coarse=True)
+
+
+def _integer_labels(name, shape):
+    return Case(
+        name, (shape, shape), adapt=lambda f: lambda logits, votes: f(logits, votes.argmax(-1))
+    )
+
+
+def _learnt_frequencies(f):
+    return lambda x, frequencies: f(x, frequencies=frequencies)
+
+
+_RESIDUALS = [
+    _residual("small", (4, 3, 24)),
+    _residual("300 rows of 1000", (300, 1000), bias=False),
+    _residual("width 20000", (2, 20000)),
+]
+_CLASSES = {"small": (4, 3, 10), "130 rows of 5003": (130, 5003)}
 
 _ROWS = [
     _norm("small", (4, 3, 24), epsilon=0.1),
@@ -65,5 +106,27 @@ CASES = {
         Case("odd sizes", ((2, 19, 25, 130),)),
         Case("long lines", ((1, 3, 515, 3),)),
         Case("channels first", ((2, 6, 8, 16),), {"channel_axis": 1}),
+    ],
+    "residual_rms_norm": _RESIDUALS,
+    "residual_layer_norm": _RESIDUALS[:2],
+    "ada_layer_norm": [
+        Case("small", ((4, 3, 24), (4, 1, 24), (4, 1, 24))),
+        Case("one for all", ((300, 1000), (1000,), (1000,))),
+        Case("width 1152", ((2, 40, 1152), (2, 1, 1152), (1152,)), {"rms": True}, True),
+        Case("for each token", ((2, 3, 16), (1, 3, 16), (2, 1, 1))),
+    ],
+    "swiglu": [Case("small", ((4, 3, 10),) * 2), Case("ragged", ((5, 5003),) * 2)],
+    "rope": [
+        Case("small", ((4, 3, 2, 10), (3,)), adapt=_learnt_frequencies),
+        Case(
+            "size 80",
+            ((2, 13, 3, 80),),
+            {"positions": np.arange(26).reshape(2, 13), "theta": 500.0},
+        ),
+        Case("interleaved", ((2, 5, 3, 24),), {"interleaved": True, "rotary_dim": 12}),
+    ],
+    "softmax_cross_entropy": [Case(name, (shape, shape)) for name, shape in _CLASSES.items()],
+    "softmax_cross_entropy_with_integer_labels": [
+        _integer_labels(*item) for item in _CLASSES.items()
     ],
 }

@@ -43,3 +43,44 @@ def resize_nearest_2x(x, *, channel_axis=-1):
     for axis in {1, 2, 3} - {channel_axis % 4}:
         x = x.repeat(2, axis)
     return x
+
+
+def residual_rms_norm(x, residual, scale=None, bias=None, *, epsilon=1e-6):
+    return rms_norm(x + residual, scale, bias, epsilon=epsilon), x + residual
+
+
+def residual_layer_norm(x, residual, scale=None, bias=None, *, epsilon=1e-6):
+    return layer_norm(x + residual, scale, bias, epsilon=epsilon), x + residual
+
+
+def ada_layer_norm(x, scale, shift, *, epsilon=1e-6, rms=False):
+    return (rms_norm if rms else layer_norm)(x, epsilon=epsilon) * (1 + scale) + shift
+
+
+def swiglu(gate, up):
+    return gate / (1 + _xp(gate).exp(-gate)) * up
+
+
+def rope(x, positions=None, *, theta=10000.0, frequencies=None, interleaved=False, rotary_dim=None):
+    """Each pair is a complex number, multiplied by a phase."""
+    xp, size = _xp(x), rotary_dim or x.shape[-1]
+    if frequencies is None:
+        frequencies = theta ** (-np.arange(0, size, 2) / size)
+    positions = np.arange(x.shape[1]) if positions is None else positions
+    count = len(frequencies)
+    order = (
+        np.arange(2 * count).reshape(count, 2).T.ravel() if interleaved else np.arange(2 * count)
+    )
+    z = x[..., order[:count]] + 1j * x[..., order[count:]]
+    z = z * xp.exp(1j * positions[..., None, None] * frequencies)
+    turned = xp.concatenate([z.real, z.imag], -1)[..., np.argsort(order)]
+    return xp.concatenate([turned, x[..., 2 * count :]], -1)
+
+
+def softmax_cross_entropy(logits, labels):
+    xp = _xp(logits)
+    return (labels * (xp.log(xp.exp(logits).sum(-1, keepdims=True)) - logits)).sum(-1)
+
+
+def softmax_cross_entropy_with_integer_labels(logits, labels):
+    return softmax_cross_entropy(logits, labels[..., None] == np.arange(logits.shape[-1]))

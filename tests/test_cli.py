@@ -33,8 +33,9 @@ def test_ops():
 def test_compare_as_json(kind, capsys):
     assert main(["compare", kind, "--small", "--seconds", "0.01", "--json"]) == 0
     (op,) = json.loads(capsys.readouterr().out)["ops"]
+    native = {"native"} if "xla_cpu" in KERNELS[kind].natives else set()
     with_torch = {"pytorch"} if importlib.util.find_spec("torch") else set()
-    assert set(op["variants"]) == {"native", "common", "stock"} | with_torch
+    assert set(op["variants"]) == {"common", "stock"} | with_torch | native
     assert op["variants"]["stock"]["forward"]["speedup"] == 1
     for variant in op["variants"].values():
         assert 0 < variant["error"] < 1e-5

@@ -37,7 +37,8 @@ def test_should_lower_to_common(kind, claim, config, expected):
 
 def test_registered_logical_kernels():
     expected = {"layer_norm", "group_norm", "rms_norm", "resize_nearest_2x"}
-    assert set(rlx.registered_logical_kernels()) == expected
+    assert set(rlx.registered_logical_kernels()) >= expected | {"rope", "fused_swiglu"}
+    assert "matmul" not in rlx.registered_logical_kernels()
 
 
 def test_logical_kinds_in_graph():

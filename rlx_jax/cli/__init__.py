@@ -9,19 +9,18 @@ from pathlib import Path
 
 import rlx_jax
 from rlx_jax.cli.errors import UsageError
-from rlx_jax.ir.kinds import OpKind
 from rlx_jax.policy.targets import NAMED_TARGETS
 from rlx_jax.primitives.factory import KERNELS
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
-def _op(name: str) -> OpKind:
+def _op(name: str) -> str:
     if name not in KERNELS:
         raise argparse.ArgumentTypeError(
             f"{name!r} is no kernel. Choose from: {', '.join(KERNELS)}"
         )
-    return OpKind(name)
+    return name
 
 
 def _seconds(text: str) -> float:

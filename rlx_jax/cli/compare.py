@@ -13,7 +13,7 @@ from rlx_jax.cli.timing import keep_freed_memory
 from rlx_jax.cli.workloads import FAMILIES, training_dtype
 from rlx_jax.policy.targets import default_device, device_target
 
-_TIMING_SECONDS = 90  # For all ops together.
+_TIMING_SECONDS = 70  # For all ops together.
 _PASS_NAMES = {"forward": "forward", "forward_backward": "forward + backward"}
 
 

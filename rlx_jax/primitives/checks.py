@@ -92,3 +92,31 @@ def channel_axis(op: str, axis: Any, x: Array) -> int:
             f"for shape {x.shape}. Use -1 for channels last, or 1 for channels first."
         )
     return axis % x.ndim
+
+
+def broadcasts(op: str, name: str, array: Array, shape: tuple[Any, ...]) -> None:
+    """Checks that `array` broadcasts to `shape`."""
+    pairs = zip(reversed(array.shape), reversed(shape), strict=False)
+    if array.ndim > len(shape) or any(own != 1 and own != size for own, size in pairs):
+        raise ValueError(
+            f"{op}: {name} must broadcast to shape {shape}, but has shape {array.shape}. Axes "
+            "line up from the right, so insert axes of size 1 where it does not vary."
+        )
+
+
+def broadcast(op: str, name: str, array: Array, shape: tuple[Any, ...]) -> Array:
+    """`array`, broadcast to `shape`."""
+    broadcasts(op, name, array, shape)
+    return array if array.shape == shape else jnp.broadcast_to(array, shape)
+
+
+def broadcast_together(op: str, arrays: dict[str, Array], fix: str) -> list[Array]:
+    """The arrays, broadcast to one shape."""
+    try:
+        shape = jnp.broadcast_shapes(*(array.shape for array in arrays.values()))
+    except ValueError:
+        got = " and ".join(f"{name} {array.shape}" for name, array in arrays.items())
+        raise ValueError(
+            f"{op}: the shapes must broadcast together, but got {got}. {fix}"
+        ) from None
+    return [broadcast(op, name, array, shape) for name, array in arrays.items()]

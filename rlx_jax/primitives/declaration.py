@@ -19,8 +19,17 @@ class Declaration:
     backward: Callable[..., Any] | None = None
     """A common backward that uses the residuals. Without one, JAX differentiates the body."""
     natives: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """For each backend, a module of `rlx_jax.lowering.<backend>`. It is imported on first use."""
+    """For each backend, a module of `rlx_jax.lowering.<backend>`. It is imported on first use.
+
+    `"module:NAME"` stands for an object in the module.
+    """
     backward_kinds: tuple[OpKind, ...] = ()
     """Kinds of the table that, when forced, force this kernel's backward alone."""
     linear: bool = False
     """A linear kernel has one operand, saves nothing for its backward, and must declare one."""
+    alias: str | None = None
+    """The public function's name, where that is not the kind's."""
+
+    @property
+    def name(self) -> str:
+        return self.alias or self.kind.value

@@ -26,7 +26,7 @@ from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.sharding import shard_like, vary_together
 from rlx_jax.primitives.signature import has_batch
 
-KERNELS: dict[OpKind, Declaration] = {}
+KERNELS: dict[str, Declaration] = {}
 _primitives: dict[tuple[Declaration, Role], KernelPrimitive] = {}
 
 
@@ -35,7 +35,7 @@ def define(kernel: Declaration) -> Callable[..., Any]:
 
     Operands are arrays or None. Attributes are static and hashable.
     """
-    KERNELS[kernel.kind] = kernel
+    KERNELS[kernel.name] = kernel
     register_logical_kernel(kernel.kind)
     for role in get_args(Role):
         _primitives[kernel, role] = _primitive(kernel.kind, role)
@@ -79,7 +79,7 @@ def _jitted(call: Call) -> Callable[..., list[Array]]:
     def run(*inputs: Array) -> list[Array]:
         return _bind(call, inputs)
 
-    run.__name__ = f"rlx_{call.kernel.kind}_{call.role}"
+    run.__name__ = f"rlx_{call.kernel.name}_{call.role}"
     return jax.jit(run)
 
 
@@ -123,7 +123,7 @@ def _forward_jvp(
         return results, _zeros(results)
     count = len(call.signature.outputs)
     results = _bind(call.replace(saves=True), operands)
-    residuals = [checkpoint_name(r, f"{call.kernel.kind}_residuals") for r in results[count:]]
+    residuals = [checkpoint_name(r, f"{call.kernel.name}_residuals") for r in results[count:]]
 
     def inputs(of_operands: Sequence[Any], of_residuals: list[Any], varied: Any) -> list[Any]:
         saved = [] if call.kernel.linear else [*of_operands, *of_residuals]
@@ -162,7 +162,7 @@ def _transpose(cotangents: Sequence[Any], *inputs: Any, call: Call) -> list[Arra
     unknown: Mask = tuple(map(ad.is_undefined_primal, inputs))
     if not call.derivatives or any(unknown[: call.fixed_inputs]):
         raise TypeError(
-            f"Only a linear function can be transposed, and {call.kernel.kind} is not linear in "
+            f"Only a linear function can be transposed, and {call.kernel.name} is not linear in "
             "this operand. Use jax.vjp."
         )
     fixed, (*inner, last) = call.fixed_inputs, call.derivatives

@@ -56,8 +56,9 @@ class Site:
         return any(is_parallel(dim) and size == 0 for dim, size in sizes)
 
     def native(self, backend: str) -> Native:
-        module = self.call.kernel.natives[backend]
-        return cast(Native, importlib.import_module(f"rlx_jax.lowering.{backend}.{module}"))
+        path, _, name = self.call.kernel.natives[backend].partition(":")
+        module = importlib.import_module(f"rlx_jax.lowering.{backend}.{path}")
+        return cast(Native, getattr(module, name) if name else module)
 
     def launch(self, target: Target, interpret: bool = False) -> Launch:
         call = self.call

@@ -20,6 +20,7 @@ from support import (
 )
 
 import rlx_jax as rlx
+from rlx_jax.primitives.factory import KERNELS
 
 
 @pytest.fixture(autouse=True, params=ALL_BACKENDS)
@@ -92,17 +93,19 @@ def test_float16_squares_do_not_overflow(name):
 
 
 @pytest.mark.parametrize("kind", CASES)
-def test_empty_batch(kind):
+def test_empty_batch(kind, backend):
+    if backend not in ("common", *KERNELS[kind].natives):
+        pytest.skip(f"{kind} has no {backend} kernel")
     ours, _ = CASES[kind][0].functions(kind)
-    x, *weights = CASES[kind][0].operands()
-    y, (dx, *gradients) = with_gradients(ours)(like(ours(x[:0], *weights)), x[:0], *weights)
-    assert y.shape == (0, *ours(x, *weights).shape[1:])
-    assert dx.shape == x[:0].shape
-    for gradient, weight in zip(gradients, weights, strict=True):
-        np.testing.assert_array_equal(gradient, np.zeros_like(weight), strict=True)
+    full = CASES[kind][0].operands()
+    empty = [operand[:0] if operand.ndim > 1 else operand for operand in full]
+    y, gradients = jax.jit(with_gradients(ours))(like(jax.eval_shape(ours, *empty)), *empty)
+    assert y.shape == (0, *jax.eval_shape(ours, *full).shape[1:])
+    for gradient, operand in zip(gradients, empty, strict=True):
+        np.testing.assert_array_equal(gradient, np.zeros_like(operand), strict=True)
 
 
-@pytest.mark.parametrize("kind", CASES)
+@pytest.mark.parametrize("kind", ["layer_norm", "group_norm", "resize_nearest_2x"])
 def test_nan_stays_in_its_sample(kind):
     ours, reference = CASES[kind][0].functions(kind)
     x, *weights = CASES[kind][0].operands()

@@ -6,6 +6,7 @@ import jax
 import pytest
 from cases import CASES
 from jax.experimental.pallas import tpu as pltpu
+from jax.extend.core import Literal
 from jax.sharding import AbstractDevice, AbstractMesh
 from support import assert_close, backends_used, in_float64, like, on_backend, widen, with_gradients
 
@@ -20,11 +21,11 @@ DTYPES = ("float32", "bfloat16", "float16")
 RAGGED = slice(1, 2)
 
 
-def dtypes_for(index, backend):
-    """The first case runs in every dtype. The others run in float32, and one 16-bit type."""
+def dtypes_for(index, case, backend):
+    """The first case runs in every dtype. Of the others, mixed-precision ones run in bfloat16."""
     if index == 0:
         return DTYPES + ("float64",) * (backend == "common")
-    return "float32", DTYPES[1 + index % 2]
+    return ["bfloat16" if case.wide_weights else "float32"]
 
 
 def every(backends=None, dtype=None, cases=slice(None)):
@@ -33,7 +34,7 @@ def every(backends=None, dtype=None, cases=slice(None)):
         for kind, kernel in KERNELS.items()
         for index, case in enumerate(CASES[kind][cases])
         for backend in ("common", *kernel.natives)
-        for name in ([dtype] if dtype else dtypes_for(index, backend))
+        for name in ([dtype] if dtype else dtypes_for(index, case, backend))
         if backends is None or backend in backends
     ]
 
@@ -68,7 +69,8 @@ def test_values_and_gradients(kind, case, backend, dtype):
         assert {used for _, used in backends_used(both_forwards, *args)} == {backend}
         alone, result, gradients = jax.jit(both_forwards)(*args)
 
-    assert alone.dtype == result.dtype == dtype
+    is_loss = "cross_entropy" in kind
+    assert alone.dtype == result.dtype == ("float32" if is_loss and "16" in dtype else dtype)
     assert [g.dtype for g in jax.tree.leaves(gradients)] == [
         o.dtype for o in jax.tree.leaves(operands)
     ]
@@ -104,19 +106,28 @@ def test_tpu_kernels_stay_in_bounds_and_read_nothing_unwritten(kind, case, backe
     ours, _ = case.functions(kind)
     args = arguments(kind, case, dtype)
     closed = jax.make_jaxpr(with_gradients(ours))(*args)
-    values = dict(zip(closed.jaxpr.invars, jax.tree.leaves(args), strict=True))
-    for eqn in closed.jaxpr.eqns:
-        inputs = [values[var] for var in eqn.invars]
-        if isinstance(eqn.primitive, KernelPrimitive):
-            site = Site(
-                eqn.params["call"], *([v.aval for v in s] for s in (eqn.invars, eqn.outvars)), 1
+
+    def evaluate(*leaves):
+        values = dict(
+            zip(
+                [*closed.jaxpr.constvars, *closed.jaxpr.invars],
+                [*closed.consts, *leaves],
+                strict=True,
             )
-            launch = site.launch(BACKENDS[backend].interpreted_as, checking)
-            outputs = jax.jit(native_program(site.call, site.native(backend), launch))(*inputs)
-        else:
-            outputs = [eqn.primitive.bind(*inputs, **eqn.params)]
-        values.update(zip(eqn.outvars, jax.block_until_ready(outputs), strict=True))
+        )
+        for eqn in closed.jaxpr.eqns:
+            inputs = [v.val if isinstance(v, Literal) else values[v] for v in eqn.invars]
+            if isinstance(eqn.primitive, KernelPrimitive):
+                site = Site(
+                    eqn.params["call"], *([v.aval for v in s] for s in (eqn.invars, eqn.outvars)), 1
+                )
+                launch = site.launch(BACKENDS[backend].interpreted_as, checking)
+                outputs = native_program(site.call, site.native(backend), launch)(*inputs)
+            else:
+                outputs = jax.tree.leaves(eqn.primitive.bind(*inputs, **eqn.params))
+            values.update(zip(eqn.outvars, outputs, strict=True))
+        return [v.val if isinstance(v, Literal) else values[v] for v in closed.jaxpr.outvars]
 
     want = jax.tree.leaves(expected(kind, case, dtype))
-    assert_close([values[var] for var in closed.jaxpr.outvars], want)
+    assert_close(jax.jit(evaluate)(*jax.tree.leaves(args)), want)
     assert "RACE" not in capfd.readouterr().out

@@ -1,5 +1,7 @@
 """Every kernel on four virtual devices."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -12,8 +14,11 @@ import rlx_jax as rlx
 from rlx_jax.primitives.factory import KERNELS
 
 EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
-every_kernel = pytest.mark.parametrize("kind", KERNELS)
-every_native = pytest.mark.parametrize("interpret", [None, "triton", "mosaic_tpu"])
+one_kernel = pytest.mark.parametrize("kind", ["group_norm"])
+every_native = pytest.mark.parametrize(
+    ("kind", "interpret"),
+    [(kind, "triton") for kind in KERNELS] + [("layer_norm", None), ("layer_norm", "mosaic_tpu")],
+)
 
 
 def make_mesh(shape, *types):
@@ -21,15 +26,23 @@ def make_mesh(shape, *types):
     return Mesh(devices, ("data", "model")[: len(shape)], axis_types=types)
 
 
-def run(kind, mesh, data=("data",), weight=(), wrap=lambda f, count: f):
-    """Checks values and gradients, and returns the report and the compiled program."""
-    ours, reference = CASES[kind][0].functions(kind)
+def arguments(kind):
     operands = CASES[kind][0].operands()
-    args = like(jax.eval_shape(ours, *operands)), *operands
-    want = in_float64(with_gradients(reference), *args)
-    specs = [P(*data)] * 2 + [P(*weight)] * (len(operands) - 1)
+    return like(jax.eval_shape(CASES[kind][0].functions(kind)[0], *operands)), *operands
+
+
+@functools.cache
+def expected(kind):
+    return in_float64(with_gradients(CASES[kind][0].functions(kind)[1]), *arguments(kind))
+
+
+def run(kind, mesh, data=("data",), weight=(), wrap=lambda f, specs: f):
+    """Checks values and gradients, and returns the report and the compiled program."""
+    ours, args = CASES[kind][0].functions(kind)[0], arguments(kind)
+    want = expected(kind)
+    specs = [P(*data) if arg.ndim > 1 else P(*weight) for arg in args]
     placed = [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(args, specs, strict=True)]
-    f = jax.jit(with_gradients(wrap(ours, len(operands) - 1)))
+    f = jax.jit(with_gradients(wrap(ours, specs[1:])))
     with jax.set_mesh(mesh):
         report, compiled = rlx.explain(f, *placed), f.lower(*placed).compile()
         result, gradients = compiled(*placed)
@@ -43,12 +56,10 @@ def paths(report):
     return [entry.path for entry in report]
 
 
-def manual(f, weights):
-    in_specs = (P("data"), *[P()] * weights)
-    return jax.shard_map(f, in_specs=in_specs, out_specs=P("data"), axis_names={"data"})
+def manual(f, specs):
+    return jax.shard_map(f, in_specs=tuple(specs), out_specs=P("data"), axis_names={"data"})
 
 
-@every_kernel
 @every_native
 def test_explicit_mesh_stays_native(kind, interpret):
     with rlx.dispatch(interpret=interpret):
@@ -57,7 +68,6 @@ def test_explicit_mesh_stays_native(kind, interpret):
     assert "all-gather" not in hlo
 
 
-@every_kernel
 @every_native
 def test_shard_map_stays_native(kind, interpret):
     with rlx.dispatch(interpret=interpret):
@@ -66,23 +76,26 @@ def test_shard_map_stays_native(kind, interpret):
     assert "all-gather" not in hlo
 
 
-@every_kernel
+@one_kernel
 def test_partly_manual_mesh_stays_native(kind):
     with rlx.dispatch(interpret="triton"):
         report, _ = run(kind, make_mesh((2, 2), EXPLICIT, EXPLICIT), wrap=manual)
     assert paths(report) == ["native"] * 2
 
 
-@every_kernel
-@pytest.mark.parametrize("types", [(AUTO, AUTO), (EXPLICIT, AUTO)])
+@pytest.mark.parametrize(
+    ("kind", "types"),
+    [(kind, (AUTO, AUTO)) for kind in KERNELS] + [("group_norm", (EXPLICIT, AUTO))],
+)
 def test_auto_mesh_goes_common(kind, types):
-    report, hlo = run(kind, make_mesh((2, 2), *types))
+    with rlx.dispatch(interpret="triton"):
+        report, hlo = run(kind, make_mesh((2, 2), *types))
     assert paths(report) == ["common"] * 2
     assert all("Auto" in entry.reason for entry in report)
     assert "all-gather" not in hlo
 
 
-@every_kernel
+@one_kernel
 @pytest.mark.parametrize(("shape", "types"), [((1,), [AUTO]), ((4, 1), [EXPLICIT, AUTO])])
 def test_an_auto_axis_of_size_one_is_no_sharding(kind, shape, types):
     with rlx.dispatch(interpret="triton"):

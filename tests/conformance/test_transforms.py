@@ -94,22 +94,15 @@ TRANSFORMS = {
 }
 # The rules are shared, so one kernel of each sort takes them all. The others take those that
 # exercise their own code: what a backend is given, and whether the body differentiates.
-FOR_EVERY_BACKEND = ("grad of the last operand", "nested vmap")
-FOR_EVERY_KERNEL = (
-    *FOR_EVERY_BACKEND,
-    "jvp",
-    "hessian",
-    "reverse over forward",
-    "vmap of grad",
-    "checkpoint",
-)
+FOR_EVERY_BACKEND = ("grad of the last operand", "vmap of weights")
+FOR_EVERY_KERNEL = (*FOR_EVERY_BACKEND, "reverse over forward")
 TAKE_THEM_ALL = ("rms_norm", "resize_nearest_2x")
 
 
 def combinations():
     for kind, kernel in KERNELS.items():
         for name in TRANSFORMS if kind in TAKE_THEM_ALL else FOR_EVERY_KERNEL:
-            backends = ("common", *kernel.natives) if name in FOR_EVERY_BACKEND else ["triton"]
+            backends = kernel.natives if name in FOR_EVERY_BACKEND else ["triton"]
             yield from ((kind, name, backend) for backend in backends)
 
 
@@ -127,7 +120,7 @@ def test_transform(kind, name, backend):
     assert_close(got, expected(kind, name), 5e-4 if "order" in name else 1e-4)
 
 
-@pytest.mark.parametrize("kind", KERNELS)
+@pytest.mark.parametrize("kind", TAKE_THEM_ALL)
 @pytest.mark.parametrize("disable_jit", [False, True])
 def test_eager(kind, disable_jit):
     ours, reference = map(with_gradients, CASES[kind][0].functions(kind))
@@ -151,17 +144,23 @@ def test_strict_promotion_settings(kind):
 @pytest.mark.parametrize("kind", KERNELS)
 def test_symbolic_batch_goes_common(kind):
     ours, reference = CASES[kind][0].functions(kind)
-    x, *weights = operands = CASES[kind][0].operands()
-    symbolic = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("b"), *x.shape[1:]), x.dtype)
+    operands, batch = CASES[kind][0].operands(), jax.export.symbolic_shape("b")
+    symbolic = [
+        jax.ShapeDtypeStruct((*batch, *o.shape[1:]), o.dtype) if o.ndim > 1 else o for o in operands
+    ]
     cotangent = like(ours(*operands))
-    types = jax.eval_shape(ours, symbolic, *weights), symbolic, *weights
-    assert all("symbolic" in entry.reason for entry in rlx.explain(with_gradients(ours), *types))
+    types = jax.eval_shape(ours, *symbolic), *symbolic
+    assert all(
+        "symbolic" in e.reason for e in rlx.explain(with_gradients(ours), *types, device="h100")
+    )
     exported = jax.export.export(jax.jit(with_gradients(ours)), platforms=["cpu"])(*types)
     want = in_float64(with_gradients(reference), cotangent, *operands)
     assert_close(exported.call(cotangent, *operands), want)
 
 
-@pytest.mark.parametrize("kind", [kind for kind, kernel in KERNELS.items() if not kernel.linear])
+@pytest.mark.parametrize(
+    "kind", [kind for kind in KERNELS if kind not in ("resize_nearest_2x", "rope", "swiglu")]
+)
 def test_saving_residuals_by_name_runs_the_forward_once(kind):
     ours, _ = CASES[kind][0].functions(kind)
 

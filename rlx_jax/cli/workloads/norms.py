@@ -10,18 +10,17 @@ from jax import Array, ShapeDtypeStruct
 
 import rlx_jax as rlx
 from rlx_jax.cli.workloads.workload import Family, Workload
-from rlx_jax.ir.kinds import OpKind
 
 Shape = tuple[int, ...]
 
 
-def _types(dtype: str, shape: Shape, weights: int) -> tuple[ShapeDtypeStruct, ...]:
+def norm_types(dtype: str, shape: Shape, weights: int) -> tuple[ShapeDtypeStruct, ...]:
     return ShapeDtypeStruct(shape, jnp.dtype(dtype)), *[
         ShapeDtypeStruct(shape[-1:], jnp.float32)
     ] * weights
 
 
-def _flax(layer: type[nn.Module], x: Array, *weights: Array) -> Any:
+def flax_norm(layer: type[nn.Module], x: Array, *weights: Array) -> Any:
     params: dict[str, Array] = dict(zip(("scale", "bias"), weights, strict=False))
     options: dict[str, Any] = {"dtype": x.dtype}
     return layer(**options).apply({"params": params}, x)
@@ -31,8 +30,8 @@ def _rms_norm(dtype: str, shape: Shape) -> Workload:
     def pytorch(torch: Any, x: Any, scale: Any) -> Any:
         return torch.nn.functional.rms_norm(x, shape[-1:], scale.to(x.dtype), 1e-6)
 
-    stock = functools.partial(_flax, nn.RMSNorm)
-    return Workload(str(list(shape)), _types(dtype, shape, 1), rlx.rms_norm, stock, pytorch)
+    stock = functools.partial(flax_norm, nn.RMSNorm)
+    return Workload(str(list(shape)), norm_types(dtype, shape, 1), rlx.rms_norm, stock, pytorch)
 
 
 def _layer_norm(dtype: str, shape: Shape) -> Workload:
@@ -41,13 +40,13 @@ def _layer_norm(dtype: str, shape: Shape) -> Workload:
             x, shape[-1:], *(w.to(x.dtype) for w in weights), 1e-6
         )
 
-    stock = functools.partial(_flax, nn.LayerNorm)
-    return Workload(str(list(shape)), _types(dtype, shape, 2), rlx.layer_norm, stock, pytorch)
+    stock = functools.partial(flax_norm, nn.LayerNorm)
+    return Workload(str(list(shape)), norm_types(dtype, shape, 2), rlx.layer_norm, stock, pytorch)
 
 
 def _group_norm(dtype: str, shape: Shape, activation: str | None = None) -> Workload:
     def stock(*operands: Array) -> Array:
-        y = _flax(nn.GroupNorm, *operands)
+        y = flax_norm(nn.GroupNorm, *operands)
         return getattr(nn, activation)(y) if activation else y
 
     def pytorch(torch: Any, x: Any, *weights: Any) -> Any:
@@ -57,7 +56,7 @@ def _group_norm(dtype: str, shape: Shape, activation: str | None = None) -> Work
 
     label = f"{list(shape)} + {activation}" if activation else str(list(shape))
     ours = functools.partial(rlx.group_norm, activation=activation)
-    return Workload(label, _types(dtype, shape, 2), ours, stock, pytorch)
+    return Workload(label, norm_types(dtype, shape, 2), ours, stock, pytorch)
 
 
 def _resize(dtype: str, shape: Shape) -> Workload:
@@ -69,7 +68,7 @@ def _resize(dtype: str, shape: Shape) -> Workload:
     def pytorch(torch: Any, x: Any) -> Any:
         return torch.nn.functional.interpolate(x.movedim(-1, 1), scale_factor=2).movedim(1, -1)
 
-    types = _types(dtype, shape, 0)
+    types = norm_types(dtype, shape, 0)
     return Workload(
         str(list(shape)),
         types,
@@ -91,9 +90,9 @@ _ROW_SIZES: dict[str, Any] = {
 }
 
 FAMILIES = {
-    OpKind.RMS_NORM: Family(_rms_norm, **_ROW_SIZES),
-    OpKind.LAYER_NORM: Family(_layer_norm, **_ROW_SIZES),
-    OpKind.GROUP_NORM: Family(
+    "rms_norm": Family(_rms_norm, **_ROW_SIZES),
+    "layer_norm": Family(_layer_norm, **_ROW_SIZES),
+    "group_norm": Family(
         _group_norm,
         small={"shape": (2, 8, 8, 64)},
         cpu={"shape": (2, 128, 128, 256)},
@@ -104,7 +103,7 @@ FAMILIES = {
             {"shape": (2, 19, 25, 1280), "activation": "relu"},
         ),
     ),
-    OpKind.RESIZE_NEAREST_2X: Family(
+    "resize_nearest_2x": Family(
         _resize,
         small={"shape": (2, 8, 8, 32)},
         cpu={"shape": (2, 64, 64, 256)},

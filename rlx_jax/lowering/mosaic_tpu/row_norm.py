@@ -7,6 +7,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 
 from rlx_jax.lowering.common import row_norm as formulas
+from rlx_jax.lowering.common.norm_variants import Adaptive, Residual
 from rlx_jax.lowering.common.row_norm import Gradients, RowNorm, Stats
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.mosaic_tpu import blocks
@@ -22,8 +23,8 @@ class _Rows:
         self.height = blocks.block_rows(self.count, self.width)
         self.blocks = pl.cdiv(self.count, self.height)
 
-    def matrix(self, array: Array) -> Blocked:
-        return self._matrix(array.reshape(self.count, self.width))
+    def matrix(self, array: Array | None) -> Blocked | None:
+        return None if array is None else self._matrix(array.reshape(self.count, self.width))
 
     def new_matrix(self, dtype: Any) -> Blocked:
         return self._matrix(ShapeDtypeStruct((self.count, self.width), dtype))
@@ -51,19 +52,31 @@ class _Rows:
         return Blocked(array, (None, *array.shape[1:]), lambda i: (i, 0, 0))
 
 
-def refusal(launch: Launch, x: Any, *weights: Any, spec: RowNorm) -> str | None:
+def refusal(launch: Launch, x: Any, *others: Any, **attrs: Any) -> str | None:
     return blocks.too_wide(launch, x.shape[-1])
 
 
-def drawback(launch: Launch, x: Any, *weights: Any, spec: RowNorm) -> str | None:
+def drawback(launch: Launch, x: Any, *others: Any, **attrs: Any) -> str | None:
     return blocks.costly_dtype(x) or blocks.costly_size("a width", x.shape[-1], blocks.LANES)
 
 
 def forward(
-    launch: Launch, x: Array, scale: Array | None, bias: Array | None, *, spec: RowNorm
-) -> tuple[Array, Stats]:
-    def kernel(x_ref: Any, scale_ref: Any, bias_ref: Any, y_ref: Any, stat_refs: Any) -> None:
+    launch: Launch,
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    *,
+    spec: RowNorm,
+    addend: Array | None = None,
+) -> tuple[Any, Stats]:
+    """With an `addend`, it normalises `x + addend` and returns that sum as a second output."""
+
+    def kernel(x_ref: Any, addend_ref: Any, scale_ref: Any, bias_ref: Any, *refs: Any) -> None:
+        y_ref, total_ref, stat_refs = refs
         x = x_ref[...].astype(jnp.float32)
+        if addend_ref is not None:
+            total_ref[...] = total = (x + load(addend_ref)).astype(total_ref.dtype)
+            x = total.astype(jnp.float32)
         stats = formulas.statistics(lambda f: f(x).mean(1, keepdims=True), spec)
         y = formulas.output(x, stats, load(scale_ref), load(bias_ref), spec)
         y_ref[...] = y.astype(y_ref.dtype)
@@ -71,18 +84,20 @@ def forward(
             ref[...] = stat.T
 
     rows = _Rows(x)
-    y, stats = blocks.launch_kernel(
+    y, total, stats = blocks.launch_kernel(
         launch,
         kernel,
-        [rows.matrix(x), rows.weight(scale), rows.weight(bias)],
+        [rows.matrix(x), rows.matrix(addend), rows.weight(scale), rows.weight(bias)],
         [
             rows.new_matrix(spec.dtype),
+            None if addend is None else rows.new_matrix(jnp.result_type(x, addend)),
             [rows.new_stat()] * (1 + spec.center) * launch.training,
         ],
         name=f"{spec.name}_forward",
         grid=(rows.blocks,),
     )
-    return y.reshape(x.shape), tuple(s.ravel()[: rows.count].reshape(x.shape[:-1]) for s in stats)
+    outputs = y.reshape(x.shape) if total is None else (y.reshape(x.shape), total.reshape(x.shape))
+    return outputs, tuple(s.ravel()[: rows.count].reshape(x.shape[:-1]) for s in stats)
 
 
 def backward(
@@ -94,16 +109,18 @@ def backward(
     dy: Array,
     *,
     spec: RowNorm,
+    dtotal: Array | None = None,
 ) -> Gradients:
     def kernel(x_ref: Any, dy_ref: Any, scale_ref: Any, stat_refs: Any, *refs: Any) -> None:
-        dx_ref, total_refs = refs
+        dtotal_ref, dx_ref, total_refs = refs
         stats, dy = [ref[...].T for ref in stat_refs], dy_ref[...].astype(jnp.float32)
         x_hat = formulas.normalized(x_ref[...].astype(jnp.float32), stats)
         d_hat = formulas.scaled(dy, load(scale_ref), spec)
         means = [
             term.mean(1, keepdims=True) for term in formulas.gradient_terms(x_hat, d_hat, spec)
         ]
-        dx_ref[...] = formulas.input_gradient(x_hat, d_hat, stats[0], means).astype(dx_ref.dtype)
+        dx = formulas.input_gradient(x_hat, d_hat, stats[0], means)
+        dx_ref[...] = (dx if dtotal_ref is None else dx + load(dtotal_ref)).astype(dx_ref.dtype)
         for ref, term in zip(total_refs, (dy * x_hat, dy), strict=True):
             if ref is not None:
                 blocks.add_rows(ref, term, pl.program_id(0), rows.count)
@@ -113,7 +130,13 @@ def backward(
     dx, totals = blocks.launch_kernel(
         launch,
         kernel,
-        [rows.matrix(x), rows.matrix(dy), rows.weight(scale), [rows.stat(s) for s in stats]],
+        [
+            rows.matrix(x),
+            rows.matrix(dy),
+            rows.weight(scale),
+            [rows.stat(s) for s in stats],
+            rows.matrix(dtotal),
+        ],
         [rows.new_matrix(x.dtype), [total if wanted else None for wanted in launch.wanted[1:]]],
         name=f"{spec.name}_backward",
         grid=(rows.blocks,),
@@ -121,3 +144,13 @@ def backward(
     )
     dscale, dbias = (None if total is None else total[0] for total in totals)
     return dx.reshape(x.shape), dscale, dbias
+
+
+def _adaptive_drawback(
+    launch: Launch, x: Any, scale: Any, *others: Any, **attrs: Any
+) -> str | None:
+    return drawback(launch, x) or blocks.costly_size("a row count", x.size // scale.size, 8)
+
+
+RESIDUAL = Residual(forward, backward, fuses=True, refusal=refusal, drawback=drawback)
+ADAPTIVE = Adaptive(forward, backward, refusal=refusal, drawback=_adaptive_drawback)

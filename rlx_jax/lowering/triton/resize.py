@@ -15,7 +15,7 @@ _TILE_ELEMENTS = 2048
 
 
 def drawback(launch: Launch, x: Any) -> str:
-    return "XLA's version is already one kernel at minimum traffic, and fuses with its neighbours"
+    return tiles.XLA_IS_MINIMAL
 
 
 def _run(

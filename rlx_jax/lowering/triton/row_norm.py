@@ -9,6 +9,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 
 from rlx_jax.lowering.common import row_norm as formulas
+from rlx_jax.lowering.common.norm_variants import Adaptive, Residual
 from rlx_jax.lowering.common.row_norm import Gradients, RowNorm, Stats
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.triton import tiles
@@ -47,6 +48,10 @@ def _weight(ref: Any, tile: Tile) -> Array | None:
     return None if ref is None else tile.load_for_columns(ref)
 
 
+def _as_rows(array: Array | None) -> Array | None:
+    return None if array is None else array.reshape(-1, array.shape[-1])
+
+
 def _per_row(refs: Any, tile: Tile) -> list[Array]:
     return [tiles.load_line(ref, tile.rows)[:, None] for ref in refs]
 
@@ -58,18 +63,33 @@ def drawback(launch: Launch, x: Any, *weights: Any, spec: RowNorm) -> str | None
 
 
 def forward(
-    launch: Launch, x: Array, scale: Array | None, bias: Array | None, *, spec: RowNorm
-) -> tuple[Array, Stats]:
+    launch: Launch,
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    *,
+    spec: RowNorm,
+    addend: Array | None = None,
+) -> tuple[Any, Stats]:
+    """With an `addend`, it normalises `x + addend` and returns that sum as a second output."""
     flat = x.reshape(-1, x.shape[-1])
     rows, features = flat.shape
     tiling = _Tiling.of(launch, flat, _WIDEST_FORWARD)
 
-    def kernel(x_ref: Any, scale_ref: Any, bias_ref: Any, y_ref: Any, stat_refs: Any) -> None:
+    def kernel(x_ref: Any, addend_ref: Any, weight_refs: Any, *refs: Any) -> None:
+        y_ref, total_ref, stat_refs = refs
+
+        def load(tile: Tile) -> Array:
+            if addend_ref is None:
+                return tile.load(x_ref)
+            total = tile.load(x_ref) + tile.load(addend_ref)
+            return total.astype(total_ref.dtype).astype(jnp.float32)
+
         block = pl.program_id(0)
-        held = tiling.tile(block, 0).load(x_ref) if tiling.pieces == 1 else None
+        held = load(tiling.tile(block, 0)) if tiling.pieces == 1 else None
 
         def read(tile: Tile) -> Array:
-            return tile.load(x_ref) if held is None else held
+            return load(tile) if held is None else held
 
         def row_mean(f: Callable[[Array], Array]) -> Array:
             def term(piece: Any) -> Array:
@@ -80,8 +100,10 @@ def forward(
 
         def write(piece: Any) -> None:
             tile = tiling.tile(block, piece)
-            weights = (_weight(ref, tile) for ref in (scale_ref, bias_ref))
-            tile.store(y_ref, formulas.output(read(tile), stats, *weights, spec=spec))
+            values, weights = read(tile), (_weight(ref, tile) for ref in weight_refs)
+            tile.store(y_ref, formulas.output(values, stats, *weights, spec=spec))
+            if total_ref is not None:
+                tile.store(total_ref, values)
 
         stats = formulas.statistics(row_mean, spec)
         tiles.accumulate(tiling.pieces, write)
@@ -89,16 +111,20 @@ def forward(
             tiles.store_line(ref, span(block, tiling.height), values=stat.sum(1))
 
     stat_types = [ShapeDtypeStruct((rows,), jnp.float32)] * (1 + spec.center) * launch.training
-    y, stats = tiles.launch_kernel(
+    total_type = (
+        None if addend is None else ShapeDtypeStruct(flat.shape, jnp.result_type(x, addend))
+    )
+    y, total, stats = tiles.launch_kernel(
         launch,
         kernel,
-        [flat, scale, bias],
-        [ShapeDtypeStruct(flat.shape, spec.dtype), stat_types],
+        [flat, _as_rows(addend), [scale, bias]],
+        [ShapeDtypeStruct(flat.shape, spec.dtype), total_type, stat_types],
         name=f"{spec.name}_forward",
         programs=tiling.blocks,
         warps=tiling.warps,
     )
-    return y.reshape(x.shape), tuple(stat.reshape(x.shape[:-1]) for stat in stats)
+    outputs = y.reshape(x.shape) if total is None else (y.reshape(x.shape), total.reshape(x.shape))
+    return outputs, tuple(stat.reshape(x.shape[:-1]) for stat in stats)
 
 
 def _wide_row_means(
@@ -135,6 +161,7 @@ def backward(
     dy: Array,
     *,
     spec: RowNorm,
+    dtotal: Array | None = None,
 ) -> Gradients:
     """Each program takes many rows, and writes one partial sum of each weight's gradient.
 
@@ -151,7 +178,7 @@ def backward(
     slabs = pl.cdiv(tiling.blocks, steps)
 
     def kernel(x_ref: Any, dy_ref: Any, scale_ref: Any, stat_refs: Any, *refs: Any) -> None:
-        mean_refs, dx_ref, partial_refs = refs
+        mean_refs, dtotal_ref, dx_ref, partial_refs = refs
         slab, piece = tiles.unravel_program(slabs, tiling.pieces)
         columns = span(piece, tiling.width)
         scale = _weight(scale_ref, tiling.tile(slab, piece))
@@ -165,7 +192,8 @@ def backward(
                 term.sum(1)[:, None] / features
                 for term in formulas.gradient_terms(x_hat, d_hat, spec)
             ]
-            tile.store(dx_ref, formulas.input_gradient(x_hat, d_hat, stats[0], means))
+            dx = formulas.input_gradient(x_hat, d_hat, stats[0], means)
+            tile.store(dx_ref, dx if dtotal_ref is None else dx + tile.load(dtotal_ref))
             pairs = zip(partial_refs, (dy * x_hat, dy), strict=True)
             return [None if ref is None else term for ref, term in pairs]
 
@@ -177,7 +205,7 @@ def backward(
     dx, partials = tiles.launch_kernel(
         launch,
         kernel,
-        [*inputs, means],
+        [*inputs, means, _as_rows(dtotal)],
         [
             ShapeDtypeStruct(inputs[0].shape, x.dtype),
             [partial if w else None for w in launch.wanted[1:]],
@@ -188,3 +216,7 @@ def backward(
     )
     dscale, dbias = (None if partial is None else partial.sum(0) for partial in partials)
     return dx.reshape(x.shape), dscale, dbias
+
+
+RESIDUAL = Residual(forward, backward, fuses=True)
+ADAPTIVE = Adaptive(forward, backward)

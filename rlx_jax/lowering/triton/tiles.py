@@ -19,6 +19,9 @@ from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.pallas import call_with_optionals
 
 TILE_ELEMENTS = 4096
+XLA_IS_MINIMAL = (
+    "XLA's version is already one kernel at minimum traffic, and fuses with its neighbours"
+)
 
 
 def warps_for(tile_elements: int) -> int:
@@ -87,9 +90,9 @@ class Tile:
         return ref.at[(*self.leading, self.rows[:, None], self.columns[None, :])]
 
 
-def load_line(ref: Any, *index: Array) -> Array:
-    """The elements at `index`, whose last item is an array, in float32."""
-    return plt.load(ref.at[index], mask=index[-1] < ref.shape[-1], other=0).astype(jnp.float32)
+def load_line(ref: Any, *index: Array, dtype: Any = jnp.float32) -> Array:
+    """The elements at `index`, whose last item is an array."""
+    return plt.load(ref.at[index], mask=index[-1] < ref.shape[-1], other=0).astype(dtype)
 
 
 def store_line(ref: Any, *index: Array, values: Array) -> None:

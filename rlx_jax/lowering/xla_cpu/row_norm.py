@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.lowering.common import row_norm as formulas
+from rlx_jax.lowering.common.norm_variants import Adaptive, Residual
 from rlx_jax.lowering.common.numerics import moments
 from rlx_jax.lowering.common.row_norm import Gradients, RowNorm, Stats
 from rlx_jax.lowering.contract import Launch
@@ -75,3 +76,7 @@ def backward(
     x_hat = formulas.normalized(x.astype(jnp.float32), columns)
     dx = formulas.input_gradient(x_hat, dy.astype(jnp.float32) * gain, columns[0], means)
     return dx, None if scale is None else dscale, None if bias is None else dbias
+
+
+RESIDUAL = Residual(forward, backward)
+ADAPTIVE = Adaptive(forward, backward)

@@ -1,0 +1,100 @@
+"""Passes along rows, a block at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+from jax.experimental import pallas as pl
+
+from rlx_jax.lowering.common.rows import Formula
+from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.mosaic_tpu import blocks
+from rlx_jax.lowering.mosaic_tpu.blocks import Blocked
+
+_WIDEST_BLOCK = 2048
+
+
+class _Grid:
+    """Blocks of rows by pieces of a row, and a pass's inputs cut to them."""
+
+    def __init__(self, matrices: Sequence[Array], columns: Sequence[Array]) -> None:
+        length = matrices[0].shape[-1]
+        self.shape = (matrices[0].size // length, length)
+        width = min(length, _WIDEST_BLOCK)
+        self.block = (blocks.block_rows(self.shape[0], width), width)
+        self.steps = (pl.cdiv(self.shape[0], self.block[0]), pl.cdiv(length, width))
+        self.inputs = [
+            [self.matrix(matrix.reshape(self.shape)) for matrix in matrices],
+            [self.column(column.reshape(-1, 1)) for column in columns],
+        ]
+
+    def matrix(self, array: Any) -> Blocked:
+        return Blocked(array, self.block, lambda i, j: (i, j))
+
+    def column(self, array: Any) -> Blocked:
+        return Blocked(array, (self.block[0], 1), lambda i, j: (i, 0))
+
+    def load(self, matrix_refs: Any, column_refs: Any) -> list[Any]:
+        index = lax.broadcasted_iota(jnp.int32, self.block, 1) + pl.program_id(1) * self.block[1]
+        return [index, *map(blocks.load, matrix_refs), *(ref[...] for ref in column_refs)]
+
+
+class BlockedRows:
+    """See `common.rows.Rows`."""
+
+    def __init__(self, launch: Launch, name: str) -> None:
+        self.launch, self.name = launch, name
+
+    def fold(
+        self,
+        f: Formula,
+        start: Sequence[float],
+        matrices: Sequence[Array],
+        columns: Sequence[Array],
+        wide: np.dtype,
+    ) -> Sequence[Array]:
+        def kernel(matrix_refs: Any, column_refs: Any, state_refs: Any) -> None:
+            @pl.when(pl.program_id(1) == 0)
+            def begin() -> None:
+                for ref, value in zip(state_refs, start, strict=True):
+                    ref[...] = jnp.full(ref.shape, value, wide)
+
+            state = f([ref[...] for ref in state_refs], *grid.load(matrix_refs, column_refs))
+            for ref, column in zip(state_refs, state, strict=True):
+                ref[...] = column
+
+        grid = _Grid(matrices, columns)
+        outputs = [grid.column(ShapeDtypeStruct((grid.shape[0], 1), wide))] * len(start)
+        (state,) = blocks.launch_kernel(
+            self.launch,
+            kernel,
+            grid.inputs,
+            [outputs],
+            name=f"{self.name}_fold",
+            grid=grid.steps,
+            accumulates=True,
+        )
+        return [column.reshape(matrices[0].shape[:-1]) for column in state]
+
+    def map(
+        self,
+        f: Formula,
+        matrices: Sequence[Array],
+        columns: Sequence[Array],
+        dtypes: Sequence[np.dtype],
+        wide: np.dtype,
+    ) -> Sequence[Array]:
+        def kernel(matrix_refs: Any, column_refs: Any, result_refs: Any) -> None:
+            for ref, values in zip(
+                result_refs, f(*grid.load(matrix_refs, column_refs)), strict=True
+            ):
+                ref[...] = values.astype(ref.dtype)
+
+        grid = _Grid(matrices, columns)
+        outputs = [grid.matrix(ShapeDtypeStruct(grid.shape, dtype)) for dtype in dtypes]
+        (results,) = blocks.launch_kernel(
+            self.launch, kernel, grid.inputs, [outputs], name=f"{self.name}_map", grid=grid.steps
+        )
+        return [result.reshape(matrices[0].shape) for result in results]

@@ -1,0 +1,58 @@
+"""Rotary position embedding: each feature is mixed with its partner, which the L1 cache holds."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
+from jax.experimental import pallas as pl
+
+from rlx_jax.lowering.common import rope
+from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.triton import tiles
+from rlx_jax.lowering.triton.tiles import Tile, span
+
+_TILE_ELEMENTS = 1024
+
+
+def drawback(launch: Launch, *operands: Any, interleaved: bool) -> str:
+    return tiles.XLA_IS_MINIMAL
+
+
+def forward(launch: Launch, x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
+    (heads, size), count = x.shape[-2:], cos.shape[-1]
+    flat = x.reshape(-1, size)
+    width = min(pl.next_power_of_2(size), _TILE_ELEMENTS)
+    height = _TILE_ELEMENTS // width
+    blocks, pieces = pl.cdiv(len(flat), height), pl.cdiv(size, width)
+
+    def kernel(x_ref: Any, cos_ref: Any, sin_ref: Any, y_ref: Any) -> None:
+        block, piece = tiles.unravel_program(blocks, pieces)
+        rows, features = span(block, height), span(piece, width)
+        if interleaved:
+            pair, is_second = lax.div(features, 2), lax.rem(features, 2) == 1
+        else:
+            pair, is_second = lax.rem(features, count), features >= count
+        stride = 1 if interleaved else count
+        tile, table = Tile(rows, features), Tile(lax.div(rows, heads), pair)
+        own = tile.load(x_ref)
+        mixed = Tile(rows, features + jnp.where(is_second, -stride, stride)).load(
+            x_ref
+        ) * table.load(sin_ref)
+        turned = own * table.load(cos_ref) + jnp.where(is_second[None, :], mixed, -mixed)
+        tile.store(y_ref, jnp.where((features < 2 * count)[None, :], turned, own))
+
+    (y,) = tiles.launch_kernel(
+        launch,
+        kernel,
+        [flat, cos.reshape(-1, count), sin.reshape(-1, count)],
+        [ShapeDtypeStruct(flat.shape, x.dtype)],
+        name="rope",
+        programs=blocks * pieces,
+        warps=4,
+    )
+    return y.reshape(x.shape)
+
+
+def backward(launch: Launch, *inputs: Any, interleaved: bool) -> Any:
+    return rope.backward_with(functools.partial(forward, launch), *inputs, interleaved=interleaved)

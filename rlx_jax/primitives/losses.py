@@ -1,0 +1,159 @@
+"""Cross-entropy losses."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from rlx_jax.ir.kinds import OpKind
+from rlx_jax.lowering.common import cross_entropy
+from rlx_jax.lowering.common.cross_entropy import IGNORED, INVALID
+from rlx_jax.primitives import checks
+from rlx_jax.primitives.declaration import Declaration
+from rlx_jax.primitives.factory import define
+
+Axis = int | tuple[int, ...] | None
+_NATIVES: dict[str, str] = dict.fromkeys(("triton", "mosaic_tpu"), "cross_entropy")
+
+_soft = define(
+    Declaration(
+        OpKind.SOFTMAX_CROSS_ENTROPY,
+        "... classes, ... classes -> ... | ..., ..., ...",
+        cross_entropy.forward,
+        cross_entropy.backward,
+        _NATIVES,
+    )
+)
+
+_integer = define(
+    Declaration(
+        OpKind.SOFTMAX_CROSS_ENTROPY_WITH_LOGITS,
+        "... classes, ... -> ... | ..., ..., ...",
+        cross_entropy.forward,
+        cross_entropy.backward,
+        _NATIVES,
+        backward_kinds=(OpKind.SOFTMAX_CROSS_ENTROPY_BACKWARD,),
+        alias="softmax_cross_entropy_with_integer_labels",
+    )
+)
+
+
+def _class_axes(op: str, axis: Axis, logits: Array) -> tuple[int, ...]:
+    given = range(logits.ndim) if axis is None else axis if isinstance(axis, tuple) else (axis,)
+    axes = [checks.integer(op, "axis", item) for item in given]
+    valid = {item % logits.ndim for item in axes if -logits.ndim <= item < logits.ndim}
+    if not axes or len(valid) < len(axes) or any(logits.shape[item] == 0 for item in axes):
+        raise ValueError(
+            f"{op}: axis must name distinct, non-empty axes of the logits, but got {axis} for "
+            f"shape {logits.shape}. Use -1 for classes last."
+        )
+    return tuple(item % logits.ndim for item in axes)
+
+
+def _classes_last(array: Array, axes: tuple[int, ...]) -> Array:
+    kept = array.ndim - len(axes)
+    moved = jnp.moveaxis(array, axes, range(kept, array.ndim))
+    return moved.reshape(*moved.shape[:kept], math.prod(moved.shape[kept:]))
+
+
+def _mask(op: str, where: Any, axes: tuple[int, ...], logits: Array) -> Array:
+    """As in optax, a mask of lower rank has an entry for each example."""
+    where = jnp.asarray(where, bool)
+    if where.ndim != logits.ndim and where.ndim + len(axes) == logits.ndim:
+        where = jnp.expand_dims(where, axes)
+    return _classes_last(checks.broadcast(op, "where", where, logits.shape), axes)
+
+
+def softmax_cross_entropy(
+    logits: ArrayLike, labels: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None
+) -> Array:
+    """`-sum(labels * log_softmax(logits))` for each example, as optax's function of this name.
+
+    The loss is computed and returned in float32 or wider. A logit of -inf whose label is 0 adds
+    nothing, and has zero gradients.
+
+    Args:
+        logits: Floating-point.
+        labels: Probabilities, which broadcast with the logits and need not sum to 1.
+        axis: The axis or axes of the classes.
+        where: The classes that take part; or, without the class axes, the examples that do.
+
+    >>> float(softmax_cross_entropy(jnp.array([-jnp.inf, 0.0]), jnp.array([0.0, 1.0])))
+    0.0
+    """
+    op = "softmax_cross_entropy"
+    logits, labels = checks.floating(op, "logits", logits, least_rank=1), jnp.asarray(labels)
+    if not jnp.issubdtype(labels.dtype, jnp.inexact):
+        labels = labels.astype(jnp.float32)
+    labels = checks.floating(op, "labels", labels)
+    hint = "For class indices, use softmax_cross_entropy_with_integer_labels."
+    logits, labels = checks.broadcast_together(op, {"logits": logits, "labels": labels}, hint)
+    axes = _class_axes(op, axis, logits)
+    mask = None if where is None else _mask(op, where, axes, logits)
+    logits, labels = _classes_last(logits, axes), _classes_last(labels, axes)
+    if mask is not None:
+        logits, labels = jnp.where(mask, logits, -jnp.inf), jnp.where(mask, labels, 0)
+    return _soft(logits, labels)
+
+
+def softmax_cross_entropy_with_integer_labels(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    axis: int | tuple[int, ...] = -1,
+    where: ArrayLike | None = None,
+    *,
+    ignore_index: int = -100,
+) -> Array:
+    """`logsumexp(logits) - logits[label]` for each example, as optax's function of this name.
+
+    The loss is computed and returned in float32 or wider. A label that is out of range gives NaN
+    for its example, where optax would wrap a negative one to a real class.
+
+    Args:
+        logits: Floating-point.
+        labels: Integers, of the logits' shape without the class axes.
+        axis: The axis of the classes. With several, a label indexes them flattened.
+        where: The classes that take part; or, without the class axes, the examples that do.
+        ignore_index: A label whose loss and gradient are 0.
+
+    >>> softmax_cross_entropy_with_integer_labels(jnp.zeros((2, 1)), jnp.array([0, -100])).tolist()
+    [0.0, 0.0]
+    """
+    op = "softmax_cross_entropy_with_integer_labels"
+    logits, labels = checks.floating(op, "logits", logits, least_rank=1), jnp.asarray(labels)
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(
+            f"{op}: labels must be integers, but have dtype {labels.dtype}. For probabilities, use "
+            "softmax_cross_entropy."
+        )
+    axes = _class_axes(op, axis, logits)
+    mask = None if where is None else _mask(op, where, axes, logits)
+    logits = _classes_last(logits, axes)
+    ignore_index = checks.integer(op, "ignore_index", ignore_index)
+    labels = _narrowed(checks.broadcast(op, "labels", labels, logits.shape[:-1]), ignore_index)
+    if mask is None:
+        return _integer(logits, labels)
+
+    # optax reads the label's logit even if it is masked, so that one is swapped for the best.
+    labels = jnp.where(mask.any(-1), labels, IGNORED)
+    masked = jnp.where(mask, logits, -jnp.inf)
+    is_label = jnp.arange(logits.shape[-1]) == labels[..., None]
+    is_hidden = (is_label & ~mask).any(-1)
+    loss = _integer(masked, jnp.where(is_hidden, masked.argmax(-1).astype(jnp.int32), labels))
+    is_best = jnp.arange(logits.shape[-1]) == masked.argmax(-1)[..., None]
+    best, own = (
+        jnp.where(chosen, logits, 0).sum(-1, dtype=loss.dtype) for chosen in (is_best, is_label)
+    )
+    return loss + jnp.where(is_hidden, best - own, 0)
+
+
+def _narrowed(labels: Array, ignore_index: int) -> Array:
+    """int32 labels in which nothing has wrapped around, with one code for the ignored ones."""
+    limits = jnp.iinfo(labels.dtype)
+    fits = (labels >= 0) & (labels <= min(limits.max, 2**31 - 1))
+    narrow = jnp.where(fits, labels.astype(jnp.int32), INVALID)
+    if limits.min <= ignore_index <= limits.max:
+        return jnp.where(labels == ignore_index, IGNORED, narrow)
+    return narrow

@@ -1,0 +1,141 @@
+"""Norms fused with a residual connection, or with a modulation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from rlx_jax.ir.kinds import OpKind
+from rlx_jax.lowering.common.norm_variants import ADAPTIVE, RESIDUAL
+from rlx_jax.lowering.common.row_norm import RowNorm
+from rlx_jax.primitives import checks
+from rlx_jax.primitives.declaration import Declaration
+from rlx_jax.primitives.factory import define
+
+_BACKENDS: tuple[str, ...] = ("xla_cpu", "triton", "mosaic_tpu")
+
+
+def _residual_signature(*, spec: RowNorm) -> str:
+    rows, stats = "... features", ", ..." * (1 + spec.center)
+    return f"{rows}, {rows}, features, features -> {rows}, {rows} | {rows}{stats}"
+
+
+def _define_residual(kind: OpKind, name: str) -> Callable[..., Any]:
+    natives = dict.fromkeys(_BACKENDS, "row_norm:RESIDUAL")
+    return define(
+        Declaration(
+            kind, _residual_signature, RESIDUAL.forward, RESIDUAL.backward, natives, alias=name
+        )
+    )
+
+
+_residual_rms_norm = _define_residual(OpKind.FUSED_RESIDUAL_RMS_NORM, "residual_rms_norm")
+_residual_layer_norm = _define_residual(OpKind.FUSED_RESIDUAL_LN, "residual_layer_norm")
+
+
+def _adaptive_signature(*, spec: RowNorm, row_rank: int) -> str:
+    rows = " ".join(["...", *(f"rows{axis}*" for axis in range(row_rank))])
+    stats = ", ".join([rows] * (1 + spec.center))
+    return f"{rows} features, ... features, ... features -> {rows} features | {stats}"
+
+
+_ada_layer_norm = define(
+    Declaration(
+        OpKind.ADA_LAYER_NORM,
+        _adaptive_signature,
+        ADAPTIVE.forward,
+        ADAPTIVE.backward,
+        dict.fromkeys(_BACKENDS, "row_norm:ADAPTIVE"),
+        backward_kinds=(OpKind.ADA_LAYER_NORM_BACKWARD,),
+    )
+)
+
+
+def _residual_norm(
+    op: str,
+    center: bool,
+    x: ArrayLike,
+    residual: ArrayLike,
+    weights: dict[str, Any],
+    epsilon: float,
+) -> tuple[Array, Array]:
+    x = checks.floating(op, "x", x, least_rank=1)
+    residual = checks.floating(op, "residual", residual)
+    residual = checks.broadcast(op, "residual", residual, x.shape)
+    spec = RowNorm(center, checks.number(op, "epsilon", epsilon, least=0), x.dtype)
+    scale, bias = (checks.weight(op, name, value, x.shape[-1]) for name, value in weights.items())
+    kernel = _residual_layer_norm if center else _residual_rms_norm
+    return kernel(x, residual, scale, bias, spec=spec)
+
+
+def residual_rms_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-6,
+) -> tuple[Array, Array]:
+    """`(rms_norm(x + residual, scale, bias), x + residual)`, as a pre-norm block needs them.
+
+    The sum has the wider of the two dtypes, and the normalised result has that of `x`. The sum is
+    rounded once, before it is normalised. A float16 sum that overflows is still normalised
+    correctly.
+
+    >>> normed, total = residual_rms_norm(jnp.array([1.0, -1.0]), jnp.array([2.0, -2.0]))
+    >>> normed.round(3).tolist(), total.tolist()
+    ([1.0, -1.0], [3.0, -3.0])
+    """
+    weights = {"scale": scale, "bias": bias}
+    return _residual_norm("residual_rms_norm", False, x, residual, weights, epsilon)
+
+
+def residual_layer_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-6,
+) -> tuple[Array, Array]:
+    """`(layer_norm(x + residual, scale, bias), x + residual)`. See `residual_rms_norm`."""
+    weights = {"scale": scale, "bias": bias}
+    return _residual_norm("residual_layer_norm", True, x, residual, weights, epsilon)
+
+
+def ada_layer_norm(
+    x: ArrayLike, scale: ArrayLike, shift: ArrayLike, *, epsilon: float = 1e-6, rms: bool = False
+) -> Array:
+    """`norm(x) * (1 + scale) + shift`, the modulation of diffusion transformers.
+
+    All arithmetic is in float32 or wider, and the result has the dtype of `x`.
+
+    Args:
+        x: Floating-point, `[..., features]`.
+        scale: Broadcasts to `x`; typically `[batch, 1, features]`.
+        shift: Likewise.
+        epsilon: Added to the variance.
+        rms: Whether the norm is RMS norm, and not layer norm.
+
+    >>> ada_layer_norm(jnp.array([1.0, 3.0]), jnp.ones(2), jnp.ones(2)).round(3).tolist()
+    [-1.0, 3.0]
+    """
+    op = "ada_layer_norm"
+    x = checks.floating(op, "x", x, least_rank=1)
+    weights = {
+        name: checks.floating(op, name, w) for name, w in (("scale", scale), ("shift", shift))
+    }
+    for name, weight in weights.items():
+        checks.broadcasts(op, name, weight, x.shape)
+    # Samples end at the last axis on which a weight varies. The axes after it are rows.
+    leading = jnp.broadcast_shapes(*(w.shape for w in weights.values()), (1,) * x.ndim)[:-1]
+    samples = max((axis + 1 for axis, size in enumerate(leading) if size != 1), default=0)
+    rows = tuple(range(samples, x.ndim - 1))
+    shape = (*x.shape[:samples], *[1] * len(rows), x.shape[-1])
+    scale, shift = (jnp.broadcast_to(w, shape).squeeze(rows) for w in weights.values())
+    spec = RowNorm(
+        not rms, checks.number(op, "epsilon", epsilon, least=0), x.dtype, scale_offset=1.0
+    )
+    return _ada_layer_norm(x, scale, shift, spec=spec, row_rank=len(rows))
