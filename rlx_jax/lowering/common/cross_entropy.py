@@ -1,17 +1,18 @@
 """Softmax cross-entropy over the last axis, with soft or integer labels.
 
-The forward folds pieces of a row into four numbers, so no backend needs a whole row at once. Labels
+A native forward folds pieces of a row into four numbers, so it never needs the whole row. Labels
 are `[..., classes]` probabilities, or else `[...]` integers, which stand for one-hot rows.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from rlx_jax.lowering.common.numerics import accumulator
-from rlx_jax.lowering.common.rows import PlainRows, Rows
+from rlx_jax.lowering.common.rows import FoldingRows, PlainRows, Rows
 
 IGNORED, INVALID = -2, -1
 """Integer labels whose loss is 0, and NaN. Any other label out of range is invalid too."""
@@ -25,6 +26,11 @@ def _weights(labels: Array, index: Array, dtype: Any) -> Array:
     return labels if is_soft else (index == labels).astype(dtype)
 
 
+def _gaps(top: Array, logits: Array, weights: Array) -> Array:
+    """An impossible class that has no weight adds nothing, where the product would be NaN."""
+    return weights * jnp.where((weights == 0) & (logits == -jnp.inf), 0.0, top - logits)
+
+
 def _fold(classes: int, state: State, index: Array, logits: Array, labels: Array) -> State:
     top, total, mass, gap = state
     inside = index < classes
@@ -35,13 +41,13 @@ def _fold(classes: int, state: State, index: Array, logits: Array, labels: Array
         return values.sum(-1)[..., None]
 
     new_top = jnp.maximum(top, logits.max(-1)[..., None])
-    # An impossible class that has no weight adds nothing, where the product would be NaN.
-    distance = jnp.where((weights == 0) & (logits == -jnp.inf), 0.0, new_top - logits)
     return (
         new_top,
         total * jnp.exp(top - new_top) + row_sum(jnp.exp(logits - new_top)),
         mass + row_sum(weights),
-        gap + mass * jnp.where(mass == 0, 0.0, new_top - top) + row_sum(weights * distance),
+        gap
+        + mass * jnp.where(mass == 0, 0.0, new_top - top)
+        + row_sum(_gaps(new_top, logits, weights)),
     )
 
 
@@ -54,15 +60,40 @@ def _in_range(labels: Array, classes: int) -> Array:
     return (labels >= 0) & (labels < classes)
 
 
-def forward_with(rows: Rows, logits: Array, labels: Array) -> tuple[Array, State]:
+def forward_with(rows: FoldingRows, logits: Array, labels: Array) -> tuple[Array, State]:
     wide, classes = accumulator(*_split(logits, labels)[0]), logits.shape[-1]
     start = (float(jnp.finfo(wide).min), 0.0, 0.0, 0.0)
     fold = functools.partial(_fold, classes)
-    top, total, mass, gap = rows.fold(fold, start, *_split(logits, labels), wide)
+    return _finish(rows.fold(fold, start, *_split(logits, labels), wide), logits, labels)
+
+
+def forward(logits: Array, labels: Array) -> tuple[Array, State]:
+    """With whole rows at hand there is nothing to fold, and an integer label is one lookup."""
+    wide = accumulator(*_split(logits, labels)[0])
+    top = jnp.maximum(lax.stop_gradient(logits).max(-1).astype(wide), jnp.finfo(wide).min)
+    shifted = logits.astype(wide) - top[..., None]
+    total = jnp.exp(shifted).sum(-1)
+    if labels.ndim == logits.ndim:
+        weights = labels.astype(wide)
+        mass, gap = weights.sum(-1), -(weights * shifted).sum(-1)
+        # The guard costs a pass over the logits on a CPU, so it runs only if it is needed.
+        gap = lax.cond(
+            jnp.isnan(gap).any(),
+            lambda: _gaps(top[..., None], logits.astype(wide), labels.astype(wide)).sum(-1),
+            lambda: gap,
+        )
+    else:
+        picked = jnp.take_along_axis(logits, labels[..., None], -1, mode="clip")[..., 0]
+        mass, gap = jnp.ones_like(top), top - picked.astype(wide)
+    return _finish((top, total, mass, gap), logits, labels)
+
+
+def _finish(state: Sequence[Array], logits: Array, labels: Array) -> tuple[Array, State]:
+    top, total, mass, gap = state
     total = jnp.where(total == 0, 1.0, total)  # Every class is impossible.
     loss = gap + mass * jnp.log(total)
     if labels.ndim < logits.ndim:
-        loss *= jnp.where(_in_range(labels, classes), 1.0, jnp.nan)
+        loss *= jnp.where(_in_range(labels, logits.shape[-1]), 1.0, jnp.nan)
         loss = jnp.where(labels == IGNORED, 0.0, loss)
     return loss, (top, total, mass)
 
@@ -98,5 +129,4 @@ def backward_with(
     return dlogits, dlabels[0] if dlabels else None
 
 
-forward = functools.partial(forward_with, PlainRows())
 backward = functools.partial(backward_with, PlainRows())

@@ -1,7 +1,7 @@
 """Passes along the rows of `[..., width]` arrays, which a backend may cut into pieces."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,17 +17,6 @@ class Rows(Protocol):
     there. Matrices are widened to `wide`. Columns are `[...]` arrays, given a last axis of 1.
     """
 
-    def fold(
-        self,
-        f: Formula,
-        start: Sequence[float],
-        matrices: Sequence[Array],
-        columns: Sequence[Array],
-        wide: np.dtype,
-    ) -> Sequence[Array]:
-        """Each row's state after `state = f(state, ...)` for every piece."""
-        ...
-
     def map(
         self,
         f: Formula,
@@ -40,9 +29,7 @@ class Rows(Protocol):
         ...
 
 
-class PlainRows:
-    """The passes in jnp, with a whole row as the only piece."""
-
+class FoldingRows(Rows, Protocol):
     def fold(
         self,
         f: Formula,
@@ -51,8 +38,12 @@ class PlainRows:
         columns: Sequence[Array],
         wide: np.dtype,
     ) -> Sequence[Array]:
-        state = tuple(jnp.full((*matrices[0].shape[:-1], 1), value, wide) for value in start)
-        return [column[..., 0] for column in f(state, *_whole(matrices, columns, wide))]
+        """Each row's state after `state = f(state, ...)` for every piece."""
+        ...
+
+
+class PlainRows:
+    """`Rows` in jnp, with a whole row as the only piece."""
 
     def map(
         self,
@@ -62,10 +53,6 @@ class PlainRows:
         dtypes: Sequence[np.dtype],
         wide: np.dtype,
     ) -> Sequence[Array]:
-        results = f(*_whole(matrices, columns, wide))
+        index = jnp.arange(matrices[0].shape[-1], dtype=jnp.int32)
+        results = f(index, *(m.astype(wide) for m in matrices), *(c[..., None] for c in columns))
         return [result.astype(dtype) for result, dtype in zip(results, dtypes, strict=True)]
-
-
-def _whole(matrices: Sequence[Array], columns: Sequence[Array], wide: np.dtype) -> list[Any]:
-    index = jnp.arange(matrices[0].shape[-1], dtype=jnp.int32)
-    return [index, *(m.astype(wide) for m in matrices), *(c[..., None] for c in columns)]

@@ -57,7 +57,9 @@ def costly_dtype(x: Any) -> str | None:
 
 def costly_size(what: str, size: int, tile: int) -> str | None:
     """XLA lays an array out to avoid padding, so it copies one that a kernel needs padded."""
-    return f"{what} of {size}, no multiple of {tile}, costs layout copies" if size % tile else None
+    return (
+        f"{what} of {size}, no multiple of {tile}, can cost layout copies" if size % tile else None
+    )
 
 
 def load(ref: Any) -> Array | None:

@@ -9,8 +9,7 @@ from rlx_jax.lowering.mosaic_tpu.rows import BlockedRows
 
 
 def drawback(launch: Launch, logits: Any, labels: Any) -> str | None:
-    classes = logits.shape[-1]
-    return blocks.costly_dtype(logits) or blocks.costly_size("a class count", classes, blocks.LANES)
+    return blocks.costly_dtype(logits)
 
 
 def forward(launch: Launch, *operands: Any) -> Any:

@@ -42,7 +42,7 @@ class _Grid:
 
 
 class BlockedRows:
-    """See `common.rows.Rows`."""
+    """See `common.rows.FoldingRows`."""
 
     def __init__(self, launch: Launch, name: str) -> None:
         self.launch, self.name = launch, name

@@ -15,7 +15,7 @@ from rlx_jax.lowering.triton.tiles import TILE_ELEMENTS, Tile, span
 
 
 class TiledRows:
-    """See `common.rows.Rows`."""
+    """See `common.rows.FoldingRows`."""
 
     def __init__(self, launch: Launch, name: str) -> None:
         self.launch, self.name = launch, name
