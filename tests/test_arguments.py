@@ -104,3 +104,20 @@ def test_docstring_examples(name):
     failed, attempted = doctest.DocTestRunner().run(test)
     assert attempted > 0
     assert failed == 0
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_debug_nans_names_the_kernel(wrap):
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="rms_norm"):
+        wrap(lambda x: rlx.rms_norm(x, epsilon=0))(np.zeros(4, "f4"))
+
+
+def test_epsilon_may_be_any_concrete_scalar():
+    for epsilon in (jnp.float32(2**-7), jnp.finfo(jnp.bfloat16).eps, np.array(2**-7)):
+        got = jax.jit(lambda x, epsilon=epsilon: rlx.rms_norm(x, epsilon=epsilon))(X)
+        assert_close(got, references.rms_norm(widen(X), epsilon=2**-7))
+
+
+def test_float8_goes_common():
+    x = X.astype(jnp.float8_e4m3fn)
+    assert_close(rlx.layer_norm(x, dtype="float32"), references.layer_norm(widen(x)))

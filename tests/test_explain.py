@@ -158,3 +158,15 @@ def test_a_cached_library_function_is_reported_at_each_of_its_calls():
 
 def test_an_empty_claim_accepts_all():
     assert rlx.legalize(nested, X) is None
+
+
+def test_a_method_of_a_module_that_updates_its_state():
+    model = nnx.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(0)), rlx.rms_norm)
+    assert len(rlx.explain(model.__call__, normal(4, 8))) == 1
+
+
+def test_export_for_a_gpu_avoids_triton():
+    mesh = AbstractMesh((), (), abstract_device=AbstractDevice("NVIDIA L4", None, "gpu"))
+    with jax.sharding.use_abstract_mesh(mesh):
+        exported = jax.export.export(jax.jit(jax.grad(loss)), platforms=["cuda"])(X)
+    assert "xla.gpu.triton" not in exported.mlir_module()

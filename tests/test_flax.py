@@ -257,3 +257,45 @@ def test_accelerated_models_pickle():
 def test_accelerate_takes_only_models(thing):
     with pytest.raises(TypeError, match="Build the model first"):
         rlx.accelerate(thing)
+
+
+def test_a_linen_model_keeps_its_own_constructor_and_hash():
+    class Custom(nn.Module):
+        table: dict
+        gain = 1
+
+        def __init__(self, table, parent=None, name=None):
+            for key, value in {
+                "table": table,
+                "gain": table["gain"],
+                "parent": parent,
+                "name": name,
+            }.items():
+                object.__setattr__(self, key, value)
+            self.__post_init__()
+
+        def __hash__(self):
+            return 7
+
+        @nn.compact
+        def __call__(self, x):
+            return nn.LayerNorm()(x) * self.gain
+
+    stock = Custom({"gain": 3})
+    fast, params = rlx.accelerate(stock), stock.init(jax.random.key(0), IMAGE)
+    assert_close(fast.apply(params, IMAGE), stock.apply(params, IMAGE))
+    assert hash(fast) == hash(stock)
+
+
+def test_a_call_left_to_linen_is_captured_once():
+    layer = rlx.linen.LayerNorm(use_bias=False, use_scale=False)
+    _, state = layer.apply({}, IMAGE, mask=IMAGE > -1, capture_intermediates=True)
+    assert len(state["intermediates"]["__call__"]) == 1
+
+
+def test_an_nnx_subclass_that_is_no_pytree():
+    class Plain(nnx.LayerNorm, pytree=False):
+        pass
+
+    stock = Plain(8, rngs=nnx.Rngs(0))
+    assert_close(nnx.jit(lambda layer: layer(IMAGE))(rlx.accelerate(stock)), stock(IMAGE))

@@ -14,7 +14,7 @@ from rich.table import Table
 def console() -> Console:
     """Standard output. A pipe or a file has no width to wrap at."""
     screen = Console(markup=False, highlight=False)
-    return screen if screen.is_terminal else Console(markup=False, highlight=False, width=160)
+    return screen if screen.is_terminal else Console(markup=False, highlight=False, width=200)
 
 
 def progress() -> Progress:

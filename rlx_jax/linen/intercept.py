@@ -11,15 +11,9 @@ import jax
 from flax import linen as nn
 
 from rlx_jax._layers import pickled_through
-from rlx_jax.ir.kinds import OpKind
 from rlx_jax.linen import norms
 
-# For each of Flax's own `__call__`s: its kind, and our class that already replaces it.
-_STOCK_CALLS = {
-    inspect.unwrap(nn.LayerNorm.__call__): (OpKind.LAYER_NORM, norms.LayerNorm),
-    inspect.unwrap(nn.RMSNorm.__call__): (OpKind.RMS_NORM, norms.RMSNorm),
-    inspect.unwrap(nn.GroupNorm.__call__): (OpKind.GROUP_NORM, norms.GroupNorm),
-}
+_KINDS = {method: kind for kind, method in norms.STOCK_CALLS.items()}
 _ENTRY_POINTS = ("apply", "init_with_output")
 
 # In jit's cache key, so that `nn.jit` inside a model never shares a trace with the stock model.
@@ -40,10 +34,9 @@ def with_interception(model: nn.Module) -> nn.Module:
 
 def _interceptor(stock: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     method = inspect.unwrap(getattr(context.orig_method, "func", context.orig_method))
-    kind, ours = _STOCK_CALLS.get(method, (None, ()))
-    if kind is None or isinstance(context.module, ours):
+    if method not in _KINDS:
         return stock(*args, **kwargs)
-    return norms.call_norm(kind, context.module, stock, *args, **kwargs)
+    return norms.call_norm(_KINDS[method], context.module, *args, **kwargs)
 
 
 def _intercepted(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,4 +60,8 @@ def _subclass(cls: type[nn.Module]) -> type:
         for name in (own | {"__call__", *_ENTRY_POINTS}) - fields
         if inspect.isfunction(method := inspect.getattr_static(cls, name, None))
     }
-    return type(cls.__name__, (cls, _Accelerated), methods | pickled_through(_subclass, cls))
+    subclass = type(cls.__name__, (cls, _Accelerated), methods | pickled_through(_subclass, cls))
+    # Flax has made it a dataclass afresh, which would hide any of these that the user wrote.
+    for name in {"__init__", "__hash__", "__eq__", "__repr__"} & vars(subclass).keys():
+        delattr(subclass, name)
+    return subclass

@@ -1,6 +1,6 @@
 """Linen's normalisation layers, on rlx kernels."""
 
-from collections.abc import Callable
+import inspect
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,11 +12,16 @@ from rlx_jax._layers import normalize, uncovered
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.passes.handover import handed_over
 
+# Flax's own bodies, without the wrapper that would show interceptors a second call.
+STOCK_CALLS = {
+    OpKind.LAYER_NORM: inspect.unwrap(nn.LayerNorm.__call__),
+    OpKind.RMS_NORM: inspect.unwrap(nn.RMSNorm.__call__),
+    OpKind.GROUP_NORM: inspect.unwrap(nn.GroupNorm.__call__),
+}
 
-def call_norm(
-    kind: OpKind, layer: Any, stock: Callable[..., Array], x: Any, mask: Any = None
-) -> Array:
-    """The body of a norm layer's compact `__call__`. `stock` is Flax's."""
+
+def call_norm(kind: OpKind, layer: Any, x: Any, mask: Any = None) -> Array:
+    """The body of a norm layer's compact `__call__`."""
     x = jnp.asarray(x)
     reason, options = uncovered(kind, layer, x, mask), {}
     if reason is None and kind == OpKind.GROUP_NORM:
@@ -24,7 +29,7 @@ def call_norm(
         reason = None if options["num_groups"] else "the groups do not divide the channels"
     if reason:
         with handed_over(kind, reason):
-            return stock(x, mask=mask)
+            return STOCK_CALLS[kind](layer, x, mask=mask)
 
     def parameter(name: str) -> Array | None:
         if not getattr(layer, f"use_{name}"):
@@ -49,7 +54,7 @@ class LayerNorm(nn.LayerNorm):
 
     @nn.compact
     def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
-        return call_norm(OpKind.LAYER_NORM, self, super().__call__, x, mask)
+        return call_norm(OpKind.LAYER_NORM, self, x, mask)
 
 
 class RMSNorm(nn.RMSNorm):
@@ -57,7 +62,7 @@ class RMSNorm(nn.RMSNorm):
 
     @nn.compact
     def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
-        return call_norm(OpKind.RMS_NORM, self, super().__call__, x, mask)
+        return call_norm(OpKind.RMS_NORM, self, x, mask)
 
 
 class GroupNorm(nn.GroupNorm):
@@ -65,4 +70,4 @@ class GroupNorm(nn.GroupNorm):
 
     @nn.compact
     def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
-        return call_norm(OpKind.GROUP_NORM, self, super().__call__, x, mask)
+        return call_norm(OpKind.GROUP_NORM, self, x, mask)

@@ -1,7 +1,9 @@
 """Swapping the layers of an NNX model for ours."""
 
 import functools
+from typing import Any
 
+import jax
 from flax import nnx
 
 from rlx_jax._layers import pickled_through
@@ -31,4 +33,6 @@ def _replacement(cls: type) -> type:
     ours = next(ours for stock, ours in _REPLACEMENTS.items() if issubclass(cls, stock))
     if issubclass(cls, ours):
         return cls
-    return type(cls)(cls.__name__, (cls, ours), pickled_through(_replacement, cls))
+    metaclass: Any = type(cls)
+    members = pickled_through(_replacement, cls)
+    return metaclass(cls.__name__, (cls, ours), members, pytree=jax.tree_util.is_tree_node(cls))

@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 from jax.core import Tracer
-from jax.sharding import NamedSharding, Sharding
+from jax.interpreters import partial_eval
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from rlx_jax.ir.equations import KernelPrimitive
 from rlx_jax.ir.walk import Visit, walk
@@ -14,6 +15,7 @@ from rlx_jax.passes.report import Entry, NearMiss, Report
 from rlx_jax.passes.tracing import trace
 from rlx_jax.policy.choice import Refusal
 from rlx_jax.policy.targets import Target, default_device, device_target, named_target
+from rlx_jax.primitives.call import select
 from rlx_jax.primitives.selection import Site, forced_native_error
 
 
@@ -30,9 +32,10 @@ def explain(f: Callable[..., Any], /, *args: Any, device: Any = None, **kwargs: 
     Raises:
         LegalizeError: Where `force_native` is set and the call itself would raise.
     """
-    jaxpr = trace(f, args, kwargs)
+    jaxpr, arrays = trace(f, args, kwargs)
     visits = list(walk(jaxpr, enter_opaque=True))
-    shardings = _shardings([f, args, kwargs, jaxpr.consts], visits)
+    _, used = partial_eval.dce_jaxpr(jaxpr.jaxpr, True)  # jit ignores an unused argument.
+    shardings = _shardings([select(arrays, tuple(used)), jaxpr.consts], visits)
     target = _target(device, shardings)
     device_count = max((sharding.num_devices for sharding in shardings), default=1)
 
@@ -57,7 +60,7 @@ def explain(f: Callable[..., Any], /, *args: Any, device: Any = None, **kwargs: 
 
 
 def _shardings(values: Any, visits: Sequence[Visit]) -> list[Sharding]:
-    """What decides where jit runs a program: its committed arrays, its constraints, the mesh."""
+    """What decides where jit runs a program: its committed arrays, constraints and meshes."""
     placed = [
         getattr(leaf, "sharding", None)
         for leaf in jax.tree.leaves(values)
@@ -66,6 +69,10 @@ def _shardings(values: Any, visits: Sequence[Visit]) -> list[Sharding]:
     for visit in visits:
         for value in visit.eqn.params.values():
             placed += value if isinstance(value, tuple) else [value]
+    placed = [
+        NamedSharding(p, PartitionSpec()) if isinstance(p, Mesh | AbstractMesh) else p
+        for p in placed
+    ]
     return [
         sharding
         for sharding in placed
@@ -80,6 +87,6 @@ def _target(device: Any, shardings: Sequence[Sharding]) -> Target:
             device_target(device) if isinstance(device, jax.Device) else named_target(str(device))
         )
     for sharding in shardings:
-        if not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        if not isinstance(getattr(sharding, "mesh", None), AbstractMesh):
             return device_target(next(iter(sharding.device_set)))
     return device_target(default_device())

@@ -26,7 +26,7 @@ def legalize(
         LegalizeError: Listing every offender, in nested bodies too, with the user's source line.
     """
     claim = as_kinds(supported)
-    visits = walk(trace(f, args, {}))
+    visits = walk(trace(f, args, {})[0])
     offenders = [
         (visit.node, kind)
         for visit in visits

@@ -1,5 +1,6 @@
 """Tracing a user's function as it would be called."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,12 @@ from rlx_jax.ir.compat import AnyJaxpr
 from rlx_jax.primitives.call import merge, select
 
 
-def trace(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> AnyJaxpr:
-    """The jaxpr of `f(*args, **kwargs)`. Arrays are traced and everything else stays static.
+def trace(
+    f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[AnyJaxpr, list[Any]]:
+    """The jaxpr of `f(*args, **kwargs)`, and the arrays that are its inputs.
+
+    Everything else stays static.
 
     `f` may itself hold arrays, as an NNX module does. It is then called on a traced copy, so one
     that updates its state can be traced, and is left as it was.
@@ -21,12 +26,15 @@ def trace(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) 
             f"Expected a function, but got {type(f).__name__}. Pass the function and then its "
             "arguments, without calling it."
         )
+    if inspect.ismethod(f):
+        f = jax.tree_util.Partial(f.__func__, f.__self__)
     leaves, tree = jax.tree.flatten((f, args, kwargs))
-    arrays = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+    arrays = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
     traced = tuple(isinstance(leaf, arrays) for leaf in leaves)
 
     def flat(*values: Any) -> list[jax.Array]:
         f, args, kwargs = jax.tree.unflatten(tree, merge(leaves, values, traced))
         return [leaf for leaf in jax.tree.leaves(f(*args, **kwargs)) if isinstance(leaf, jax.Array)]
 
-    return jax.make_jaxpr(flat)(*select(leaves, traced))
+    inputs = select(leaves, traced)
+    return jax.make_jaxpr(flat)(*inputs), inputs

@@ -16,6 +16,7 @@ class Backend:
     least_capability: int = 0
     element_limit: int | None = None
     """Arrays must be smaller than this, because the kernels index with 32 bits."""
+    exportable: bool = True
 
     def refusal(self, target: Target) -> str | None:
         """Why no kernel of this backend runs on a device of its platform, if none does."""
@@ -34,7 +35,14 @@ BACKENDS = {
     backend.name: backend
     for backend in (
         Backend("xla_cpu", "cpu"),
-        Backend("triton", "cuda", NAMED_TARGETS["h100"], least_capability=80, element_limit=2**31),
+        Backend(
+            "triton",
+            "cuda",
+            NAMED_TARGETS["h100"],
+            least_capability=80,
+            element_limit=2**31,
+            exportable=False,
+        ),
         Backend("mosaic_tpu", "tpu", NAMED_TARGETS["v5e"], element_limit=2**31),
     )
 }

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
+from jax.sharding import AbstractMesh
+
 from rlx_jax.ir.equations import Role
 from rlx_jax.policy.config import Scope
 from rlx_jax.primitives import signature as sig
@@ -38,6 +40,8 @@ class Call:
     scope: Scope
     """Stamped at bind, like `precision`, so that a backward traced later agrees."""
     precision: str | None
+    mesh: AbstractMesh
+    """The mesh in context, which holds for inputs that have none of their own."""
     saves: bool = False
     """Whether a forward returns its residuals after its outputs."""
     derivatives: tuple[Derivative, ...] = ()

@@ -43,9 +43,12 @@ def weight(op: str, name: str, value: ArrayLike | None, features: Any) -> Array 
 
 def is_static_number(value: Any) -> bool:
     """Whether `value` is a real scalar that is known while tracing."""
-    if isinstance(value, np.ndarray | Array) and not isinstance(value, Tracer):
-        return value.ndim == 0 and not jnp.iscomplexobj(value)
-    return isinstance(value, numbers.Real)
+    if isinstance(value, numbers.Real):
+        return True
+    is_concrete = isinstance(value, np.ndarray | np.generic | Array) and not isinstance(
+        value, Tracer
+    )
+    return is_concrete and value.ndim == 0 and not jnp.iscomplexobj(value)
 
 
 def number(op: str, name: str, value: Any, *, least: float = -math.inf) -> float:
@@ -55,10 +58,11 @@ def number(op: str, name: str, value: Any, *, least: float = -math.inf) -> float
             f"{op}: {name} must be a Python number, but got {value!r}. Under jax.jit, close over "
             "it or list it in static_argnames."
         )
+    value = float(value)
     if not (math.isfinite(value) and value >= least):
         bound = f" and at least {least}" if math.isfinite(least) else ""
         raise ValueError(f"{op}: {name} must be finite{bound}, but got {value!r}.")
-    return float(value)
+    return value
 
 
 def integer(op: str, name: str, value: Any) -> int:

@@ -64,7 +64,9 @@ def lower(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) 
     """Chooses a lowering for the device at hand, and emits it."""
     device_count = getattr(ctx.module_context.axis_context, "num_devices", 1)
     avals: Sequence[Any] = ctx.avals_in
-    site = Site(call, avals, ctx.avals_out, device_count)
+    site = Site(
+        call, avals, ctx.avals_out, device_count, ctx.module_context.lowering_parameters.for_export
+    )
     choice = site.select(_target(platform, ctx, site.placement.mesh))
     if isinstance(choice, Refusal):
         raise forced_native_error([(Node(str(ctx.primitive)), call.kernel.kind, choice)])
@@ -75,10 +77,16 @@ def lower(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) 
             file=sys.stderr,
         )
     program = site.placement.distribute(_program(site, choice), device_count)
+
+    def rounded(*inputs: jax.Array) -> list[jax.Array]:
+        """Gradients stay wide until they have been summed across devices."""
+        pairs = zip(program(*inputs), site.avals_out, strict=True)
+        return [result.astype(aval.dtype) for result, aval in pairs]
+
     # Programs are written for plain arrays, so they are not told what varies in a shard_map.
     plain = [aval.update(manual_axis_type=ManualAxisType(), weak_type=False) for aval in avals]
     with tracing_context(call), _backend_context(choice):
-        return mlir.lower_fun(program)(ctx.replace(avals_in=plain), *args)
+        return mlir.lower_fun(rounded)(ctx.replace(avals_in=plain), *args)
 
 
 def _target(platform: str, ctx: mlir.LoweringRuleContext, mesh: AbstractMesh) -> Target:

@@ -63,6 +63,7 @@ def _apply(kernel: Declaration, *operands: Array | None, **attrs: Any) -> Any:
         present=tuple(operand is not None for operand in operands),
         batch_rank=0,
         scope=current_scope(),
+        mesh=jax.sharding.get_abstract_mesh(),
         precision=getattr(jax.config, "jax_default_matmul_precision", None),
     )
     named_dims = len(call.signature.operands[0]) - 1
@@ -84,8 +85,15 @@ def _jitted(call: Call) -> Callable[..., list[Array]]:
 
 
 def _run_eagerly(*inputs: Array, call: Call) -> list[Array]:
-    with jax.disable_jit(False):
-        return _jitted(call)(*inputs)
+    # On finding a NaN, jit runs its function again eagerly, which would lead straight back here.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = _jitted(call)(*inputs)
+    for name, found in (("nan", jnp.isnan), ("inf", jnp.isinf)):
+        if getattr(jax.config, f"jax_debug_{name}s") and any(found(r).any() for r in results):
+            raise FloatingPointError(
+                f"invalid value ({name}) encountered in {call.kernel.name} {call.role}"
+            )
+    return results
 
 
 def _batch(

@@ -119,8 +119,8 @@ def ada_layer_norm(
         epsilon: Added to the variance.
         rms: Whether the norm is RMS norm, and not layer norm.
 
-    >>> ada_layer_norm(jnp.array([1.0, 3.0]), jnp.ones(2), jnp.ones(2)).round(3).tolist()
-    [-1.0, 3.0]
+    >>> ada_layer_norm(jnp.array([1.0, 3.0]), jnp.ones(2), jnp.zeros(2)).round(3).tolist()
+    [-2.0, 2.0]
     """
     op = "ada_layer_norm"
     x = checks.floating(op, "x", x, least_rank=1)

@@ -67,8 +67,7 @@ def _backward(call: Call, function: Callable[..., Any]) -> Program:
             return _as_list(function(*cotangents, **call.attrs))
         residuals = [inputs[span.start : span.stop]] if span else []
         gradients = function(*call.operands(operands), *residuals, *cotangents, **call.attrs)
-        pairs = zip(select(_as_list(gradients), call.present), operands, strict=True)
-        return [gradient.astype(operand.dtype) for gradient, operand in select(pairs, wrt)]
+        return select(select(_as_list(gradients), call.present), wrt)
 
     return program
 

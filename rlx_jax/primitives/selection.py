@@ -33,6 +33,7 @@ class Site:
     avals_in: Sequence[ShapedArray]
     avals_out: Sequence[ShapedArray]
     device_count: int
+    exporting: bool = False
 
     def __post_init__(self) -> None:
         self.placement = Placement.of(self.call, self.avals_in)
@@ -90,6 +91,8 @@ class Site:
         return self._ask(backend, "refusal", target)
 
     def drawback(self, backend: Backend, target: Target) -> str | None:
+        if self.exporting and not backend.exportable:
+            return "its kernels have no stable serialised form for jax.export"
         return None if self.is_empty else self._ask(backend, "drawback", target)
 
     def _shard_shapes(self) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:

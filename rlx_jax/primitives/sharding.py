@@ -31,7 +31,7 @@ class Placement:
         """Splits each dimension as the first input that has it does. The others follow it."""
         inputs, outputs = call.dims()
         meshes: list[Any] = [aval.sharding.mesh for aval in avals]
-        mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+        mesh = next((mesh for mesh in [*meshes, call.mesh] if not mesh.empty), meshes[0])
         axes: dict[str, Axes] = {}
         for dims, aval in zip(inputs, avals, strict=True):
             for dim, entry in zip(dims, aval.sharding.spec.partitions, strict=True):

@@ -132,3 +132,12 @@ def test_a_512_by_512_image():
     assert_close(
         jax.jit(with_gradients(ours))(*args), in_float64(with_gradients(reference), *args), 1e-4
     )
+
+
+@pytest.mark.parametrize("width", [4096, 131073])
+def test_layer_norm_with_a_run_of_outliers(width):
+    x = normal(2, width)
+    x[0, :8] += 1e4
+    x[1, 3] = 3000
+    for y in both_forwards(rlx.layer_norm, x):
+        assert_close(y, references.layer_norm(widen(x)))

@@ -5,10 +5,11 @@ import functools
 import jax
 import numpy as np
 import pytest
+import references
 from cases import CASES
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import assert_close, in_float64, like, normal, with_gradients
+from support import assert_close, in_float64, like, normal, widen, with_gradients
 
 import rlx_jax as rlx
 from rlx_jax.primitives.factory import KERNELS
@@ -172,3 +173,31 @@ def test_sharded_arrays_with_no_mesh_in_context(axis_type, wrap):
     assert_close(
         wrap(ours)(*jax.device_put(args, (rows, rows, whole))), in_float64(reference, *args)
     )
+
+
+@pytest.mark.parametrize(("axis_type", "path"), [(EXPLICIT, "native"), (AUTO, "common")])
+def test_unplaced_arrays_follow_the_mesh_in_context(axis_type, path, monkeypatch, capsys):
+    monkeypatch.setenv("RLX_DISPATCH_REPORT", "1")
+    f, x = jax.jit(lambda x: rlx.rms_norm(x)), normal(8, 16)
+    with jax.set_mesh(make_mesh((4,), axis_type)):
+        (entry,) = rlx.explain(f, x)
+        assert_close(f(x), references.rms_norm(widen(x)))
+    assert entry.path == path
+    assert entry.reason in capsys.readouterr().err
+
+
+def test_explain_counts_the_devices_that_jit_does():
+    mesh, x = make_mesh((4,), AUTO), normal(8, 16)
+    after = jax.shard_map(lambda y: y, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    assert paths(rlx.explain(lambda x: after(rlx.rms_norm(x)), x)) == ["common"]
+    unused = jax.device_put(x, NamedSharding(mesh, P("data")))
+    assert paths(rlx.explain(lambda x, unused: rlx.rms_norm(x), x, unused)) == ["native"]
+
+
+def test_weight_gradients_are_rounded_after_the_sum_across_devices():
+    mesh, x = make_mesh((4,), EXPLICIT), np.ones((8, 16), "f2")
+    cotangent = x * np.float16([40000, 40000, -40000, -40000, 0, 0, 0, 0])[:, None]
+    with jax.set_mesh(mesh):
+        placed = jax.device_put((cotangent, x), P("data"))
+        _, (_, dscale) = jax.jit(with_gradients(rlx.rms_norm))(*placed, x[0])
+    np.testing.assert_allclose(dscale, 0, atol=0.1)

@@ -1,6 +1,5 @@
 """Arithmetic that several kernels share."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +29,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 def accumulator(*arrays: Any) -> np.dtype:
     """The dtype to compute in: float32, or wider if any of these arrays or dtypes is."""
     dtypes = (getattr(array, "dtype", array) for array in arrays if array is not None)
-    return np.dtype(functools.reduce(jnp.promote_types, dtypes, np.dtype(np.float32)))
+    return np.dtype(np.float64 if any(dtype == np.float64 for dtype in dtypes) else np.float32)
 
 
 def activate(name: str | None, z: Array) -> Array:

@@ -1,7 +1,5 @@
 """RMS and layer norm with their reductions as matrix-vector products, which XLA:CPU runs fast."""
 
-import functools
-
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -13,7 +11,7 @@ from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.xla_cpu.chunks import in_chunks
 from rlx_jax.lowering.xla_cpu.fusion import disguised
 
-_SAMPLE = 8
+_WIDEST_ONE_PASS = 8192  # At worst, a one-pass variance magnifies rounding by half the width.
 
 
 def _dot(a: Array, b: Array) -> Array:
@@ -21,10 +19,12 @@ def _dot(a: Array, b: Array) -> Array:
 
 
 def _shift(x: Array) -> Array:
-    """The mean of each row's first few values. A longer sample would cost a pass of its own."""
-    columns = [x[..., i : i + 1].astype(jnp.float32) for i in range(min(_SAMPLE, x.shape[-1]))]
+    """The median of three values of each row. A longer sample would cost a pass of its own."""
+    a, b, c = (
+        x[..., i : i + 1].astype(jnp.float32) for i in (0, x.shape[-1] // 2, x.shape[-1] - 1)
+    )
     # The rounding is harmless. It keeps the slices in one loop, out of the fusion that follows.
-    return lax.reduce_precision(functools.reduce(jnp.add, columns) / len(columns), 8, 22)
+    return lax.reduce_precision(jnp.clip(c, jnp.minimum(a, b), jnp.maximum(a, b)), 8, 22)
 
 
 def forward(
@@ -33,7 +33,7 @@ def forward(
     if not spec.center:
         return formulas.forward(x, scale, bias, spec=spec)  # Already one pass.
     wide, shift = x.astype(jnp.float32), _shift(x)
-    if not launch.training:
+    if not launch.training and x.shape[-1] <= _WIDEST_ONE_PASS:
         # With no statistics to return, XLA makes this one loop that reads x once.
         rest, squares = moments(wide, shift)
         drift, square = rest.mean(-1, keepdims=True), squares.mean(-1, keepdims=True)
