@@ -1,5 +1,6 @@
 """The chart of `compare`'s speed-ups."""
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ def draw(figures: dict[str, Any]) -> Any:
 
     ops = figures["ops"]
     names = [name for name in _COLOURS if any(name in op["variants"] for op in ops)]
-    figure = Figure(figsize=(10, 1.4 + 0.22 * len(ops) * len(names)), layout="constrained")
+    figure = Figure(figsize=(10, 1.4 + 0.18 * len(ops) * len(names)), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
     thickness = 0.8 / len(names)
     for panel, key in zip(panels, ("forward", "forward_backward"), strict=True):
@@ -39,7 +40,9 @@ def draw(figures: dict[str, Any]) -> Any:
         panel.set_xlabel(f"{key.replace('_', ' + ')}: speed relative to stock")
         panel.margins(x=0.12)
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks(range(len(ops)), [f"{op['op']}\n{op['size']}" for op in ops])
+    panels[0].set_yticks(
+        range(len(ops)), [f"{textwrap.fill(op['op'], 26)}\n{op['size']}" for op in ops]
+    )
     panels[0].invert_yaxis()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
     figure.suptitle(f"{figures['device']}, {figures['dtype']}")

@@ -120,7 +120,9 @@ def backward(
             term.mean(1, keepdims=True) for term in formulas.gradient_terms(x_hat, d_hat, spec)
         ]
         dx = formulas.input_gradient(x_hat, d_hat, stats[0], means)
-        dx_ref[...] = (dx if dtotal_ref is None else dx + load(dtotal_ref)).astype(dx_ref.dtype)
+        dx_ref[...] = (
+            dx if dtotal_ref is None else dx + dtotal_ref[...].astype(jnp.float32)
+        ).astype(dx_ref.dtype)
         for ref, term in zip(total_refs, (dy * x_hat, dy), strict=True):
             if ref is not None:
                 blocks.add_rows(ref, term, pl.program_id(0), rows.count)
