@@ -56,7 +56,7 @@ def test_compare_as_table_file_and_plot(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["compare", "softmax"], "Choose from: rms_norm"),
+        (["compare", "softmax"], "Choose from: ada_layer_norm, group_norm"),
         (["compare", "--seconds", "0"], "positive"),
         (["compare", "--json", "rms_norm"], "put the ops before"),
         (["compare", "--json", "no/such/folder.json"], "folder that exists"),

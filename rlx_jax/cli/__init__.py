@@ -18,7 +18,7 @@ _DTYPES = ("float32", "bfloat16", "float16")
 def _op(name: str) -> str:
     if name not in KERNELS:
         raise argparse.ArgumentTypeError(
-            f"{name!r} is no kernel. Choose from: {', '.join(KERNELS)}"
+            f"{name!r} is no kernel. Choose from: {', '.join(sorted(KERNELS))}"
         )
     return name
 

@@ -10,7 +10,7 @@ from rlx_jax.primitives.factory import KERNELS
 def run(options: argparse.Namespace) -> int:
     rows = [
         [kind, "yes", *("yes" if backend in kernel.natives else "-" for backend in BACKENDS)]
-        for kind, kernel in KERNELS.items()
+        for kind, kernel in sorted(KERNELS.items())
     ]
     title = "Kernels, forward and backward"
     output.console().print(output.table(title, ["kernel", "common", *BACKENDS], rows))

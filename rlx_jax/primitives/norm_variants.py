@@ -13,6 +13,7 @@ from rlx_jax.lowering.common.row_norm import RowNorm
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
+from rlx_jax.primitives.sharding import broadcast_over_batch
 
 _BACKENDS: tuple[str, ...] = ("xla_cpu", "triton", "mosaic_tpu")
 
@@ -134,7 +135,9 @@ def ada_layer_norm(
     samples = max((axis + 1 for axis, size in enumerate(leading) if size != 1), default=0)
     rows = tuple(range(samples, x.ndim - 1))
     shape = (*x.shape[:samples], *[1] * len(rows), x.shape[-1])
-    scale, shift = (jnp.broadcast_to(w, shape).squeeze(rows) for w in weights.values())
+    scale, shift = (
+        broadcast_over_batch(w, shape, x, samples).squeeze(rows) for w in weights.values()
+    )
     spec = RowNorm(
         not rms, checks.number(op, "epsilon", epsilon, least=0), x.dtype, scale_offset=1.0
     )

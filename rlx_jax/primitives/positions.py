@@ -12,6 +12,7 @@ from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
+from rlx_jax.primitives.sharding import broadcast_over_batch
 
 _rope = define(
     Declaration(
@@ -89,6 +90,7 @@ def rope(
     with jax.numpy_rank_promotion("allow"):
         angles = positions.astype(wide)[..., None] * frequencies.astype(wide)
     cos, sin = (
-        jnp.broadcast_to(f(angles), (*x.shape[:2], rotary_dim // 2)) for f in (jnp.cos, jnp.sin)
+        broadcast_over_batch(f(angles), (*x.shape[:2], rotary_dim // 2), x, 2)
+        for f in (jnp.cos, jnp.sin)
     )
     return _rope(x, cos, sin, interleaved=bool(interleaved))

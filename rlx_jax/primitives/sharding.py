@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
@@ -121,3 +122,16 @@ def shard_like(array: Array, aval: ShapedArray) -> Array:
     if not sharding.mesh.explicit_axes or jax.typeof(array).sharding.spec == sharding.spec:
         return array
     return jax.reshard(array, NamedSharding(sharding.mesh, sharding.spec))
+
+
+def broadcast_over_batch(array: Array, shape: tuple[Any, ...], x: Array, batch_rank: int) -> Array:
+    """Broadcasts `array`, with its first `batch_rank` axes sharded as those of `x` are.
+
+    Broadcast to a replicated array, its gradient would be gathered before it is summed.
+    """
+    sharding = jax.typeof(x).sharding
+    batch = sharding.spec.partitions[:batch_rank]
+    if not any(batch) or jax.sharding.get_abstract_mesh().empty:
+        return jnp.broadcast_to(array, shape)
+    spec = PartitionSpec(*batch, *[None] * (len(shape) - batch_rank))
+    return jnp.broadcast_to(array, shape, out_sharding=NamedSharding(sharding.mesh, spec))
