@@ -18,8 +18,10 @@ from rlx_jax.policy.claims import (
 )
 from rlx_jax.policy.config import DispatchConfig, dispatch
 from rlx_jax.policy.errors import LegalizeError
+from rlx_jax.primitives.attention import dot_product_attention
 from rlx_jax.primitives.gating import swiglu
 from rlx_jax.primitives.losses import (
+    linear_cross_entropy,
     softmax_cross_entropy,
     softmax_cross_entropy_with_integer_labels,
 )
@@ -42,11 +44,13 @@ __all__ = [
     "accelerate",
     "ada_layer_norm",
     "dispatch",
+    "dot_product_attention",
     "explain",
     "fused_kinds",
     "group_norm",
     "layer_norm",
     "legalize",
+    "linear_cross_entropy",
     "logical_kinds_in_graph",
     "registered_logical_kernels",
     "residual_layer_norm",

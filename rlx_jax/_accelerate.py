@@ -6,7 +6,7 @@ Model = TypeVar("Model")
 
 
 def accelerate(model: Model) -> Model:
-    """A copy of a Flax model whose LayerNorm, RMSNorm and GroupNorm layers run on rlx kernels.
+    """A copy of a Flax model whose norm and attention layers run on rlx kernels.
 
     The parameter tree is the same, so checkpoints load both ways. The original is left as it was.
 

@@ -27,6 +27,8 @@ class Case:
     """Makes the op a function from floating-point operands to one array."""
     coarse: bool = False
     """Whether the values are so coarse that every dtype adds them exactly."""
+    has_products: bool = False
+    """Whether 16-bit matrix products round values on the way."""
 
     def operands(self, dtype="float32"):
         def draw(index, shape):
@@ -72,6 +74,30 @@ def _integer_labels(name, shape):
 def _learnt_frequencies(f):
     return lambda x, frequencies: f(x, frequencies=frequencies)
 
+
+def _attention(name, query, key, value_size=None, bias=None, **options):
+    """Shapes are `[batch, length, heads, size]`."""
+    shapes = (query, key, (*key[:3], value_size or key[3])) + (bias,) * (bias is not None)
+    return Case(name, shapes, options, has_products=True)
+
+
+def _projected(name, hidden, classes, **options):
+    """The kernel is given flat, since tests batch and shard every operand that is not."""
+
+    def adapt(f):
+        def run(hidden, bias, kernel):
+            labels = (abs(hidden[..., 0].astype("f4")) * 2**12).astype("i4") % classes
+            return f(hidden / 4, kernel.reshape(-1, classes), labels, bias=bias)
+
+        return run
+
+    shapes = (hidden, (classes,), (hidden[-1] * classes,))
+    return Case(name, shapes, options, adapt=adapt, has_products=True)
+
+
+_GAPS = normal(2, 1, 530, 650) > np.where(np.arange(650) // 200 == 1, 9, -1)
+_GAPS[1, :, 7] = False
+_SEGMENTS = np.arange(600)[None] // [[170], [599]]
 
 _RESIDUALS = [
     _residual("small", (4, 3, 24)),
@@ -128,5 +154,31 @@ CASES = {
     "softmax_cross_entropy": [Case(name, (shape, shape)) for name, shape in _CLASSES.items()],
     "softmax_cross_entropy_with_integer_labels": [
         _integer_labels(*item) for item in _CLASSES.items()
+    ],
+    "linear_cross_entropy": [
+        _projected("small", (4, 3, 8), 10, logit_softcap=3.0),
+        _projected("1030 tokens, 2200 classes", (1030, 72), 2200),
+    ],
+    "dot_product_attention": [
+        _attention("small", (4, 3, 4, 8), (4, 5, 2, 8), 6, (4, 4, 3, 5), logit_softcap=3.0),
+        _attention(
+            "mask with gaps",
+            (2, 530, 2, 8),
+            (2, 650, 1, 8),
+            bias=(2, 530, 650),
+            mask=_GAPS,
+            is_causal=True,
+            query_offset=np.array([120, -3]),
+        ),
+        _attention(
+            "packed, with a window",
+            (2, 600, 1, 24),
+            (2, 600, 1, 24),
+            bias=(600,),
+            segment_ids=_SEGMENTS,
+            local_window_size=(150, 20),
+            query_seq_lengths=np.array([600, 280]),
+        ),
+        _attention("size 256", (1, 192, 1, 256), (1, 192, 1, 256), is_causal=True),
     ],
 }

@@ -84,3 +84,59 @@ def softmax_cross_entropy(logits, labels):
 
 def softmax_cross_entropy_with_integer_labels(logits, labels):
     return softmax_cross_entropy(logits, labels[..., None] == np.arange(logits.shape[-1]))
+
+
+def dot_product_attention(
+    query,
+    key,
+    value,
+    bias=None,
+    mask=None,
+    *,
+    scale=None,
+    is_causal=False,
+    query_seq_lengths=None,
+    key_value_seq_lengths=None,
+    local_window_size=None,
+    query_offset=0,
+    segment_ids=None,
+    logit_softcap=None,
+):
+    xp, group = _xp(query), query.shape[2] // key.shape[2]
+    key, value = key.repeat(group, 2), value.repeat(group, 2)
+    scores = query.transpose(0, 2, 1, 3) @ key.transpose(0, 2, 3, 1)
+    scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if logit_softcap:
+        scores = logit_softcap * xp.tanh(scores / logit_softcap)
+    if bias is not None:
+        scores = scores + bias
+
+    def each_sequence(values):
+        return np.reshape(values, (-1, 1, 1, 1))
+
+    row, column = np.indices(scores.shape[2:])
+    ahead = column - row - each_sequence(query_offset)
+    seen = np.ones(scores.shape, bool) & (True if mask is None else mask)
+    if is_causal:
+        seen &= ahead <= 0
+    if local_window_size is not None:
+        left, right = np.broadcast_to(local_window_size, 2)
+        seen &= (-left <= ahead) & (ahead <= right)
+    if key_value_seq_lengths is not None:
+        seen &= column < each_sequence(key_value_seq_lengths)
+    if segment_ids is not None:
+        of_queries, of_keys = segment_ids if isinstance(segment_ids, tuple) else [segment_ids] * 2
+        seen &= of_queries[:, None, :, None] == of_keys[:, None, None, :]
+    scores = xp.where(seen, scores, -1e300)
+    weights = xp.exp(scores - scores.max(-1, keepdims=True))
+    weights = weights / weights.sum(-1, keepdims=True)
+    if query_seq_lengths is not None:
+        weights = weights * (row < each_sequence(query_seq_lengths))
+    return (weights @ value.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
+
+
+def linear_cross_entropy(hidden, kernel, labels, *, bias=None, logit_softcap=None):
+    logits = hidden @ kernel + (0 if bias is None else bias)
+    if logit_softcap:
+        logits = logit_softcap * _xp(logits).tanh(logits / logit_softcap)
+    return softmax_cross_entropy_with_integer_labels(logits, labels)

@@ -8,28 +8,40 @@ import numpy as np
 
 import rlx_jax as rlx
 from rlx_jax.policy.backends import BACKENDS
+from rlx_jax.policy.config import only_backend
 from rlx_jax.policy.targets import device_target
 
-ALL_BACKENDS = ("common", *BACKENDS)
+ALL_BACKENDS = ("common", "xla_cpu", "triton", "mosaic_tpu")
 
 # A 16-bit result is rounded once, so it is held to one unit in its last place.
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+# A kernel with matrix products also rounds their operands, as tensor cores and stock JAX do.
+PRODUCT_TOLERANCES = TOLERANCES | {"float16": 2.0**-9, "bfloat16": 2.0**-6}
+
+
+def is_present(name):
+    backend, target = BACKENDS[name], device_target(jax.devices()[0])
+    return backend.platform == target.platform and not backend.refusal(target)
 
 
 @contextlib.contextmanager
 def on_backend(name):
     """Forces a backend: on the real device if there is one, and else in its interpreter."""
-    device = jax.devices()[0]
-    target, backend = device_target(device), BACKENDS.get(name)
-    is_real = backend is None or (
-        backend.platform == target.platform and not backend.refusal(target)
-    )
+    backend = BACKENDS.get(name)
+    is_real = backend is None or is_present(name)
     interpret = name if not is_real and backend.interpreted_as else None
     with (
-        jax.default_device(device if is_real else jax.devices("cpu")[0]),
+        jax.default_device(jax.devices()[0] if is_real else jax.devices("cpu")[0]),
+        jax.default_matmul_precision("highest"),
         rlx.dispatch("force_native" if backend else "force_common", interpret=interpret),
+        only_backend(name),
     ):
         yield
+
+
+def runnable(natives):
+    """cuDNN has no interpreter and takes few calls, so it has a test module of its own."""
+    return [name for name in natives if name != "cudnn"]
 
 
 def normal(*shape, dtype="float32", seed=0):
@@ -67,14 +79,21 @@ def with_gradients(f):
 
 
 def assert_close(got, want, tolerance=None):
-    """Each element is within the tolerance of its own size plus that of a typical one."""
+    """Each element is within the tolerance of its own size plus that of a typical non-zero one."""
     assert jax.tree.structure(got) == jax.tree.structure(want)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(widen(want)), strict=True):
         assert a.shape == b.shape
         assert np.isfinite(b).all()
         bound = tolerance or TOLERANCES[a.dtype.name]
-        typical = np.sqrt(np.mean(b * b)) if b.size else 0
+        typical = np.sqrt(np.mean(b[b != 0] ** 2)) if b.any() else 0
         np.testing.assert_allclose(widen(a), b, rtol=bound, atol=bound * typical)
+
+
+def assert_close_overall(got, want, tolerance):
+    """‖got − want‖ / ‖want‖, for 16-bit arrays whose rows differ widely in size."""
+    for a, b in zip(*(jax.tree.leaves(widen(tree)) for tree in (got, want)), strict=True):
+        assert a.shape == b.shape
+        assert np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b)
 
 
 def backends_used(f, *args, **options):

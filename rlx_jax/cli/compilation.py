@@ -13,7 +13,10 @@ from rlx_jax.cli import output
 from rlx_jax.cli.toolchains import Toolchain, lower_for, stay_on_host
 from rlx_jax.cli.workloads import FAMILIES, training_dtype
 from rlx_jax.cli.workloads.workload import PASSES, Workload
+from rlx_jax.policy.config import only_backend
 from rlx_jax.policy.targets import named_target
+
+_COMPILED = {"cuda": "triton", "tpu": "mosaic_tpu"}  # cuDNN builds its kernels on the device.
 
 
 def run(options: argparse.Namespace) -> int:
@@ -66,7 +69,7 @@ def _compile(
     with rlx.dispatch("prefer_native"):
         default = rlx.explain(f, *types, device=device)[-1]
     try:
-        with rlx.dispatch("force_native"):
+        with rlx.dispatch("force_native"), only_backend(_COMPILED[named_target(device).platform]):
             backend = rlx.explain(f, *types, device=device)[-1].backend
             native = {"backend": backend, **build(f, *types)}
     except rlx.LegalizeError:

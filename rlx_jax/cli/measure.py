@@ -50,7 +50,8 @@ def _torch_passes(workload: Workload, operands: Any, cotangent: Any) -> dict[str
         return {}
     platform = default_device().platform
     on_gpu = platform == "gpu" and torch.cuda.is_available()
-    if platform != "cpu" and not on_gpu:
+    function = workload.torch
+    if function is None or (platform != "cpu" and not on_gpu):
         return {}
 
     def tensor(array: jax.Array) -> Any:
@@ -61,10 +62,10 @@ def _torch_passes(workload: Workload, operands: Any, cotangent: Any) -> dict[str
 
     def forward() -> Any:
         with torch.no_grad():
-            return workload.torch(torch, *inputs)
+            return function(torch, *inputs)
 
     def train() -> Any:
-        result = workload.torch(torch, *inputs)
+        result = function(torch, *inputs)
         return result, torch.autograd.grad(result, inputs, seeds)
 
     def wait(result: Any) -> None:

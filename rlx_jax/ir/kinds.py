@@ -271,6 +271,7 @@ class OpKind(Classified):
     SOFTMAX_CROSS_ENTROPY = "softmax_cross_entropy", _C.NONE
     SOFTMAX_CROSS_ENTROPY_WITH_LOGITS = "softmax_cross_entropy_with_logits", _C.NONE
     SOFTMAX_CROSS_ENTROPY_BACKWARD = "softmax_cross_entropy_backward", _C.NONE
+    LINEAR_CROSS_ENTROPY = "linear_cross_entropy", _C.BLAS | _C.FUSION_BOUNDARY
 
     # Signal processing
     PARTITIONED_CONV = "partitioned_conv", _C.FUSED

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 from flax import linen as nn
 
-from rlx_jax._layers import pickled_through
-from rlx_jax.linen import norms
+from rlx_jax._layers.pickling import pickled_through
+from rlx_jax.linen import attention, norms
 
 _KINDS = {method: kind for kind, method in norms.STOCK_CALLS.items()}
 _ENTRY_POINTS = ("apply", "init_with_output")
@@ -25,7 +25,7 @@ class _Accelerated:
 
 
 def with_interception(model: nn.Module) -> nn.Module:
-    """A copy of `model`, of a subclass whose methods run with Flax's norms intercepted."""
+    """A copy of `model`, of a subclass whose methods run with Flax's layers intercepted."""
     clone = model.clone() if model.scope is None else copy.copy(model)  # Cloning would unbind it.
     if not isinstance(model, _Accelerated):
         object.__setattr__(clone, "__class__", _subclass(type(model)))
@@ -34,6 +34,9 @@ def with_interception(model: nn.Module) -> nn.Module:
 
 def _interceptor(stock: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     method = inspect.unwrap(getattr(context.orig_method, "func", context.orig_method))
+    if method is attention.STOCK_CALL:
+        with attention.on_our_kernel(context.module):
+            return stock(*args, **kwargs)
     if method not in _KINDS:
         return stock(*args, **kwargs)
     return norms.call_norm(_KINDS[method], context.module, *args, **kwargs)

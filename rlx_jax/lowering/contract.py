@@ -28,6 +28,8 @@ class Launch:
     """False for a forward whose residuals nobody reads."""
     wanted: tuple[bool, ...] = ()
     """In a backward, the operands whose gradients are read. The others' may be None."""
+    precision: str | None = None
+    """The call's `jax.default_matmul_precision`."""
 
 
 class Native(Protocol):

@@ -4,10 +4,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.sharding import ManualAxisType
 
 from rlx_jax.lowering.contract import Launch
+
+
+def unravel(index: Any, sizes: Sequence[int]) -> list[Any]:
+    """The position of `index` in a grid whose last axis varies fastest."""
+    position = []
+    for size in reversed(sizes):
+        position.append(lax.rem(index, size))
+        index = lax.div(index, size)
+    return position[::-1]
 
 
 def call_with_optionals(

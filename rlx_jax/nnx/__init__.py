@@ -1,5 +1,6 @@
 """Drop-in layers for `flax.nnx`, with Flax's constructors, parameters and dtype rules."""
 
+from rlx_jax.nnx.attention import MultiHeadAttention
 from rlx_jax.nnx.norms import GroupNorm, LayerNorm, RMSNorm
 
-__all__ = ["GroupNorm", "LayerNorm", "RMSNorm"]
+__all__ = ["GroupNorm", "LayerNorm", "MultiHeadAttention", "RMSNorm"]

@@ -6,13 +6,15 @@ from typing import Any
 import jax
 from flax import nnx
 
-from rlx_jax._layers import pickled_through
+from rlx_jax._layers.pickling import pickled_through
+from rlx_jax.nnx.attention import MultiHeadAttention
 from rlx_jax.nnx.norms import GroupNorm, LayerNorm, RMSNorm
 
 _REPLACEMENTS: dict[type, type] = {
     nnx.LayerNorm: LayerNorm,
     nnx.RMSNorm: RMSNorm,
     nnx.GroupNorm: GroupNorm,
+    nnx.MultiHeadAttention: MultiHeadAttention,
 }
 
 

@@ -17,6 +17,8 @@ class Backend:
     element_limit: int | None = None
     """Arrays must be smaller than this, because the kernels index with 32 bits."""
     exportable: bool = True
+    needs_device: bool = False
+    """Whether its kernels can only be built where the device is."""
 
     def refusal(self, target: Target) -> str | None:
         """Why no kernel of this backend runs on a device of its platform, if none does."""
@@ -25,6 +27,8 @@ class Backend:
             if not target.compute_capability:
                 return f"{needed}, and that of {target.device_kind} is not known"
             return f"{needed}, and {target.device_kind} has {target.compute_capability / 10}"
+        if self.needs_device and target.absent:
+            return f"cannot build a kernel for {target.device_kind} without the device"
         if self.platform == "tpu" and not target.scratch_bytes:
             return f"needs a TPU from v4 to 7x, and this is {target.device_kind}"
         return None
@@ -35,6 +39,7 @@ BACKENDS = {
     backend.name: backend
     for backend in (
         Backend("xla_cpu", "cpu"),
+        Backend("cudnn", "cuda", least_capability=80, exportable=False, needs_device=True),
         Backend(
             "triton",
             "cuda",

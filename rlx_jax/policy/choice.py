@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Literal, Protocol
 
 from rlx_jax.policy.backends import BACKENDS, Backend
-from rlx_jax.policy.config import Interpreter, Policy
+from rlx_jax.policy.config import Policy, Scope
 from rlx_jax.policy.targets import Target
 
 COMMON = "common"
@@ -49,19 +49,21 @@ class Request(Protocol):
         ...
 
 
-def choose(
-    request: Request, policy: Policy, target: Target, interpret: Interpreter | None
-) -> Choice | Refusal:
+def choose(request: Request, policy: Policy, target: Target, scope: Scope) -> Choice | Refusal:
     """The first native that can and should take the call, or else the common body."""
     if policy == "force_common":
         return Choice(COMMON, "force_common is set", target)
 
+    interpret = scope.interpret
     interpreted = interpret is not None and target.platform == "cpu"
     place = f"in the {interpret} interpreter" if interpreted else f"on {target.device_kind}"
     reasons = []
     for backend in BACKENDS.values():
         wanted = backend.name == interpret if interpreted else backend.platform == target.platform
         if not wanted or backend.name not in request.backends:
+            continue
+        if scope.only not in (None, backend.name):
+            reasons.append(f"{backend.name}: the call's implementation argument rules it out")
             continue
         sized_for = (interpreted and backend.interpreted_as) or target
         objection = backend.refusal(sized_for) or request.refusal(backend, sized_for)
@@ -70,6 +72,7 @@ def choose(
             objection = request.drawback(backend, sized_for)
         if not objection:
             reason = f"{policy}, and {backend.name} takes this call {place}"
+            reason += f" (before it, {'; '.join(reasons)})" if reasons else ""
             return Choice(backend.name, reason, sized_for, interpreted)
         reasons.append(f"{backend.name}: {objection}")
 

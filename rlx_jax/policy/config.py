@@ -77,6 +77,8 @@ class Scope:
 
     config: DispatchConfig
     interpret: Interpreter | None = None
+    only: str | None = None
+    """The one native backend that may be chosen."""
 
 
 # A user context is thread-local and part of jit's cache key, so jitted functions follow it.
@@ -118,3 +120,15 @@ def dispatch(
     )
     with _scope(Scope(config, interpret)):
         yield config
+
+
+@contextlib.contextmanager
+def only_backend(name: str, required_for: OpKind | None = None) -> Iterator[None]:
+    """Rules out the other natives. A kind that it is required for gets no fallback either."""
+    scope = current_scope()
+    config = scope.config
+    if required_for and policy_for(config, required_for) == "prefer_native":
+        forced = config.force_native | {required_for}
+        config = DispatchConfig(config.policy, config.force_common, forced)
+    with _scope(Scope(config, scope.interpret, name)):
+        yield

@@ -23,6 +23,8 @@ class Target:
     """90 stands for NVIDIA's 9.0."""
     scratch_bytes: int = 0
     """Shared memory for one GPU program, or the VMEM of one TPU core."""
+    absent: bool = False
+    """Whether a program is being built for it on a machine that lacks it."""
 
 
 def _cpu() -> Target:

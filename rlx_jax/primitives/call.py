@@ -36,6 +36,8 @@ class Call:
     attr_items: tuple[tuple[str, Any], ...]
     present: Mask
     """Which operands are given. The others are None, and no input of the primitive."""
+    signature: sig.Signature
+    """The kernel's, fitted to the operands that are given."""
     batch_rank: int
     scope: Scope
     """Stamped at bind, like `precision`, so that a backward traced later agrees."""
@@ -67,13 +69,6 @@ class Call:
         if not self.derivatives:
             return "forward"
         return "backward" if self.derivatives[-1].transposed else "tangent"
-
-    @property
-    def signature(self) -> sig.Signature:
-        """The kernel's signature, without the absent operands."""
-        declared = self.kernel.signature
-        whole = sig.parse(declared if isinstance(declared, str) else declared(**self.attrs))
-        return dataclasses.replace(whole, operands=tuple(select(whole.operands, self.present)))
 
     @property
     def residual_inputs(self) -> range:

@@ -65,6 +65,15 @@ def number(op: str, name: str, value: Any, *, least: float = -math.inf) -> float
     return value
 
 
+def softcap(op: str, value: Any) -> float | None:
+    """An optional bound on logits."""
+    if value is not None and number(op, "logit_softcap", value) <= 0:
+        raise ValueError(
+            f"{op}: logit_softcap must be positive, but got {value!r}. Pass None for no cap."
+        )
+    return None if value is None else float(value)
+
+
 def integer(op: str, name: str, value: Any) -> int:
     """An integer that is known while tracing."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):

@@ -23,6 +23,8 @@ class Declaration:
 
     `"module:NAME"` stands for an object in the module.
     """
+    differentiable: Callable[..., Any] | None = None
+    """The body in a form that JAX can differentiate in reverse, if `forward` is not one."""
     backward_kinds: tuple[OpKind, ...] = ()
     """Kinds of the table that, when forced, force this kernel's backward alone."""
     linear: bool = False

@@ -1,6 +1,7 @@
 """The abstract evaluation and MLIR lowering rules that all kernel primitives share."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import sys
@@ -85,6 +86,8 @@ def lower(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) 
 
     # Programs are written for plain arrays, so they are not told what varies in a shard_map.
     plain = [aval.update(manual_axis_type=ManualAxisType(), weak_type=False) for aval in avals]
+    if choice.backend == "cudnn":
+        ctx = ctx.replace(module_context=_knowing_its_device(ctx.module_context))
     with tracing_context(call), _backend_context(choice):
         return mlir.lower_fun(rounded)(ctx.replace(avals_in=plain), *args)
 
@@ -96,8 +99,20 @@ def _target(platform: str, ctx: mlir.LoweringRuleContext, mesh: AbstractMesh) ->
     named = mesh.abstract_device or jax.sharding.get_abstract_mesh().abstract_device
     if named and named.platform in (platform, {"cuda": "gpu"}.get(platform)):
         present = [device for device in present if device.device_kind == named.device_kind]
-        return describe(platform, present[0] if present else named)
-    return describe(platform, present[0] if present else None)
+    else:
+        named = None
+    target = describe(platform, present[0] if present else named)
+    return dataclasses.replace(target, absent=platform_of(jax.local_devices()[0]) != platform)
+
+
+def _knowing_its_device(context: mlir.ModuleContext) -> mlir.ModuleContext:
+    """JAX names a program's devices only if it sees a primitive that asks, and we hide cuDNN's."""
+    axes: Any = context.axis_context
+    if getattr(axes, "device_assignment", ()) is not None or axes.num_devices > 1:
+        return context
+    backend: Any = context.backend
+    known = dataclasses.replace(axes, device_assignment=tuple(backend.devices()[:1]))
+    return context.replace(axis_context=known)
 
 
 def _program(site: Site, choice: Choice) -> Program:

@@ -24,7 +24,7 @@ from rlx_jax.primitives import emit
 from rlx_jax.primitives.call import Call, Derivative, Mask, merge, select
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.sharding import shard_like, vary_together
-from rlx_jax.primitives.signature import has_batch
+from rlx_jax.primitives.signature import fit, has_batch, parse
 
 KERNELS: dict[str, Declaration] = {}
 _primitives: dict[tuple[Declaration, Role], KernelPrimitive] = {}
@@ -57,17 +57,20 @@ def _primitive(kind: OpKind, role: Role) -> KernelPrimitive:
 
 def _apply(kernel: Declaration, *operands: Array | None, **attrs: Any) -> Any:
     arrays = vary_together([operand for operand in operands if operand is not None])
+    text = kernel.signature if isinstance(kernel.signature, str) else kernel.signature(**attrs)
+    signature = fit(parse(text), [None if array is None else array.shape for array in operands])
+    first = signature.operands[0]
     call = Call(
         kernel,
         tuple(sorted(attrs.items())),
         present=tuple(operand is not None for operand in operands),
-        batch_rank=0,
+        signature=signature,
+        batch_rank=arrays[0].ndim - len(first) + has_batch(first),
         scope=current_scope(),
         mesh=jax.sharding.get_abstract_mesh(),
         precision=getattr(jax.config, "jax_default_matmul_precision", None),
     )
-    named_dims = len(call.signature.operands[0]) - 1
-    outputs = _bind(call.replace(batch_rank=arrays[0].ndim - named_dims), arrays)
+    outputs = _bind(call, arrays)
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 

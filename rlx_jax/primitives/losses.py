@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import cross_entropy
+from rlx_jax.lowering.common import linear_cross_entropy as projected
 from rlx_jax.lowering.common.cross_entropy import IGNORED, INVALID
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
@@ -36,6 +37,17 @@ _integer = define(
         _NATIVES,
         backward_kinds=(OpKind.SOFTMAX_CROSS_ENTROPY_BACKWARD,),
         alias="softmax_cross_entropy_with_integer_labels",
+    )
+)
+
+_linear = define(
+    Declaration(
+        OpKind.LINEAR_CROSS_ENTROPY,
+        "... depth, depth classes, classes, ... -> ... | ..., ...",
+        projected.forward,
+        projected.backward,
+        dict.fromkeys(_NATIVES, "linear_cross_entropy"),
+        differentiable=projected.differentiable,
     )
 )
 
@@ -122,17 +134,11 @@ def softmax_cross_entropy_with_integer_labels(
     [0.0, 0.0]
     """
     op = "softmax_cross_entropy_with_integer_labels"
-    logits, labels = checks.floating(op, "logits", logits, least_rank=1), jnp.asarray(labels)
-    if not jnp.issubdtype(labels.dtype, jnp.integer):
-        raise TypeError(
-            f"{op}: labels must be integers, but have dtype {labels.dtype}. For probabilities, use "
-            "softmax_cross_entropy."
-        )
+    logits = checks.floating(op, "logits", logits, least_rank=1)
     axes = _class_axes(op, axis, logits)
     mask = None if where is None else _mask(op, where, axes, logits)
     logits = _classes_last(logits, axes)
-    ignore_index = checks.integer(op, "ignore_index", ignore_index)
-    labels = _narrowed(checks.broadcast(op, "labels", labels, logits.shape[:-1]), ignore_index)
+    labels = _integer_labels(op, labels, logits.shape[:-1], ignore_index)
     if mask is None:
         return _integer(logits, labels)
 
@@ -141,16 +147,66 @@ def softmax_cross_entropy_with_integer_labels(
     masked = jnp.where(mask, logits, -jnp.inf)
     is_label = jnp.arange(logits.shape[-1]) == labels[..., None]
     is_hidden = (is_label & ~mask).any(-1)
-    loss = _integer(masked, jnp.where(is_hidden, masked.argmax(-1).astype(jnp.int32), labels))
-    is_best = jnp.arange(logits.shape[-1]) == masked.argmax(-1)[..., None]
+    likeliest = masked.argmax(-1).astype(jnp.int32)
+    loss = _integer(masked, jnp.where(is_hidden, likeliest, labels))
+    is_best = jnp.arange(logits.shape[-1]) == likeliest[..., None]
     best, own = (
         jnp.where(chosen, logits, 0).sum(-1, dtype=loss.dtype) for chosen in (is_best, is_label)
     )
     return loss + jnp.where(is_hidden, best - own, 0)
 
 
-def _narrowed(labels: Array, ignore_index: int) -> Array:
+def linear_cross_entropy(
+    hidden: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    ignore_index: int = -100,
+    logit_softcap: float | None = None,
+) -> Array:
+    """The cross-entropy of `hidden @ kernel + bias` for each token, without holding the logits.
+
+    The product is in the common dtype of `hidden` and `kernel`; the logits and the loss are float32
+    or wider. A label that is out of range gives NaN for its token.
+
+    Args:
+        hidden: `[..., D]`.
+        kernel: `[D, V]`. For tied embeddings, pass `embedding.T`.
+        labels: Integers, `[...]`.
+        bias: `[V]`.
+        ignore_index: A label whose loss and gradient are 0.
+        logit_softcap: `c`, to turn each logit `z` into `c · tanh(z / c)`.
+
+    >>> linear_cross_entropy(jnp.ones((2, 3)), jnp.zeros((3, 1)), jnp.array([0, -100])).tolist()
+    [0.0, 0.0]
+    """
+    op = "linear_cross_entropy"
+    hidden = checks.floating(op, "hidden", hidden, least_rank=1)
+    kernel = checks.floating(op, "kernel", kernel)
+    if kernel.ndim != 2 or kernel.shape[0] != hidden.shape[-1] or kernel.shape[1] == 0:
+        raise ValueError(
+            f"{op}: kernel must be [D, V] with V > 0 for hidden [..., D], but got {kernel.shape} "
+            f"and {hidden.shape}. For an embedding table, pass embedding.T."
+        )
+    return _linear(
+        hidden.astype(jnp.promote_types(hidden.dtype, kernel.dtype)),
+        kernel,
+        checks.weight(op, "bias", bias, kernel.shape[1]),
+        _integer_labels(op, labels, hidden.shape[:-1], ignore_index),
+        softcap=checks.softcap(op, logit_softcap),
+    )
+
+
+def _integer_labels(op: str, labels: ArrayLike, shape: tuple[Any, ...], ignore_index: int) -> Array:
     """int32 labels in which nothing has wrapped around, with one code for the ignored ones."""
+    labels, ignore_index = jnp.asarray(labels), checks.integer(op, "ignore_index", ignore_index)
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(
+            f"{op}: labels must be integers, but have dtype {labels.dtype}. For probabilities, use "
+            "softmax_cross_entropy."
+        )
+    labels = checks.broadcast(op, "labels", labels, shape)
     limits = jnp.iinfo(labels.dtype)
     fits = (labels >= 0) & (labels <= min(limits.max, 2**31 - 1))
     narrow = jnp.where(fits, labels.astype(jnp.int32), INVALID)

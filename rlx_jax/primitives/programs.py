@@ -78,7 +78,8 @@ def _differentiated(call: Call) -> Program:
     They are functions of the operands alone and ignore the residuals, which therefore need no
     derivatives of their own at any order.
     """
-    program = _forward(call, call.kernel.forward)
+    is_reversed = any(step.transposed for step in call.derivatives)
+    program = _forward(call, (is_reversed and call.kernel.differentiable) or call.kernel.forward)
     if call.kernel.linear:
         return program
     for order, step in enumerate(call.derivatives):

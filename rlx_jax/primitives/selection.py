@@ -44,7 +44,7 @@ class Site:
             return Choice(COMMON, "tangents and higher derivatives use the common body", target)
         own_kinds = call.kernel.backward_kinds if call.role == "backward" else ()
         policy = policy_for(call.scope.config, *own_kinds, call.kernel.kind)
-        return choose(self, policy, target, call.scope.interpret)
+        return choose(self, policy, target, call.scope)
 
     @property
     def backends(self) -> Collection[str]:
@@ -65,7 +65,7 @@ class Site:
         call = self.call
         wanted = call.operands(call.derivatives[0].wrt) if call.derivatives else ()
         training = call.saves or bool(call.derivatives)
-        return Launch(target, interpret, training, tuple(map(bool, wanted)))
+        return Launch(target, interpret, training, tuple(map(bool, wanted)), call.precision)
 
     def refusal(self, backend: Backend, target: Target) -> str | None:
         avals = [*self.avals_in, *self.avals_out]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 Dims = tuple[str, ...]
@@ -13,9 +13,9 @@ class Signature:
     """The names of the dimensions of a kernel's operands, outputs and residuals.
 
     Written `"... d, d -> ... d | ..."`: operands, outputs, then residuals. `...` stands for any
-    number of leading dimensions, and starts the first operand and every result. A kernel treats
-    the entries along `...`, and along a name with a `*`, apart from each other, so those dimensions
-    may be sharded. It must see every other dimension whole.
+    number of leading dimensions; if it is used, it starts the first operand and every result. A
+    kernel treats the entries along `...`, and along a name with a `*`, apart from each other, so
+    those dimensions may be sharded. It must see every other dimension whole.
     """
 
     operands: tuple[Dims, ...]
@@ -33,6 +33,24 @@ def parse(text: str) -> Signature:
         return tuple(tuple(array.split()) for array in part.split(",")) if part.strip() else ()
 
     return Signature(arrays(operands), arrays(outputs), arrays(residuals))
+
+
+def fit(signature: Signature, shapes: Sequence[tuple[Any, ...] | None]) -> Signature:
+    """The signature for operands of these shapes, where None is an absent one.
+
+    A dimension of size 1, where an earlier operand has more, is broadcast and loses its name.
+    """
+    sizes: dict[str, Any] = {}
+    operands = []
+    for dims, shape in zip(signature.operands, shapes, strict=True):
+        if shape is not None:
+            batch = dims[: has_batch(dims)]
+            named = zip(
+                dims[len(batch) :], shape[len(shape) - len(dims) + len(batch) :], strict=True
+            )
+            own = [dim if sizes.setdefault(dim, size) == size else "1" for dim, size in named]
+            operands.append((*batch, *own))
+    return dataclasses.replace(signature, operands=tuple(operands))
 
 
 def expand(dims: Dims, batch_rank: int) -> Dims:

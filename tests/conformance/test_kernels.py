@@ -8,7 +8,17 @@ from cases import CASES
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Literal
 from jax.sharding import AbstractDevice, AbstractMesh
-from support import assert_close, backends_used, in_float64, like, on_backend, widen, with_gradients
+from support import (
+    PRODUCT_TOLERANCES,
+    assert_close,
+    backends_used,
+    in_float64,
+    like,
+    on_backend,
+    runnable,
+    widen,
+    with_gradients,
+)
 
 import rlx_jax as rlx
 from rlx_jax.ir.equations import KernelPrimitive
@@ -33,7 +43,7 @@ def every(backends=None, dtype=None, cases=slice(None)):
         pytest.param(kind, case, backend, name, id=f"{kind}-{case.name}-{backend}-{name}")
         for kind, kernel in KERNELS.items()
         for index, case in enumerate(CASES[kind][cases])
-        for backend in ("common", *kernel.natives)
+        for backend in ("common", *runnable(kernel.natives))
         for name in ([dtype] if dtype else dtypes_for(index, case, backend))
         if backends is None or backend in backends
     ]
@@ -74,8 +84,9 @@ def test_values_and_gradients(kind, case, backend, dtype):
     assert [g.dtype for g in jax.tree.leaves(gradients)] == [
         o.dtype for o in jax.tree.leaves(operands)
     ]
-    assert_close([alone, result], [want, want])
-    assert_close(gradients, want_gradients)
+    tolerance = PRODUCT_TOLERANCES[dtype] if case.has_products else None
+    assert_close([alone, result], [want, want], None if is_loss else tolerance)
+    assert_close(gradients, want_gradients, tolerance)
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import references
-from support import assert_close, normal, on_backend, widen, with_gradients
+from support import (
+    assert_close,
+    assert_close_overall,
+    in_float64,
+    normal,
+    on_backend,
+    widen,
+    with_gradients,
+)
 
 import rlx_jax as rlx
+from rlx_jax.lowering.common import linear_cross_entropy
 
 integer_loss = rlx.softmax_cross_entropy_with_integer_labels
 
@@ -81,3 +90,29 @@ def test_rope_far_into_a_sequence(backend):
         pytest.skip("rope has no TPU kernel")
     x, positions = normal(1, 1, 2, 64, dtype="bfloat16"), np.array([131071])
     assert_close(rlx.rope(x, positions), references.rope(widen(x), positions))
+
+
+def test_linear_loss_with_ignored_and_invalid_labels():
+    hidden, kernel, labels = normal(4, 8), normal(8, 9), np.array([3, -100, 9, -1])
+    hidden[1] = np.nan
+    f = jax.jit(with_gradients(lambda *operands: rlx.linear_cross_entropy(*operands, labels)))
+    loss, (dhidden, dkernel) = f(np.float32([1, 1, 0, 0]), hidden, kernel)
+    np.testing.assert_array_equal(loss[1:], [0, np.nan, np.nan])
+    np.testing.assert_array_equal(dhidden[1:], 0)
+    first = with_gradients(lambda *operands: references.linear_cross_entropy(*operands, labels[:1]))
+    assert_close(
+        (loss[:1], (dhidden[:1], dkernel)), in_float64(first, np.ones(1), hidden[:1], kernel)
+    )
+
+
+def test_linear_loss_is_as_accurate_in_many_pieces(monkeypatch):
+    monkeypatch.setattr(linear_cross_entropy, "_PIECE_ELEMENTS", 1)  # 20 pieces, the last partial.
+    hidden, kernel = normal(70, 16, dtype="bfloat16") / 4, normal(16, 10001, dtype="bfloat16")
+    labels, bias = np.arange(70) * 144, normal(10001)
+    labels[:2] = 9600, 10000
+
+    def run(module):
+        return with_gradients(lambda h, k, b: module.linear_cross_entropy(h, k, labels, bias=b))
+
+    args = normal(70), hidden.astype(kernel.dtype), kernel, bias
+    assert_close_overall(jax.jit(run(rlx))(*args), in_float64(run(references), *args), 2**-8)

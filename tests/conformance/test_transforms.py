@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 from cases import CASES
 from jax import lax
-from support import assert_close, backends_used, in_float64, like, on_backend, with_gradients
+from support import (
+    PRODUCT_TOLERANCES,
+    assert_close,
+    backends_used,
+    in_float64,
+    like,
+    on_backend,
+    runnable,
+    with_gradients,
+)
 
 import rlx_jax as rlx
 from rlx_jax.primitives.factory import KERNELS
@@ -102,7 +111,7 @@ TAKE_THEM_ALL = ("rms_norm", "resize_nearest_2x")
 def combinations():
     for kind, kernel in KERNELS.items():
         for name in TRANSFORMS if kind in TAKE_THEM_ALL else FOR_EVERY_KERNEL:
-            backends = kernel.natives if name in FOR_EVERY_BACKEND else ["triton"]
+            backends = runnable(kernel.natives) if name in FOR_EVERY_BACKEND else ["triton"]
             yield from ((kind, name, backend) for backend in backends)
 
 
@@ -138,7 +147,8 @@ def test_strict_promotion_settings(kind):
     args = like(ours(*operands)), *operands
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         got = jax.jit(with_gradients(ours))(*args)
-    assert_close(got, in_float64(with_gradients(reference), *args))
+    tolerance = PRODUCT_TOLERANCES["bfloat16"] if CASES[kind][0].has_products else None
+    assert_close(got, in_float64(with_gradients(reference), *args), tolerance)
 
 
 @pytest.mark.parametrize("kind", KERNELS)

@@ -90,19 +90,34 @@ def _soft_cross_entropy(dtype: str, shape: Shape) -> Workload:
     )
 
 
+def _label_losses(logits: Array, labels: np.ndarray) -> Array:
+    logits = _wide(logits)
+    return jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels[:, None], -1)[:, 0]
+
+
+def _torch_label_losses(torch: Any, logits: Any, labels: np.ndarray) -> Any:
+    targets = torch.from_numpy(labels).to(logits.device)
+    return torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none")
+
+
 def _integer_cross_entropy(dtype: str, shape: Shape) -> Workload:
     labels = np.random.default_rng(0).integers(shape[1], size=shape[0])
+    functions = (rlx.softmax_cross_entropy_with_integer_labels, _label_losses, _torch_label_losses)
+    bound = (functools.partial(f, labels=labels) for f in functions)
+    return Workload(str(list(shape)), norm_types(dtype, shape, 0), *bound)
 
-    def stock(logits: Array) -> Array:
-        logits = _wide(logits)
-        return jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels[:, None], -1)[:, 0]
 
-    def pytorch(torch: Any, logits: Any) -> Any:
-        targets = torch.from_numpy(labels).to(logits.device)
-        return torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none")
-
-    ours = functools.partial(rlx.softmax_cross_entropy_with_integer_labels, labels=labels)
-    return Workload(str(list(shape)), norm_types(dtype, shape, 0), ours, stock, pytorch)
+def _linear_cross_entropy(dtype: str, shape: Shape) -> Workload:
+    """The hidden states are scaled down, so that the logits have unit variance."""
+    tokens, depth, classes = shape
+    labels, scale = np.random.default_rng(0).integers(classes, size=tokens), depth**-0.5
+    return Workload(
+        " × ".join(map(str, shape)),
+        tuple(ShapeDtypeStruct(s, jnp.dtype(dtype)) for s in ((tokens, depth), (depth, classes))),
+        lambda hidden, kernel: rlx.linear_cross_entropy(hidden * scale, kernel, labels),
+        lambda hidden, kernel: _label_losses(hidden * scale @ kernel, labels),
+        lambda torch, hidden, kernel: _torch_label_losses(torch, hidden * scale @ kernel, labels),
+    )
 
 
 def _sizes(small: Shape, cpu: Shape, accelerator: Shape, *awkward: Shape) -> dict[str, Any]:
@@ -126,4 +141,8 @@ FAMILIES = {
     ),
     "softmax_cross_entropy": Family(_soft_cross_entropy, **_LOSS),
     "softmax_cross_entropy_with_integer_labels": Family(_integer_cross_entropy, **_LOSS),
+    "linear_cross_entropy": Family(
+        _linear_cross_entropy,
+        **_sizes((16, 32, 500), (2048, 512, 32000), (16384, 4096, 128256), (1000, 576, 50257)),
+    ),
 }

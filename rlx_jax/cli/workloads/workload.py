@@ -20,7 +20,7 @@ class Workload:
     ours: Function
     stock: Function
     """It computes in its first operand's dtype, so in float64 it is also the reference."""
-    torch: Function
+    torch: Function | None
     """Takes the `torch` module, and then the operands."""
     backward_reads_operands: bool = True
 

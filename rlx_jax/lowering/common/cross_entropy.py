@@ -60,6 +60,18 @@ def _in_range(labels: Array, classes: int) -> Array:
     return (labels >= 0) & (labels < classes)
 
 
+def checked_loss(loss: Array, labels: Array, classes: int) -> Array:
+    """0 for an ignored integer label, and NaN for an invalid one."""
+    loss *= jnp.where(_in_range(labels, classes), 1.0, jnp.nan)
+    return jnp.where(labels == IGNORED, 0.0, loss)
+
+
+def checked_cotangent(dloss: Array, labels: Array, classes: int) -> Array:
+    """As `checked_loss`, except that an invalid label whose loss is not used does no harm."""
+    dloss = jnp.where(labels == IGNORED, 0.0, dloss)
+    return jnp.where(_in_range(labels, classes) | (dloss == 0), dloss, jnp.nan)
+
+
 def forward_with(rows: FoldingRows, logits: Array, labels: Array) -> tuple[Array, State]:
     wide, classes = accumulator(*_split(logits, labels)[0]), logits.shape[-1]
     start = (float(jnp.finfo(wide).min), 0.0, 0.0, 0.0)
@@ -93,8 +105,7 @@ def _finish(state: Sequence[Array], logits: Array, labels: Array) -> tuple[Array
     total = jnp.where(total == 0, 1.0, total)  # Every class is impossible.
     loss = gap + mass * jnp.log(total)
     if labels.ndim < logits.ndim:
-        loss *= jnp.where(_in_range(labels, logits.shape[-1]), 1.0, jnp.nan)
-        loss = jnp.where(labels == IGNORED, 0.0, loss)
+        loss = checked_loss(loss, labels, logits.shape[-1])
     return loss, (top, total, mass)
 
 
@@ -110,8 +121,7 @@ def backward_with(
     top, total, mass = saved
     is_soft = labels.ndim == logits.ndim
     if not is_soft:
-        dloss = jnp.where(labels == IGNORED, 0.0, dloss)
-        dloss = jnp.where(_in_range(labels, logits.shape[-1]) | (dloss == 0), dloss, jnp.nan)
+        dloss = checked_cotangent(dloss, labels, logits.shape[-1])
     dtypes = [logits.dtype, labels.dtype] if is_soft and labels_wanted else [logits.dtype]
 
     def gradients(index: Array, logits: Array, labels: Array, *columns: Array) -> list[Array]:

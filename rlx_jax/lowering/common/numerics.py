@@ -32,6 +32,12 @@ def accumulator(*arrays: Any) -> np.dtype:
     return np.dtype(np.float64 if any(dtype == np.float64 for dtype in dtypes) else np.float32)
 
 
+def even_piece(length: int, limit: int, multiple: int = 8) -> int:
+    """The size of the fewest equal pieces, of at most about `limit`, that cover `length`."""
+    count = -(-length // limit)
+    return min(length, -(-length // (multiple * count)) * multiple)
+
+
 def activate(name: str | None, z: Array) -> Array:
     return z if name is None else ACTIVATIONS[name](z)
 

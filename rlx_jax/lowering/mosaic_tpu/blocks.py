@@ -62,6 +62,12 @@ def costly_size(what: str, size: int, tile: int) -> str | None:
     )
 
 
+def dot_precision(launch: Launch, x: Any) -> lax.Precision:
+    """Mosaic has one pass of bfloat16, or all of float32. Only the second is exact for float16."""
+    is_fast = launch.precision in (None, "default", "bfloat16") and x.dtype != jnp.float16
+    return lax.Precision.DEFAULT if is_fast or x.dtype == jnp.bfloat16 else lax.Precision.HIGHEST
+
+
 def load(ref: Any) -> Array | None:
     return None if ref is None else ref[...].astype(jnp.float32)
 
@@ -90,36 +96,51 @@ def launch_kernel(
     grid: tuple[int, ...],
     scratch: Sequence[Any] = (),
     accumulates: bool = False,
+    scalars: Any = None,
+    flops: int = 0,
+    temporary_bytes: int = 0,
 ) -> Any:
     """Runs `kernel(*input_refs, *output_refs, *scratch_refs)` on pytrees of `Blocked`.
 
     The steps of the grid must be independent, except along the last axis if the kernel
     `accumulates`. Mosaic cannot load float16, so such arrays cross into and out of the kernel as
     float32.
+
+    `scalars` is a pytree of int32 vectors to keep in SMEM. Its references are the kernel's first
+    argument, and every index function's last.
     """
+    small, scalar_tree = jax.tree.flatten(scalars)
+    leading = [] if scalars is None else [scalars]
+
+    def index_of(item: Blocked) -> Callable[..., tuple[Any, ...]]:
+        if scalars is None:
+            return item.index
+        return lambda *args: item.index(
+            *args[: len(grid)], scalar_tree.unflatten(args[len(grid) :])
+        )
 
     def loadable(item: Blocked) -> Any:
         return jnp.float32 if item.array.dtype == jnp.float16 else item.array.dtype
 
     def specs(items: Sequence[Any]) -> list[pl.BlockSpec]:
-        return [pl.BlockSpec(item.block, item.index) for item in jax.tree.leaves(items)]
+        return [pl.BlockSpec(item.block, index_of(item)) for item in jax.tree.leaves(items)]
 
     leaves = jax.tree.leaves([inputs, outputs])
     largest = max(_padded_bytes(*(size or 1 for size in item.block)) for item in leaves)
-    vmem = min(max(_BLOCKS_IN_VMEM * largest, _DEFAULT_VMEM_BYTES), launch.target.scratch_bytes)
+    vmem = max(_BLOCKS_IN_VMEM * largest + temporary_bytes, _DEFAULT_VMEM_BYTES)
+    vmem = min(vmem, launch.target.scratch_bytes)
     traffic = sum(item.array.size * item.array.dtype.itemsize for item in leaves)
     semantics: Any = ("parallel",) * (len(grid) - accumulates) + ("arbitrary",) * accumulates
     results = call_with_optionals(
         launch,
         kernel,
-        jax.tree.map(lambda item: item.array.astype(loadable(item)), inputs),
+        [*leading, *jax.tree.map(lambda item: item.array.astype(loadable(item)), inputs)],
         jax.tree.map(lambda item: jax.ShapeDtypeStruct(item.array.shape, loadable(item)), outputs),
         name=name,
-        grid=grid,
-        in_specs=specs(inputs),
-        out_specs=specs(outputs),
-        scratch_shapes=scratch,
-        cost_estimate=pl.CostEstimate(flops=0, transcendentals=0, bytes_accessed=traffic),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            len(small), grid, specs(inputs), specs(outputs), scratch
+        ),
+        cost_estimate=pl.CostEstimate(flops=flops, transcendentals=0, bytes_accessed=traffic),
         compiler_params=pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=vmem),
     )
     return jax.tree.map(

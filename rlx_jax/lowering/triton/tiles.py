@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from rlx_jax.lowering.contract import Launch
-from rlx_jax.lowering.pallas import call_with_optionals
+from rlx_jax.lowering.pallas import call_with_optionals, unravel
 
 TILE_ELEMENTS = 4096
 XLA_IS_MINIMAL = (
@@ -43,11 +43,29 @@ def launch_kernel(
     name: str,
     programs: int,
     warps: int,
+    stages: int = 1,
 ) -> Any:
     """Runs `kernel(*input_refs, *output_refs)`. Both sequences hold pytrees, so None may stay."""
-    params = plt.CompilerParams(num_warps=warps, num_stages=1)
+    params = plt.CompilerParams(num_warps=warps, num_stages=stages)
     options = {"grid": (programs,), "compiler_params": params}
     return call_with_optionals(launch, kernel, inputs, outputs, name=name, **options)
+
+
+def fast_exp(x: Array) -> Array:
+    """Two instructions, where `exp` is a library routine."""
+    return lax.exp2(x * math.log2(math.e))
+
+
+def dot_precision(launch: Launch, x: Any) -> lax.Precision:
+    """As in XLA, float32 products use TF32 unless more is asked for."""
+    is_fast = launch.precision in (None, "default", "bfloat16", "high", "tensorfloat32")
+    return lax.Precision.DEFAULT if is_fast or x.dtype != jnp.float32 else lax.Precision.HIGHEST
+
+
+def costly_precision(launch: Launch, x: Any) -> str | None:
+    if dot_precision(launch, x) == lax.Precision.HIGHEST:
+        return f"at matmul precision {launch.precision!r} it cannot use the tensor cores"
+    return None
 
 
 def span(block: Any, size: int) -> Array:
@@ -67,8 +85,8 @@ class Tile:
         height, width = ref.shape[-2:]
         return (self.rows < height)[:, None] & (self.columns < width)[None, :]
 
-    def load(self, ref: Any) -> Array:
-        return plt.load(self._at(ref), mask=self.inside(ref), other=0).astype(jnp.float32)
+    def load(self, ref: Any, dtype: Any = jnp.float32) -> Array:
+        return plt.load(self._at(ref), mask=self.inside(ref), other=0).astype(dtype)
 
     def store(self, ref: Any, values: Array) -> None:
         plt.store(self._at(ref), values.astype(ref.dtype), mask=self.inside(ref))
@@ -114,13 +132,7 @@ def accumulate(count: int, terms: Callable[[Any], Any]) -> Any:
 def unravel_program(*sizes: int, backwards: bool = False) -> list[Array]:
     """This program's position in a grid of `sizes`, whose last axis varies fastest."""
     index = pl.program_id(0)
-    if backwards:
-        index = math.prod(sizes) - 1 - index
-    position = []
-    for size in reversed(sizes):
-        position.append(lax.rem(index, size))
-        index = lax.div(index, size)
-    return position[::-1]
+    return unravel(math.prod(sizes) - 1 - index if backwards else index, sizes)
 
 
 def image_tile(pixels: int, channels: int, elements: int) -> tuple[int, int]:

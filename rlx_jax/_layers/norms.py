@@ -1,4 +1,4 @@
-"""What the NNX and Linen drop-ins share."""
+"""Calls of Flax's norm layers, on rlx kernels."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -58,16 +58,3 @@ def normalize(
         return array.astype(jnp.promote_types(dtype, jnp.float32))
 
     return _OPS[kind](real(x), *map(real, weights), epsilon=layer.epsilon, dtype=dtype, **options)
-
-
-def pickled_through(make: Callable[[Any], type], original: type) -> dict[str, Any]:
-    """Members that let instances of `make(original)`, a class with no importable name, pickle."""
-
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _blank, (make, original), *object.__reduce_ex__(self, 2)[2:]
-
-    return {"__reduce_ex__": reduce, "__module__": make.__module__}
-
-
-def _blank(make: Callable[[Any], type], original: type) -> Any:
-    return object.__new__(make(original))

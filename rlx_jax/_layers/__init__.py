@@ -1,0 +1,1 @@
+"""What the NNX and Linen drop-ins share."""

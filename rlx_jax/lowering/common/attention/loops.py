@@ -1,0 +1,258 @@
+"""Attention as XLA loops over tiles."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rlx_jax.lowering.common.attention import masking, passes
+from rlx_jax.lowering.common.attention.operands import (
+    DIMS,
+    OUTPUT,
+    ROWS,
+    SCORES,
+    Operands,
+    Options,
+    arrange,
+    finite_padding,
+    unpadded,
+)
+from rlx_jax.lowering.common.attention.tile import Saved, Softmax, Tile
+from rlx_jax.lowering.common.numerics import accumulator, even_piece
+
+Tiling = dict[str, int]
+"""The size of a tile along any of b, k, t and s. The first two must divide their dimensions."""
+Place = dict[str, Any]
+"""A tile's number along each dimension that is cut."""
+
+FEW_QUERIES = 16
+_IN_A_TILE = Operands("bkgth", "bksh", "bkse", *[SCORES] * 7)
+
+
+def portable_tiling(call: Operands) -> Tiling:
+    """The batch and the heads stay whole, so that XLA can partition them."""
+    queries, keys = call.sizes["t"], call.sizes["s"]
+    if not (isinstance(queries, int) and isinstance(keys, int)) or queries <= FEW_QUERIES:
+        return {}
+    side = 512 if min(queries, keys) > 2048 else 256
+    height = even_piece(queries, side)
+    return {"t": height, "s": even_piece(keys, side * side // height)}
+
+
+def _each(f: Callable[..., Array], call: Operands, *others: Operands) -> Operands:
+    rows = zip(call, *others, strict=True)
+    return Operands(*(None if row[0] is None else f(*row) for row in rows))
+
+
+@dataclasses.dataclass(frozen=True)
+class Loops:
+    """Visits each line of tiles, and the live tiles in it.
+
+    A last tile is moved back to fit, and what it shares with the one before is masked.
+    """
+
+    call: Operands
+    options: Options
+    tiling: Tiling
+    reversible: bool = False
+    """Whether trip counts are static, as reverse-mode differentiation needs."""
+    make_tile: type[Tile] = Tile
+
+    @functools.cached_property
+    def _counts(self) -> dict[str, int]:
+        counts = {dim: -(-self.call.sizes[dim] // size) for dim, size in self.tiling.items()}
+        return {dim: count for dim, count in counts.items() if count > 1}
+
+    def _size(self, dim: str) -> Any:
+        return self.tiling[dim] if dim in self._counts else self.call.sizes[dim]
+
+    def _start(self, place: Place, dim: str) -> Any:
+        if dim not in place:
+            return jnp.int32(0)
+        return jnp.minimum(place[dim] * self.tiling[dim], self.call.sizes[dim] - self.tiling[dim])
+
+    def _window(self, array: Array, dims: str, place: Place) -> tuple[list[Any], list[Any]]:
+        cut = {d: place[d] for d, n in zip(dims, array.shape, strict=True) if d in place and n > 1}
+        sizes = [self._size(d) if d in cut else n for d, n in zip(dims, array.shape, strict=True)]
+        return [self._start(cut, dim) for dim in dims], sizes
+
+    def _cut(self, array: Array, dims: str, place: Place) -> Array:
+        starts, sizes = self._window(array, dims, place)
+        if tuple(sizes) == array.shape:
+            return array
+        return lax.dynamic_slice(array, starts, sizes, allow_negative_indices=False)
+
+    def _put(self, array: Array, dims: str, place: Place, piece: Array) -> Array:
+        if piece.shape == array.shape:
+            return piece.astype(array.dtype)
+        starts, _ = self._window(array, dims, place)
+        piece = piece.astype(array.dtype)
+        return lax.dynamic_update_slice(array, piece, starts, allow_negative_indices=False)
+
+    def _add(self, array: Array, dims: str, place: Place, piece: Array) -> Array:
+        return self._put(array, dims, place, self._cut(array, dims, place) + piece)
+
+    def _positions(self, place: Place, dim: str) -> tuple[Array, Array | None]:
+        """Along t or s: the tile's indices, and which of them no earlier tile has."""
+        index = self._start(place, dim) + jnp.arange(self._size(dim), dtype=jnp.int32)
+        index = arrange(index, dim, SCORES)
+        overlaps = dim in place and self.call.sizes[dim] % self.tiling[dim]
+        return index, index >= place[dim] * self.tiling[dim] if overlaps else None
+
+    def _tiles(self, call: Operands) -> Callable[[Place], Tile]:
+        """A function that cuts tiles. Arrays that many tiles read are rearranged only once."""
+        stored = DIMS if call.sizes["t"] in range(FEW_QUERIES + 1) else _IN_A_TILE
+        whole = _each(arrange, call, DIMS, stored)
+
+        def tile_at(place: Place) -> Tile:
+            cut = _each(lambda array, dims: self._cut(array, dims, place), whole, stored)
+            tile = _each(arrange, cut, stored, _IN_A_TILE)
+            (rows, new_rows), (columns, new_columns) = (self._positions(place, dim) for dim in "ts")
+            for new in (new_rows, new_columns):
+                if new is not None:
+                    tile = tile._replace(mask=new if tile.mask is None else tile.mask & new)
+            return self.make_tile(
+                tile, self.options, masking.visible(tile, self.options, rows, columns)
+            )
+
+        return tile_at
+
+    def _each_line(self, visit: Callable[[Place, Any], Any], carry: Any) -> Any:
+        """Goes backwards, so that a whole tile overwrites its overlap with the last one."""
+        counts = {dim: count for dim, count in self._counts.items() if dim != "s"}
+        if not counts:
+            return visit({}, carry)
+
+        def step(carry: Any, line: Array) -> tuple[Any, None]:
+            numbers = jnp.unravel_index(line, tuple(counts.values()))
+            return visit(dict(zip(counts, numbers, strict=True)), carry), None
+
+        lines = jnp.arange(math.prod(counts.values()), dtype=jnp.int32)
+        body = jax.checkpoint(step, prevent_cse=False) if self.reversible else step
+        return lax.scan(body, carry, lines, reverse=True)[0]
+
+    def _along_lines(self) -> Callable[[Place, Callable[[Place, Any], Any], Any], Any]:
+        """A function that visits the live tiles of one line."""
+        if "s" not in self._counts:
+            return lambda line, visit, carry: visit(line, carry)
+        live = masking.live_tiles(self.call, self.options, self._size("t"), self._size("s"))
+        groups = 1 if live.shape[0] == 1 else self._counts.get("b", 1)
+        live = live.reshape(groups, -1, *live.shape[1:]).any(1)
+        plan = masking.schedule(live, skip_gaps=self.call.mask is not None)
+
+        def along(line: Place, visit: Callable[[Place, Any], Any], carry: Any) -> Any:
+            at = (line["b"] if groups > 1 else 0, line.get("t", 0))
+            if self.reversible:
+
+                def if_live(number: Array, carry: Any) -> Any:
+                    visit_it = functools.partial(visit, line | {"s": number})
+                    return lax.cond(live[*at, number], visit_it, lambda same: same, carry)
+
+                numbers = jnp.arange(self._counts["s"], dtype=jnp.int32)
+                return lax.scan(lambda carry, n: (if_live(n, carry), None), carry, numbers)[0]
+
+            def step(index: Array, carry: Any) -> Any:
+                number = index if plan.order is None else plan.order[*at, index]
+                return visit(line | {"s": number}, carry)
+
+            return lax.fori_loop(plan.start[at], plan.stop[at], step, carry)
+
+        return along
+
+    def attend(self, *, trust_padding: bool = False) -> passes.Attended:
+        """Padding that is trusted to be finite is not cleaned, which saves a copy."""
+        call, sizes, wide = self.call, self.call.sizes, accumulator(self.call.query)
+        along, may_be_empty = self._along_lines(), masking.may_see_nothing(call, self.options)
+        at_once = may_be_empty and "s" not in self._counts
+
+        # A masked score hides its key and query, except from a reverse-mode derivative.
+        clean = call.cleaned() if self.reversible else call
+        if not trust_padding:
+            tidy = finite_padding if at_once else unpadded
+            clean = clean._replace(value=tidy(call.value, call.key_lengths))
+        tile_at = self._tiles(clean)
+
+        def fold(place: Place, state: Softmax) -> Softmax:
+            return tile_at(place).fold(state, average_if_empty=at_once)
+
+        def visit(line: Place, results: passes.Attended) -> passes.Attended:
+            start = Softmax.start(tuple(map(self._size, ROWS)), sizes["e"], wide)
+            state = along(line, fold, start)
+            return (
+                self._put(results[0], OUTPUT, line, arrange(state.output(), "bkgte", OUTPUT)),
+                self._put(results[1], ROWS, line, state.top[..., 0]),
+                self._put(results[2], ROWS, line, state.total[..., 0]),
+            )
+
+        output = jnp.zeros([sizes[dim] for dim in OUTPUT], call.query.dtype)
+        rows = jnp.zeros([sizes[dim] for dim in ROWS], wide)
+        output, top, total = attended = self._each_line(visit, (output, rows, rows))
+        if at_once:
+            return unpadded(output, call.query_lengths), top, total
+        if may_be_empty:  # Averaging reads every value, which skipping tiles has just avoided.
+            average = functools.partial(passes.averaged, call, self.options)
+            return lax.cond((total == 0).any(), average, lambda same: same, attended)
+        return attended
+
+    def differentiate(self, saved: Saved, cotangent: Array) -> passes.Gradients:
+        call, along, wide = self.call, self._along_lines(), saved.top.dtype
+        tile_at, scale = self._tiles(call.cleaned()), self.options.scale
+        cotangent = arrange(unpadded(cotangent, call.query_lengths), OUTPUT, "bkgte")
+
+        def visit(line: Place, gradients: passes.Gradients) -> passes.Gradients:
+            seed = self._cut(cotangent, "bkgte", line)
+            own = Saved(*(self._cut(array, ROWS, line)[..., None] for array in saved))
+
+            def step(place: Place, gradients: passes.Gradients) -> passes.Gradients:
+                tile, (dquery, dkey, dvalue, dbias) = tile_at(place), gradients
+                weights, dscores, dproducts = tile.differentiate(own, seed)
+                if dbias is not None:
+                    shared = [axis for axis, size in enumerate(dbias.shape) if size == 1]
+                    dbias = self._add(dbias, SCORES, place, dscores.sum(shared, keepdims=True))
+                return (
+                    dquery + tile.query_gradient(dproducts),
+                    self._add(dkey, "bkhs", place, tile.key_gradient(dproducts).mT),
+                    self._add(dvalue, "bkes", place, tile.value_gradient(weights, seed).mT),
+                    dbias,
+                )
+
+            dquery, *others = along(line, step, (zeros("bkgth", self._size), *gradients[1:]))
+            dquery = arrange(dquery * scale, "bkgth", DIMS.query)
+            return self._put(gradients[0], DIMS.query, line, dquery), *others
+
+        def zeros(dims: str, size: Callable[[str], Any] = call.sizes.__getitem__) -> Array:
+            return jnp.zeros([size(dim) for dim in dims], wide)
+
+        dbias = None if call.bias is None else jnp.zeros(call.bias.shape, wide)
+        start = (zeros(DIMS.query).astype(call.query.dtype), zeros("bkhs"), zeros("bkes"), dbias)
+        dquery, dkey, dvalue, dbias = self._each_line(visit, start)
+        return (
+            dquery,
+            arrange(dkey * scale, "bkhs", DIMS.key),
+            arrange(dvalue, "bkes", DIMS.value),
+            dbias,
+        )
+
+
+def forward(
+    *operands: Any,
+    options: Options,
+    tiling: Callable[[Operands], Tiling] = portable_tiling,
+    reversible: bool = False,
+) -> Any:
+    call = Operands(*operands)
+    return passes.forward_results(options, Loops(call, options, tiling(call), reversible).attend())
+
+
+def backward(
+    *inputs: Any, options: Options, tiling: Callable[[Operands], Tiling] = portable_tiling
+) -> Any:
+    def differentiate(call: Operands, options: Options, *rest: Any) -> passes.Gradients:
+        return Loops(call, options, tiling(call)).differentiate(*rest)
+
+    return passes.backward_with(differentiate, *inputs, options=options)

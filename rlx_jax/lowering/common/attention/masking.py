@@ -1,0 +1,122 @@
+"""Which keys a query sees, and which tiles therefore have any work in them."""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rlx_jax.lowering.common.attention.operands import SCORES, Operands, Options
+
+_FAR = 2**31 - 1
+
+
+def key_range(tile: Operands, options: Options, rows: Array) -> tuple[Any, Any]:
+    """The first key that positions allow each query, and one past the last. None is no limit."""
+    position = rows if tile.offset is None else rows + tile.offset
+    first = None if options.before is None else position - options.before
+    stops = [
+        None if options.after is None else position + (options.after + 1),
+        tile.key_lengths,
+        None if tile.query_lengths is None else jnp.where(rows < tile.query_lengths, _FAR, 0),
+    ]
+    stops = [stop for stop in stops if stop is not None]
+    return first, functools.reduce(jnp.minimum, stops) if stops else None
+
+
+def visible(tile: Operands, options: Options, rows: Array, columns: Array) -> Array | None:
+    """Which scores count, or None if all do. The arguments broadcast against the scores."""
+    first, stop = key_range(tile, options, rows)
+    terms = [
+        None if first is None else columns >= first,
+        None if stop is None else columns < stop,
+        None if tile.key_segments is None else tile.query_segments == tile.key_segments,
+        tile.mask,
+    ]
+    terms = [term for term in terms if term is not None]
+    return functools.reduce(operator.and_, terms) if terms else None
+
+
+def bounded(tile: Operands, sizes: dict[str, int], height: int, width: int) -> Operands:
+    """Gives lengths to a tile that may pass the end of the queries or keys."""
+    for name, dim, block in (("query_lengths", "t", height), ("key_lengths", "s", width)):
+        if getattr(tile, name) is None and sizes[dim] % block:
+            tile = tile._replace(**{name: sizes[dim]})
+    return tile
+
+
+def may_see_nothing(call: Operands, options: Options) -> bool:
+    """Whether a query that is not padding could be left with no key."""
+    if any(a is not None for a in (call.bias, call.mask, call.key_lengths, call.key_segments)):
+        return True
+    before, after, sizes = options.before, options.after, call.sizes
+    if before is None and after is None:
+        return False
+    if call.offset is not None or (after is not None and after < 0):
+        return True
+    spare = sizes["s"] - sizes["t"]
+    if before is None:
+        return False
+    return not isinstance(spare, int) or spare + before < 0 or before + (after or 0) < 0
+
+
+def bias_grid(call: Operands, counts: dict[str, int]) -> tuple[dict[str, int], dict[str, int]]:
+    """Splits counts of tiles into the dimensions that the bias has, and those that share it."""
+    own = {dim for dim, size in zip(SCORES, call.bias.shape, strict=True) if size > 1}
+    kept = {dim: counts[dim] for dim in SCORES if dim in own}
+    return kept, {dim: counts[dim] for dim in SCORES if dim not in own}
+
+
+def _per_block(reduce: Any, array: Array, axis: int, size: int) -> Array:
+    axis %= array.ndim
+    if array.shape[axis] == 1:
+        return array
+    padding = [(0, -length % size * (a == axis)) for a, length in enumerate(array.shape)]
+    array = jnp.pad(array, padding, mode="edge") if any(padding[axis]) else array
+    return reduce(array.reshape(*array.shape[:axis], -1, size, *array.shape[axis + 1 :]), axis + 1)
+
+
+def live_tiles(call: Operands, options: Options, height: int, width: int) -> Array:
+    """`[batch or 1, query blocks, key blocks]`: false where no head can have a visible score."""
+    queries, keys = call.sizes["t"], call.sizes["s"]
+    names = ("query_lengths", "key_lengths", "offset")
+    scalars = {name: a[:, None] for name in names if (a := getattr(call, name)) is not None}
+    rows = jnp.arange(queries, dtype=jnp.int32)[None]
+    first, stop = key_range(call._replace(**scalars), options, rows)
+    starts = jnp.arange(0, keys, width, dtype=jnp.int32)
+
+    live = jnp.ones((1, -(-queries // height), starts.size), bool)
+    if first is not None:
+        live &= _per_block(jnp.min, first, 1, height)[..., None] < starts + width
+    if stop is not None:
+        live &= _per_block(jnp.max, stop, 1, height)[..., None] > starts
+    if call.key_segments is not None:
+        low, high = (_per_block(f, call.query_segments, 1, height) for f in (jnp.min, jnp.max))
+        live &= low[..., None] <= _per_block(jnp.max, call.key_segments, 1, width)[:, None]
+        live &= high[..., None] >= _per_block(jnp.min, call.key_segments, 1, width)[:, None]
+    if call.mask is not None:
+        live &= _per_block(jnp.any, _per_block(jnp.any, call.mask.any((1, 2)), 2, width), 1, height)
+    return live
+
+
+class Schedule(NamedTuple):
+    """For each line of tiles, those to visit: `order[start:stop]`, or else `range(start, stop)`."""
+
+    start: Any
+    stop: Any
+    order: Any = None
+
+
+def schedule(live: Array, *, skip_gaps: bool) -> Schedule:
+    """Lists the live tiles along the last axis.
+
+    Positions and packed segments leave no gap between the first and the last, and need no list.
+    """
+    index = jnp.arange(live.shape[-1], dtype=jnp.int32)
+    if skip_gaps:
+        count = live.sum(-1, dtype=jnp.int32)
+        order = lax.sort(jnp.where(live, index, index + index.size), is_stable=False) % index.size
+        return Schedule(jnp.zeros_like(count), count, order)
+    stop = jnp.where(live, index + 1, 0).max(-1)
+    return Schedule(jnp.minimum(jnp.where(live, index, index.size).min(-1), stop), stop)

@@ -1,0 +1,75 @@
+"""What every backend does before and after its loops over tiles.
+
+As in `jax.nn`, a query that sees no key gets the mean of all the values, and one past its
+sequence's length gets 0. The loops skip both, and leave their total at 0.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from rlx_jax.lowering.common.attention.masking import may_see_nothing
+from rlx_jax.lowering.common.attention.operands import (
+    OUTPUT,
+    ROWS,
+    Operands,
+    Options,
+    arrange,
+    finite_padding,
+    unpadded,
+)
+from rlx_jax.lowering.common.attention.tile import Saved
+from rlx_jax.lowering.common.numerics import accumulator
+
+_EMPTY_LOGSUMEXP = -0.7 * float(np.finfo(np.float32).max)  # The value in jax.nn.
+
+Attended = tuple[Array, Array, Array]
+"""The output, and the top and total of each query, with dimensions `ROWS`."""
+Gradients = tuple[Array, Array, Array, Array | None]
+"""Of the query, the key, the value and the bias."""
+
+
+def averaged(call: Operands, options: Options, attended: Attended) -> Attended:
+    """Fills in the output of the queries that see no key."""
+    if not may_see_nothing(call, options):
+        return attended
+    output, top, total = attended
+    mean = finite_padding(call.value, call.key_lengths).mean(1, top.dtype).astype(output.dtype)
+    filled = jnp.where(arrange(total == 0, ROWS, OUTPUT), arrange(mean, "bke", OUTPUT), output)
+    return unpadded(filled, call.query_lengths), top, total
+
+
+def forward_results(options: Options, attended: Attended) -> tuple[Any, Attended]:
+    """The kernel's outputs and residuals."""
+    output, top, total = attended
+    if not options.with_logsumexp:
+        return output, attended
+    logsumexp = jnp.where(total == 0, _EMPTY_LOGSUMEXP, lax.stop_gradient(top) + _log(total))
+    logsumexp = arrange(lax.stop_gradient(logsumexp), ROWS, "btkg").astype(output.dtype)
+    return (output, logsumexp), attended
+
+
+def _log(total: Array) -> Array:
+    return jnp.log(jnp.where(total == 0, 1.0, total))
+
+
+def backward_with(
+    differentiate: Callable[[Operands, Options, Saved, Array], Gradients],
+    *inputs: Any,
+    options: Options,
+) -> tuple[Array | None, ...]:
+    """A kernel's backward. `differentiate` must ignore the cotangent of a padded query."""
+    count = len(Operands._fields)
+    call, (output, top, total), cotangent = Operands(*inputs[:count]), *inputs[count : count + 2]
+    wide, is_empty = accumulator(output), total == 0
+    overlap = arrange((output.astype(wide) * cotangent.astype(wide)).sum(-1), "btkg", ROWS)
+    saved = Saved(top, _log(total), jnp.where(is_empty, 0.0, overlap))
+    dquery, dkey, dvalue, dbias = differentiate(call, options, saved, cotangent)
+    if may_see_nothing(call, options):
+        spread = jnp.where(arrange(is_empty, ROWS, OUTPUT), cotangent, 0)
+        share = unpadded(spread, call.query_lengths).sum((1, 3), wide) / call.sizes["s"]
+        dvalue += share[:, None]
+    return dquery, dkey, dvalue, dbias, *[None] * (count - 4)

@@ -1,0 +1,220 @@
+"""The output projection and its cross-entropy, a piece of the vocabulary at a time.
+
+Each piece of the kernel's gradient is one product over all the tokens, so it is rounded once. The
+backward forms the logits again: a cotangent for each token is not known any sooner.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rlx_jax.lowering.common.cross_entropy import IGNORED, INVALID, checked_cotangent, checked_loss
+from rlx_jax.lowering.common.numerics import accumulator, even_piece
+
+_PIECE_ELEMENTS = 2**21
+_NO_LABEL = min(IGNORED, INVALID) - 1
+
+
+class Summary(NamedTuple):
+    """Of each token's logits: the largest m, `Σ exp(logit - m)`, and the label's."""
+
+    top: Any
+    total: Any
+    picked: Any
+
+    @classmethod
+    def start(cls, rows: Any, dtype: Any) -> "Summary":
+        return cls(*(jnp.full((rows, 1), value, dtype) for value in (jnp.finfo(dtype).min, 0, 0)))
+
+    def merged(self) -> "Summary":
+        """Joins the summaries of parts of the vocabulary, which lie along the first axis."""
+        top = self.top.max(0)
+        return Summary(top, (self.total * jnp.exp(self.top - top)).sum(0), self.picked.sum(0))
+
+
+class Tokens(NamedTuple):
+    """What the gradient of the logits needs, with an entry for each token."""
+
+    labels: Any
+    top: Any
+    share: Any
+    """`1 / total`."""
+    dloss: Any
+
+
+class Logits(NamedTuple):
+    """A tile of `hidden @ kernel`. Per-token arrays are columns, and per-class arrays are rows."""
+
+    products: Array
+    bias: Array | None
+    classes: Array
+    counted: Array | None
+    """Which classes take part, or None for all."""
+    softcap: float | None
+    exp: Callable[[Array], Array] = jnp.exp
+
+    def fold(self, state: Summary, labels: Array) -> Summary:
+        logits, _ = self._values()
+        top = jnp.maximum(state.top, lax.stop_gradient(logits).max(-1)[:, None])
+        total = state.total * self.exp(state.top - top) + self.exp(logits - top).sum(-1)[:, None]
+        picked = jnp.where(self._is_label(labels), logits, 0.0).sum(-1)[:, None]
+        return Summary(top, total, state.picked + picked)
+
+    def gradient(self, tokens: Tokens) -> Array:
+        logits, slope = self._values()
+        chance = self.exp(logits - tokens.top) * tokens.share
+        result = jnp.where(self._is_label(tokens.labels), chance - 1, chance) * tokens.dloss
+        return result if slope is None else result * slope
+
+    def _is_label(self, labels: Array) -> Array:
+        return self._or(self.classes, _NO_LABEL) == labels
+
+    def _or(self, values: Array, other: Any) -> Array:
+        return values if self.counted is None else jnp.where(self.counted, values, other)
+
+    def _values(self) -> tuple[Array, Array | None]:
+        logits, slope = self.products, None
+        if self.bias is not None:
+            logits += self.bias.astype(logits.dtype)
+        if self.softcap is not None:
+            bent = jnp.tanh(logits / self.softcap)
+            logits, slope = bent * self.softcap, 1 - bent * bent
+        return self._or(logits, -jnp.inf), slope
+
+
+class Piece(NamedTuple):
+    """Some columns of the kernel and the bias."""
+
+    kernel: Array
+    bias: Array | None
+    start: Any
+    """The class of the first column."""
+    repeated: Any
+    """How many of the first columns the piece before has as well; None if none ever are."""
+
+    def localize(self, tokens: Tokens) -> tuple[Tokens, Array | None]:
+        """For a kernel: labels that count from this piece's start, and `repeated` as a vector."""
+        repeated = None if self.repeated is None else self.repeated[None]
+        return tokens._replace(labels=jnp.maximum(tokens.labels - self.start, -1)), repeated
+
+
+def _each_piece(
+    visit: Callable[[Any, Piece], Any], carry: Any, hidden: Array, kernel: Array, bias: Array | None
+) -> Any:
+    """The last piece is moved back to fit. It comes first, so that its overlap is overwritten."""
+    (tokens, depth), classes = hidden.shape, kernel.shape[1]
+    width = classes
+    if isinstance(depth, int) and isinstance(classes, int):
+        # Narrower than the depth, adding up the gradient of `hidden` would be most of the traffic.
+        fitting = _PIECE_ELEMENTS // max(tokens, 1) if isinstance(tokens, int) else 0
+        width = even_piece(classes, max(depth, 512, fitting), multiple=128)
+    if width == classes:
+        return visit(carry, Piece(kernel.astype(hidden.dtype), bias, 0, None))
+
+    def step(carry: Any, first: Array) -> tuple[Any, None]:
+        start = jnp.minimum(first, classes - width)
+
+        def cut(array: Array) -> Array:
+            return lax.dynamic_slice_in_dim(array, start, width, -1, allow_negative_indices=False)
+
+        repeated = first - start if classes % width else None
+        own_bias = None if bias is None else cut(bias)
+        return visit(
+            carry, Piece(cut(kernel).astype(hidden.dtype), own_bias, start, repeated)
+        ), None
+
+    firsts = jnp.arange(0, classes, width, dtype=jnp.int32)
+    return lax.scan(jax.checkpoint(step, prevent_cse=False), carry, firsts, reverse=True)[0]
+
+
+def _logits(hidden: Array, piece: Piece, softcap: float | None) -> Logits:
+    index = jnp.arange(piece.kernel.shape[1], dtype=jnp.int32)[None]
+    counted = None if piece.repeated is None else index >= piece.repeated
+    products = jnp.dot(hidden, piece.kernel, preferred_element_type=accumulator(hidden))
+    return Logits(products, piece.bias, piece.start + index, counted, softcap)
+
+
+def _summarize(
+    hidden: Array, kernel: Array, bias: Array | None, labels: Array, softcap: float | None
+) -> Summary:
+    def fold(state: Summary, piece: Piece) -> Summary:
+        return _logits(hidden, piece, softcap).fold(state, labels[:, None])
+
+    return _each_piece(
+        fold, Summary.start(hidden.shape[0], accumulator(hidden)), hidden, kernel, bias
+    )
+
+
+def _logit_gradient(hidden: Array, piece: Piece, tokens: Tokens, softcap: float | None) -> Array:
+    return _logits(hidden, piece, softcap).gradient(Tokens(*(t[:, None] for t in tokens)))
+
+
+def _rows(hidden: Array, is_used: Array) -> Array:
+    """A token that the loss does not use has no effect, whatever it holds."""
+    return jnp.where(is_used[..., None], hidden, 0).reshape(is_used.size, hidden.shape[-1])
+
+
+def forward_with(
+    summarize: Callable[..., Summary],
+    hidden: Array,
+    kernel: Array,
+    bias: Array | None,
+    labels: Array,
+    *,
+    softcap: float | None,
+) -> tuple[Array, tuple[Array, Array]]:
+    rows = hidden.reshape(labels.size, hidden.shape[-1])
+    summary = summarize(rows, kernel, bias, labels.ravel(), softcap)
+    top, total, picked = (array.reshape(labels.shape) for array in summary)
+    total = jnp.where(total == 0, 1.0, total)  # Every class is impossible.
+    return checked_loss(top - picked + jnp.log(total), labels, kernel.shape[1]), (top, total)
+
+
+def backward_with(
+    logit_gradient: Callable[..., Array],
+    hidden: Array,
+    kernel: Array,
+    bias: Array | None,
+    labels: Array,
+    saved: tuple[Array, Array],
+    dloss: Array,
+    *,
+    softcap: float | None,
+) -> tuple[Array, Array, Array | None, None]:
+    dloss, wide = checked_cotangent(dloss, labels, kernel.shape[1]), accumulator(hidden)
+    is_used = dloss != 0
+    rows = _rows(hidden, is_used)
+    top, share = jnp.where(is_used, saved[0], jnp.inf), jnp.where(is_used, 1 / saved[1], 0.0)
+    tokens = Tokens(*map(jnp.ravel, (labels, top, share, dloss)))
+    dot = functools.partial(jnp.dot, preferred_element_type=wide)
+
+    def visit(gradients: tuple[Any, ...], piece: Piece) -> tuple[Any, ...]:
+        def put(whole: Array, part: Array) -> Array:
+            return lax.dynamic_update_slice_in_dim(whole, part.astype(whole.dtype), piece.start, -1)
+
+        drows, dkernel, dbias = gradients
+        dlogits = logit_gradient(rows, piece, tokens, softcap)
+        narrow = dlogits.astype(rows.dtype)
+        return (
+            drows + dot(narrow, piece.kernel.T),
+            put(dkernel, dot(rows.T, narrow)),
+            None if dbias is None else put(dbias, dlogits.sum(0, wide)),
+        )
+
+    dbias = None if bias is None else jnp.zeros(bias.shape, wide)
+    start = (jnp.zeros(rows.shape, wide), jnp.zeros(kernel.shape, kernel.dtype), dbias)
+    drows, dkernel, dbias = _each_piece(visit, start, rows, kernel, bias)
+    return drows.reshape(hidden.shape), dkernel, dbias, None
+
+
+forward = functools.partial(forward_with, _summarize)
+backward = functools.partial(backward_with, _logit_gradient)
+
+
+def differentiable(hidden: Array, kernel: Array, bias: Any, labels: Array, **attrs: Any) -> Any:
+    clean = _rows(hidden, labels >= 0).reshape(hidden.shape)
+    return forward(clean, kernel, bias, labels, **attrs)

@@ -1,0 +1,1 @@
+"""What `jax.nn` exposes of cuDNN."""

@@ -1,0 +1,203 @@
+"""cuDNN's flash attention, through `jax.nn.dot_product_attention`.
+
+That function keeps its residuals to itself, but they are the leaves of what `jax.vjp` returns. The
+forward takes the logsumexp from there, and the backward puts it back, so the forward runs once.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.interpreters import partial_eval
+
+from rlx_jax.lowering.common.attention import masking, passes
+from rlx_jax.lowering.common.attention.loops import FEW_QUERIES
+from rlx_jax.lowering.common.attention.operands import (
+    DIMS,
+    OUTPUT,
+    ROWS,
+    SCORES,
+    Operands,
+    Options,
+    arrange,
+)
+from rlx_jax.lowering.common.attention.tile import Saved
+from rlx_jax.lowering.contract import Launch
+
+_LARGE_BIAS = 2**10  # A logsumexp beyond this has lost digits that the backward needs.
+
+
+def refusal(launch: Launch, *operands: Any, options: Options) -> str | None:
+    call = Operands(*operands)
+    sizes, dtype, capability = call.sizes, call.query.dtype, launch.target.compute_capability
+    largest = 256 if capability == 90 else 128
+    is_dense = call.bias is not None or call.mask is not None
+    objections = {
+        f"takes float16 and bfloat16, not {dtype}": dtype.itemsize != 2,
+        "has no soft cap": options.softcap is not None,
+        "takes no segment ids": call.key_segments is not None,
+        "takes no query offset, and only a window that ends at the query": call.offset is not None
+        or options.after not in (None, 0)
+        or (options.before or 0) < 0,
+        "takes a window only with as many queries as keys": options.before is not None
+        and sizes["t"] != sizes["s"],
+        f"takes one head size, a multiple of 8 up to {largest}": sizes["h"] != sizes["e"]
+        or sizes["h"] % 8
+        or sizes["h"] > largest,
+        "takes a bias only of the query's dtype": call.bias is not None
+        and call.bias.dtype != dtype,
+        "takes a bias or a mask only with even lengths": is_dense
+        and (sizes["t"] % 2 or sizes["s"] % 2),
+        "takes a window only without a bias or a mask": is_dense and options.before is not None,
+        "has no backward for a single query": launch.training and sizes["t"] == 1,
+        "takes batches of up to 65,535": sizes["b"] > 65535,
+    }
+    return next((reason for reason, holds in objections.items() if holds), None)
+
+
+def drawback(launch: Launch, *operands: Any, options: Options) -> str | None:
+    call = Operands(*operands)
+    if call.mask is not None:
+        return "it would turn the mask into a dense bias, and skip no tile"
+    if call.bias is not None and call.bias.shape[3:] != (call.sizes["t"], call.sizes["s"]):
+        return "it would expand the bias to every query and key"
+    if call.key_lengths is not None and call.sizes["t"] <= FEW_QUERIES:
+        return "clearing the cache's padding for it costs more than a few queries do"
+    return None
+
+
+class _Call:
+    """A call in cuDNN's terms. A row with no key is given some, and its results are ignored."""
+
+    def __init__(self, call: Operands, options: Options) -> None:
+        self.call, self.options = call, options
+        self.hidden = None if call.bias is None and call.mask is None else self._hidden()
+        self.shift: Any = 0.0
+        if self.hidden is None:
+            self.is_empty = self._is_empty()
+            return
+        bias = 0.0 if call.bias is None else lax.stop_gradient(call.bias).astype(jnp.float32)
+        top = jnp.where(self.hidden, -jnp.inf, bias).max(-1)
+        self.is_empty = top == -jnp.inf
+        self.shift = jnp.where(self.is_empty | (abs(top) < _LARGE_BIAS), 0.0, top)
+
+    def _placed(self) -> tuple[Operands, Array, Array]:
+        rows, columns = (arrange(jnp.arange(self.call.sizes[d]), d, SCORES) for d in "ts")
+        pairs = zip(self.call[3:], DIMS[3:], strict=True)
+        others = (None if array is None else arrange(array, dims, SCORES) for array, dims in pairs)
+        return Operands(*self.call[:3], *others), rows, columns
+
+    def _hidden(self) -> Array:
+        placed, rows, columns = self._placed()
+        visible = masking.visible(placed, self.options, rows, columns)
+        return ((rows < 0) | (columns < 0)) | (False if visible is None else ~visible)
+
+    def _is_empty(self) -> Array:
+        placed, rows, _ = self._placed()
+        first, stop = masking.key_range(placed, self.options, rows)
+        first = 0 if first is None else jnp.maximum(first, 0)
+        return ((rows < 0) | (False if stop is None else stop <= first))[..., 0]
+
+    def _dense_bias(self, bias: Array | None) -> Array | None:
+        if self.hidden is None:
+            return None
+        dtype = self.call.query.dtype
+        lowest = -(2.0**40) if dtype == jnp.bfloat16 else float(jnp.finfo(dtype).min)
+        shifted = (0.0 if bias is None else bias.astype(jnp.float32)) - self.shift[..., None]
+        dense = jnp.where(self.hidden, lowest, jnp.maximum(shifted, lowest))
+        return lax.collapse(jnp.where(self.is_empty[..., None], 0.0, dense).astype(dtype), 1, 3)
+
+    def attend(self, query: Array, key: Array, value: Array, bias: Array | None) -> Array:
+        """The output, `[b, t, heads, e]`, which holds anything in the empty rows."""
+        call = self.call._replace(query=query, key=key, value=value).cleaned()
+        options, lengths = self.options, [call.query_lengths, call.key_lengths]
+        if self.hidden is not None:
+            lengths = [None, None]
+        elif options.before is not None and call.key_lengths is not None:
+            reach = call.key_lengths + options.before  # The queries from here on see nothing.
+            own = call.sizes["t"] if call.query_lengths is None else call.query_lengths
+            lengths[0] = jnp.minimum(own, reach)
+        lengths = [None if array is None else jnp.maximum(array, 1) for array in lengths]
+        return jax.nn.dot_product_attention(
+            lax.collapse(call.query, 2, 4),
+            call.key,
+            call.value,
+            self._dense_bias(bias),
+            scale=options.scale,
+            is_causal=options.after == 0,
+            query_seq_lengths=lengths[0],
+            key_value_seq_lengths=lengths[1],
+            local_window_size=None if options.before is None else (options.before, 0),
+            implementation="cudnn",
+        )
+
+    def linearized(self, with_bias: bool) -> tuple[Array, list[Any], Any, int]:
+        """The output; the leaves and structure of its VJP; and which leaf is the logsumexp."""
+        call = self.call
+        attend = self.attend if with_bias else functools.partial(self.attend, bias=call.bias)
+        output, pull_back = jax.vjp(attend, *call[: 3 + with_bias])
+        leaves, structure = jax.tree.flatten(pull_back)
+        shape = (output.shape[0], output.shape[2], output.shape[1])
+        found = [i for i, leaf in enumerate(leaves) if (leaf.shape, leaf.dtype) == (shape, "f4")]
+        if len(found) != 1 or not any(leaf is output for leaf in leaves):
+            raise NotImplementedError(
+                f"JAX {jax.__version__} keeps cuDNN's residuals in a form that rlx_jax does not "
+                "know. Upgrade rlx_jax, or pass implementation='xla'."
+            )
+        return output, leaves, structure, found[0]
+
+    def without_empty_rows(self, array: Array) -> Array:
+        """For an array with dimensions `OUTPUT`."""
+        if self.call.query_lengths is None and not masking.may_see_nothing(self.call, self.options):
+            return array
+        return jnp.where(arrange(self.is_empty, ROWS, OUTPUT), 0, array)
+
+
+def forward(launch: Launch, *operands: Any, options: Options) -> Any:
+    call = Operands(*operands)
+    cudnn, rows = _Call(call, options), [call.sizes[dim] for dim in ROWS]
+    if launch.training or options.with_logsumexp:
+        output, leaves, _, index = cudnn.linearized(with_bias=False)
+        logsumexp = leaves[index].reshape(rows)
+    else:
+        output, logsumexp = cudnn.attend(*call[:4]), jnp.zeros(rows, jnp.float32)
+    is_shifted = cudnn.shift != 0
+    top = jnp.where(cudnn.is_empty, 0.0, jnp.where(is_shifted, cudnn.shift, logsumexp))
+    total = jnp.where(cudnn.is_empty, 0.0, jnp.exp(jnp.where(is_shifted, logsumexp, 0.0)))
+    output = cudnn.without_empty_rows(output.reshape(call.query.shape))
+    total = jnp.broadcast_to(total, rows)
+    return passes.forward_results(options, passes.averaged(call, options, (output, top, total)))
+
+
+def _differentiate(
+    with_bias: bool, options: Options, call: Operands, output: Array, saved: Saved, cotangent: Array
+) -> passes.Gradients:
+    cudnn = _Call(call, options)
+    traced, leaves, structure, index = cudnn.linearized(with_bias)
+    # An empty row has no cotangent, and a logsumexp that keeps its weights at 0.
+    logsumexp = jnp.where(cudnn.is_empty, 1e30, saved.top - cudnn.shift + saved.log_total)
+    leaves = [output.reshape(traced.shape) if leaf is traced else leaf for leaf in leaves]
+    leaves[index] = lax.collapse(logsumexp, 1, 3)
+    seed = cudnn.without_empty_rows(cotangent).reshape(traced.shape)
+    dquery, dkey, dvalue, *dbias = structure.unflatten(leaves)(seed)
+    return cudnn.without_empty_rows(dquery), dkey, dvalue, dbias[0] if dbias else None
+
+
+def _without_dead_code(f: Callable[..., Any], *args: Any) -> Any:
+    closed, types = jax.make_jaxpr(f, return_shape=True)(*args)
+    jaxpr, _ = partial_eval.dce_jaxpr(closed.jaxpr, True, instantiate=True)
+    results = jax.core.eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(types), results)
+
+
+def backward(launch: Launch, *inputs: Any, options: Options) -> Any:
+    output, _, _ = inputs[len(Operands._fields)]
+
+    def differentiate(call: Operands, options: Options, *known: Any) -> passes.Gradients:
+        f = functools.partial(_differentiate, launch.wanted[3], options)
+        return _without_dead_code(f, call, output, *known)
+
+    return passes.backward_with(differentiate, *inputs, options=options)

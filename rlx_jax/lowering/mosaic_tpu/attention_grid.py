@@ -1,0 +1,211 @@
+"""Grids over attention's tiles, steered by tables in SMEM so that a dead tile is never copied."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from rlx_jax.lowering.common.attention import masking
+from rlx_jax.lowering.common.attention.masking import Schedule
+from rlx_jax.lowering.common.attention.operands import DIMS, SCORES, Operands, Options, arrange
+from rlx_jax.lowering.common.attention.tile import Tile
+from rlx_jax.lowering.common.numerics import even_piece
+from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.mosaic_tpu import blocks
+from rlx_jax.lowering.mosaic_tpu.blocks import LANES, Blocked
+from rlx_jax.lowering.pallas import unravel
+
+Place = dict[str, Any]
+
+_SIDE = 512
+_TABLE_ENTRIES = 2**15  # An eighth of SMEM.
+_TILES_IN_VMEM = 8  # Scores, weights, masks and gradients.
+# A block's last two axes are a matrix. Here x has size 1, or counts vectors that travel together.
+_STORED = Operands("bkgth", "bksh", "bkse", SCORES, SCORES, None, None, None, "bxt", "bxs")
+
+
+class _Tables(NamedTuple):
+    plan: Schedule
+    query_lengths: Any
+    key_lengths: Any
+    offset: Any
+
+
+def _block(length: int) -> int:
+    return even_piece(pl.cdiv(length, LANES) * LANES, _SIDE, LANES)
+
+
+def too_many_lines(call: Operands) -> str | None:
+    sizes = call.sizes
+    lines = sizes["b"] * max(pl.cdiv(sizes[dim], _block(sizes[dim])) for dim in "ts")
+    return f"a schedule of {lines:,} lines does not fit in SMEM" if lines > _TABLE_ENTRIES else None
+
+
+def as_column(row: Array) -> Array:
+    return row.reshape(-1, 1)
+
+
+class Grid:
+    """Lines of tiles `along` the keys s or the queries t, or of those that share a "bias" block."""
+
+    def __init__(
+        self, launch: Launch, call: Operands, options: Options, along: Literal["s", "t", "bias"]
+    ) -> None:
+        self.launch, self.call, self.options, self.along = launch, call, options, along
+        self.block = {dim: _block(call.sizes[dim]) for dim in "ts"}
+        self.counts = call.sizes | {d: pl.cdiv(call.sizes[d], n) for d, n in self.block.items()}
+        live = masking.live_tiles(call, options, *self.block.values())
+        skip_gaps = along != "bias" and call.mask is not None and live.size <= _TABLE_ENTRIES
+        self.plan = masking.schedule(live.mT if along == "t" else live, skip_gaps=skip_gaps)
+        if along == "bias":
+            self.outer, self.inner = masking.bias_grid(call, self.counts)
+        else:
+            self.outer = {dim: self.counts[dim] for dim in ("bkgt" if along == "s" else "bks")}
+            self.inner = {along: self._longest_line(along)}
+            self.inner |= {"g": self.counts["g"]} if along == "t" else {}
+
+    def _longest_line(self, along: str) -> int:
+        """Even a skipped step takes time, so a window bounds their number."""
+        before, after = self.options.before, self.options.after
+        if before is None or after is None or self.call.offset is not None:
+            return self.counts[along]
+        reach = max(before + after, 0) + self.block["t" if along == "s" else "s"]
+        return min(self.counts[along], pl.cdiv(reach, self.block[along]) + 1)
+
+    def _locate(self, *position: Any) -> tuple[Place, Array]:
+        """The tile of a grid step, and whether it is live. A dead step stays on the last tile."""
+        *outer, step, tables = position
+        numbers = [*outer, *unravel(step, list(self.inner.values()))]
+        place: Place = dict(zip([*self.outer, *self.inner], numbers, strict=True))
+        along, across = "ts" if self.along == "t" else "st"
+        line = place["b"] * (self.plan.start.shape[0] > 1) * self.counts[across] + place[across]
+        start, stop = tables.plan.start[line], tables.plan.stop[line]
+        if self.along == "bias":
+            return place, (start <= place["s"]) & (place["s"] < stop)
+        is_live = start + place[along] < stop
+        number = jnp.maximum(jnp.minimum(start + place[along], stop - 1), 0)
+        if tables.plan.order is not None:
+            number = tables.plan.order[line * self.counts[along] + number]
+        if along == "t":
+            place["g"] = jnp.where(is_live, place["g"], self.counts["g"] - 1)
+        return place | {along: number}, is_live
+
+    def blocked(self, array: Any, dims: str) -> Blocked:
+        sizes = list(zip(dims, array.shape, strict=True))
+        block = [None if d in "bkg" else self.block.get(d, n) if n > 1 else 1 for d, n in sizes]
+
+        def index(*position: Any) -> tuple[Any, ...]:
+            place, _ = self._locate(*position)
+            return tuple(place[dim] if dim in place and size > 1 else 0 for dim, size in sizes)
+
+        return Blocked(array, tuple(block), index)
+
+    def _padded(self, array: Array, dims: str) -> Blocked:
+        """The bias and the mask are too large to copy, so their last blocks hold garbage."""
+        if dims != SCORES:
+            pairs = zip(dims, array.shape, strict=True)
+            array = jnp.pad(array, [(0, -size % self.block.get(dim, 1)) for dim, size in pairs])
+        return self.blocked(array, dims)
+
+    def result(self, dims: str, dtype: Any, **others: int) -> Blocked:
+        sizes = self.counts | {dim: self.counts[dim] * n for dim, n in self.block.items()} | others
+        return self.blocked(ShapeDtypeStruct([sizes[dim] for dim in dims], dtype), dims)
+
+    def trimmed(self, array: Array, dims: str, to: str) -> Array:
+        return arrange(array[*(slice(self.call.sizes.get(dim)) for dim in dims)], dims, to)
+
+    def _tile(self, refs: Operands, tables: _Tables, place: Place) -> Tile:
+        transposed = self.along == "t"
+        tile = Operands(*(None if ref is None else ref[...] for ref in refs))
+        changes = {
+            name: None if table is None else table[place["b"] if table.shape[0] > 1 else 0]
+            for name, table in zip(tables._fields[1:], tables[1:], strict=True)
+        }
+        for name, wide in (("bias", jnp.float32), ("mask", jnp.int32)):
+            if (array := getattr(tile, name)) is not None:
+                array = array.astype(wide).T if transposed else array.astype(wide)
+                changes[name] = array if name == "bias" else self._spread(array) != 0
+        if tile.key_segments is not None:
+            name = "key_segments" if transposed else "query_segments"
+            changes[name] = as_column(getattr(tile, name))
+        tile = masking.bounded(tile._replace(**changes), self.call.sizes, *self.block.values())
+        shape = self._shape()
+        rows, columns = (
+            place[dim] * self.block[dim] + lax.broadcasted_iota(jnp.int32, shape, axis ^ transposed)
+            for axis, dim in enumerate("ts")
+        )
+        visible = masking.visible(tile, self.options, rows, columns)
+        precision = blocks.dot_precision(self.launch, self.call.query)
+        return Tile(tile, self.options, visible, transposed, precision)
+
+    def _shape(self) -> tuple[int, ...]:
+        return tuple(self.block[dim] for dim in ("st" if self.along == "t" else "ts"))
+
+    def _spread(self, array: Array) -> Array:
+        """Mosaic cannot broadcast booleans."""
+        return jnp.broadcast_to(array, self._shape())
+
+    def reduce(
+        self,
+        name: str,
+        start: Callable[[], Any],
+        step: Callable[..., Any],
+        finish: Callable[[Any], Sequence[Array]],
+        others: Sequence[tuple[Array, str]],
+        outputs: Sequence[Blocked],
+        *,
+        products: int,
+    ) -> list[Array]:
+        """`finish(state)` for each line, after `state = step(tile, state, *others)` along it."""
+        types, tree = jax.tree.flatten(jax.eval_shape(start))
+        grid = (*self.outer.values(), math.prod(self.inner.values()))
+
+        def kernel(
+            tables: _Tables, refs: Operands, other_refs: Any, outs: Any, *state: Any
+        ) -> None:
+            position = [pl.program_id(axis) for axis in range(len(grid))]
+            place, is_live = self._locate(*position, tables)
+
+            def current() -> Any:
+                return tree.unflatten([ref[...] for ref in state])
+
+            def write(targets: Any, values: Callable[[], Any]) -> None:
+                for ref, value in zip(targets, jax.tree.leaves(values()), strict=True):
+                    ref[...] = value.astype(ref.dtype)
+
+            def advanced() -> Any:
+                return step(
+                    self._tile(refs, tables, place), current(), *(r[...] for r in other_refs)
+                )
+
+            pl.when(position[-1] == 0)(functools.partial(write, state, start))
+            pl.when(is_live)(functools.partial(write, state, advanced))
+            pl.when(position[-1] == grid[-1] - 1)(lambda: write(outs, lambda: finish(current())))
+
+        call, sizes = self.call.cleaned(), self.call.sizes
+        call = call._replace(mask=None if call.mask is None else call.mask.astype(jnp.int8))
+        operands = [
+            None if array is None or to is None else self._padded(arrange(array, dims, to), to)
+            for array, dims, to in zip(call, DIMS, _STORED, strict=True)
+        ]
+        tables = _Tables(self.plan, call.query_lengths, call.key_lengths, call.offset)
+        (results,) = blocks.launch_kernel(
+            self.launch,
+            kernel,
+            [Operands(*operands), [self._padded(*other) for other in others]],
+            [list(outputs)],
+            name=f"attention_{name}",
+            grid=grid,
+            scratch=[pltpu.VMEM(t.shape, t.dtype) for t in types],
+            accumulates=True,
+            scalars=jax.tree.map(jnp.ravel, tables),
+            flops=2 * products * math.prod(sizes[dim] for dim in "bkgtsh"),
+            temporary_bytes=_TILES_IN_VMEM * 4 * math.prod(self.block.values()),
+        )
+        return results

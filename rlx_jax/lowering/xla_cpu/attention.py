@@ -1,0 +1,87 @@
+"""Attention in tiles that stay in a CPU's cache, however large the batch.
+
+It cuts the batch and the heads as well as the positions, which a mesh would not allow. So each
+sequence also skips its own padding.
+"""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rlx_jax.lowering.common.attention import loops, passes
+from rlx_jax.lowering.common.attention.loops import Loops
+from rlx_jax.lowering.common.attention.operands import Operands, Options, arrange
+from rlx_jax.lowering.common.attention.tile import Tile
+from rlx_jax.lowering.common.numerics import even_piece
+from rlx_jax.lowering.contract import Launch
+
+_ELEMENTS_PER_CORE = 2**18
+_SIDE = 256
+_DECODED_KEYS = 4096
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return max(d for d in range(1, max(min(number, limit), 1) + 1) if number % d == 0)
+
+
+def _tiling(launch: Launch, call: Operands) -> loops.Tiling:
+    sizes, budget = call.sizes, _ELEMENTS_PER_CORE * launch.target.cores
+    few_heads = sizes["b"] * sizes["k"] * sizes["g"] * _SIDE**2 * 2 <= budget
+    side = _SIDE * (2 if few_heads else 1)
+    height, width = even_piece(sizes["t"], side), even_piece(sizes["s"], side)
+    if (height, width) == (sizes["t"], sizes["s"]) and height * width <= _SIDE**2:
+        return {}  # With no loop, XLA lets the backward share the forward's scores.
+    # With few queries, the keys and values are most of a tile.
+    heads = budget // (width * max(sizes["g"] * height, sizes["h"]))
+    key_heads = _largest_divisor(sizes["k"], heads)
+    batch = _largest_divisor(sizes["b"], heads // key_heads)
+    return {"b": batch, "k": key_heads, "t": height, "s": width}
+
+
+class _HeadsInPlace(Tile):
+    """For a few queries, moving each head's keys together costs more than the products.
+
+    So all heads are one wide head, and each query is 0 outside its own part of it.
+    """
+
+    def _pairs(self, of_queries: Array, of_keys: Array) -> Array:
+        own = jnp.eye(of_keys.shape[1], dtype=bool)[:, None, None, :, None]
+        spread = jnp.where(own, of_queries[..., None, :], 0)
+        product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+        scores = product("bsw,bkgtw->bskgt", _wide(of_keys), lax.collapse(spread, 4))
+        return jnp.moveaxis(scores, 1, -1)
+
+    def _over_keys(self, weights: Array, of_keys: Array) -> Array:
+        product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+        mixed = product("bkgts,bsw->bkgtw", weights.astype(of_keys.dtype), _wide(of_keys))
+        return jnp.einsum("bkgtke->bkgte", mixed.reshape(*mixed.shape[:4], mixed.shape[1], -1))
+
+
+def _wide(of_keys: Array) -> Array:
+    return lax.collapse(arrange(of_keys, "bksh", "bskh"), 2)
+
+
+def _decode(launch: Launch, call: Operands, options: Options) -> passes.Attended:
+    """Reads the cache where it lies. Only if a NaN turns up is the careful way needed."""
+    sizes = call.sizes
+    in_place = sizes["t"] * sizes["k"] * sizes["g"] <= 32 and sizes["s"] >= 512
+    tiling = {"s": even_piece(sizes["s"], _DECODED_KEYS)}
+    make_tile = _HeadsInPlace if in_place else Tile
+    quick = Loops(call, options, tiling, make_tile=make_tile).attend(trust_padding=True)
+    if not in_place and call.key_lengths is None:
+        return quick
+    careful = Loops(call, options, _tiling(launch, call))
+    return lax.cond(jnp.isfinite(quick[0]).all(), lambda: quick, careful.attend)
+
+
+def forward(launch: Launch, *operands: Any, options: Options) -> Any:
+    call = Operands(*operands)
+    if call.sizes["t"] <= loops.FEW_QUERIES:
+        return passes.forward_results(options, _decode(launch, call, options))
+    return loops.forward(*operands, options=options, tiling=functools.partial(_tiling, launch))
+
+
+def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Any:
+    return loops.backward(*inputs, **attrs, tiling=functools.partial(_tiling, launch))

@@ -1,0 +1,270 @@
+"""Scaled dot-product attention."""
+
+import contextlib
+import functools
+import numbers
+from typing import Any, Literal, overload
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from rlx_jax.ir.kinds import OpKind
+from rlx_jax.lowering.common.attention import loops
+from rlx_jax.lowering.common.attention.operands import Operands, Options
+from rlx_jax.lowering.common.numerics import accumulator
+from rlx_jax.policy.config import only_backend
+from rlx_jax.primitives import checks
+from rlx_jax.primitives.declaration import Declaration
+from rlx_jax.primitives.factory import define
+
+_OP = "dot_product_attention"
+_REACH = 2**29  # Windows and offsets are clipped to this, so that their sums fit in int32.
+_IMPLEMENTATIONS = {
+    None: contextlib.nullcontext,
+    "xla": functools.partial(only_backend, "xla_cpu"),
+    "cudnn": functools.partial(only_backend, "cudnn", required_for=OpKind.ATTENTION),
+}
+
+
+def _signature(options: Options) -> str:
+    output, rows, scores = "b* t k* g* e", "b* k* g* t", "b* k* g* t s"
+    operands = f"b* t k* g* h, b* s k* h, b* s k* e, {scores}, {scores}, b*, b*, b*, b* t, b* s"
+    outputs = output + ", b* t k* g*" * options.with_logsumexp
+    return f"{operands} -> {outputs} | {output}, {rows}, {rows}"
+
+
+_attention = define(
+    Declaration(
+        OpKind.ATTENTION,
+        _signature,
+        loops.forward,
+        loops.backward,
+        dict.fromkeys(("xla_cpu", "cudnn", "triton", "mosaic_tpu"), "attention"),
+        differentiable=functools.partial(loops.forward, reversible=True),
+        backward_kinds=(OpKind.ATTENTION_BACKWARD, OpKind.ATTENTION_BACKWARD_ALL),
+        alias=_OP,
+    )
+)
+
+
+def _with_rank(array: Array, rank: int) -> Array:
+    return jnp.expand_dims(array, range(rank - array.ndim))
+
+
+def _heads(query: ArrayLike, key: ArrayLike, value: ArrayLike) -> list[Array]:
+    named = {"query": query, "key": key, "value": value}
+    arrays = [checks.floating(_OP, name, array) for name, array in named.items()]
+    shapes = ", ".join(f"{name} {a.shape}" for name, a in zip(named, arrays, strict=True))
+    if any(array.ndim > 4 for array in arrays):
+        raise ValueError(
+            f"{_OP}: arrays must be [batch, length, heads, size] or [length, heads, size], but got "
+            f"{shapes}. Merge the batch axes, or use jax.vmap."
+        )
+    q, k, v = (_with_rank(array, 4) for array in arrays)
+    if k.shape[:3] != v.shape[:3] or q.shape[::3] != k.shape[::3] or q.shape[3] == 0:
+        raise ValueError(
+            f"{_OP}: query [B, T, N, H], key [B, S, K, H] and value [B, S, K, E] must agree, with "
+            f"H > 0, but got {shapes}. Heads come after the length: transpose [B, N, T, H]."
+        )
+    if k.shape[2] == 0 or q.shape[2] % k.shape[2]:
+        raise ValueError(
+            f"{_OP}: the number of query heads must be a multiple of that of key heads, but got "
+            f"{shapes}. Heads come after the length: transpose [B, N, T, H]."
+        )
+    if not q.dtype == k.dtype == v.dtype:
+        raise ValueError(
+            f"{_OP}: query, key and value must have one dtype, but have {q.dtype}, {k.dtype} and "
+            f"{v.dtype}. Convert them with astype."
+        )
+    return [q, k, v]
+
+
+def _per_score(name: str, array: Array, shape: tuple[Any, ...], key_heads: int) -> Array:
+    checks.broadcasts(_OP, name, array, shape)
+    batch, heads, *rest = _with_rank(array, 4).shape
+    grouped = (1, 1) if heads == 1 else (key_heads, heads // key_heads)
+    return array.reshape(batch, *grouped, *rest)
+
+
+def _bias(bias: ArrayLike) -> Array:
+    bias = jnp.asarray(bias)
+    if bias.dtype == bool:
+        raise TypeError(f"{_OP}: bias must hold numbers, but is boolean. Pass it as mask.")
+    is_integer = jnp.issubdtype(bias.dtype, jnp.integer)
+    return checks.floating(_OP, "bias", bias.astype(jnp.float32) if is_integer else bias)
+
+
+def _mask(mask: ArrayLike) -> Array:
+    mask = jnp.asarray(mask)
+    if mask.dtype != bool:
+        raise ValueError(
+            f"{_OP}: mask must be boolean, but has dtype {mask.dtype}. Pass mask != 0, or pass an "
+            "additive mask as bias."
+        )
+    return mask
+
+
+def _integers(name: str, values: Any, *shapes: tuple[Any, ...]) -> Array:
+    array = jnp.asarray(values)
+    if not jnp.issubdtype(array.dtype, jnp.integer) or array.shape not in shapes:
+        raise ValueError(
+            f"{_OP}: {name} must be integers of shape {' or '.join(map(str, shapes))}, but got "
+            f"{array.dtype} of shape {array.shape}. Convert or reshape it."
+        )
+    return array
+
+
+def _clipped(array: Array, low: int, high: int) -> Array:
+    limits = jnp.iinfo(array.dtype)
+    return jnp.clip(array, max(low, limits.min), min(high, limits.max)).astype(jnp.int32)
+
+
+def _lengths(name: str, lengths: Any, of: Array) -> Array | None:
+    if lengths is None:
+        return None
+    return jnp.minimum(_clipped(_integers(name, lengths, of.shape[:1]), 0, _REACH), of.shape[1])
+
+
+def _segments(ids: Any, query: Array, key: Array) -> list[Array | None]:
+    if ids is None:
+        return [None, None]
+    is_pair = isinstance(ids, tuple) and len(ids) == 2 and all(np.ndim(part) for part in ids)
+    if not is_pair and query.shape[1] != key.shape[1]:
+        raise ValueError(
+            f"{_OP}: one array of segment_ids needs as many queries as keys, but there are "
+            f"{query.shape[1]} and {key.shape[1]}. Pass a tuple: (query_ids, key_ids)."
+        )
+    parts = []
+    for part, of in zip(ids if is_pair else (ids, ids), (query, key), strict=True):
+        part = _integers("segment_ids", part, of.shape[:2], (1, of.shape[1]), of.shape[1:2])
+        parts.append(jnp.broadcast_to(part.astype(jnp.int32), of.shape[:2]))
+    return parts
+
+
+def _window(size: Any, is_causal: Any, offset: int) -> list[int | None]:
+    """How far before and after its index a query sees."""
+    before = after = None
+    if size is not None:
+        sides = size if isinstance(size, tuple | list) else (size, size)
+        if len(sides) != 2:
+            raise ValueError(
+                f"{_OP}: local_window_size must be an integer or a pair (left, right), but got "
+                f"{size!r}."
+            )
+        before, after = (checks.integer(_OP, "local_window_size", side) for side in sides)
+    if is_causal:
+        after = min(after or 0, 0)
+    return [
+        None if side is None else max(-_REACH, min(side + shift, _REACH))
+        for side, shift in ((before, -offset), (after, offset))
+    ]
+
+
+def _scaled(query: Array, scale: Any) -> tuple[Array, float]:
+    """A traced scale is folded into the query, where it gets a gradient."""
+    if scale is None:
+        if isinstance(query.shape[-1], int):
+            return query, query.shape[-1] ** -0.5
+        scale = jnp.array(query.shape[-1]) ** -0.5
+    if checks.is_static_number(scale):
+        return query, checks.number(_OP, "scale", scale)
+    if jnp.ndim(scale):
+        raise ValueError(
+            f"{_OP}: scale must be a scalar, but has shape {jnp.shape(scale)}. Multiply the query "
+            "by it, and pass scale=1."
+        )
+    wide = accumulator(query)
+    return (query.astype(wide) * jnp.asarray(scale, wide)).astype(query.dtype), 1.0
+
+
+@overload
+def dot_product_attention(
+    *arrays: ArrayLike | None, return_residual: Literal[True], **options: Any
+) -> tuple[Array, Array]: ...
+@overload
+def dot_product_attention(*arrays: ArrayLike | None, **options: Any) -> Array: ...
+
+
+def dot_product_attention(  # pyright: ignore[reportInconsistentOverload]
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: Literal["xla", "cudnn"] | None = None,
+    return_residual: bool = False,
+    query_offset: ArrayLike = 0,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    logit_softcap: float | None = None,
+) -> Array | tuple[Array, Array]:
+    """`softmax(cap(scale · q kᵀ) + bias) v`, as `jax.nn`'s, without ever holding all the scores.
+
+    Scores and sums are float32 or wider. A query that sees no key gets the mean of the values.
+
+    Args:
+        query: `[B, T, N, H]`, or `[T, N, H]`.
+        key: `[B, S, K, H]`, of the query's dtype. Each head serves `N // K` query heads.
+        value: `[B, S, K, E]`.
+        bias: Broadcasts to `[B, N, T, S]`, and has a gradient.
+        mask: Boolean, and broadcasts to `[B, N, T, S]`. True takes part.
+        scale: `1 / sqrt(H)` by default.
+        is_causal: Whether a query sees no key later than its own position.
+        query_seq_lengths: `[B]`. Later queries give 0.
+        key_value_seq_lengths: `[B]`. Later keys and values are not seen, and may hold NaN.
+        local_window_size: How many keys a query sees `(before, after)` its own position.
+        implementation: None follows the dispatch policy. "xla" uses no GPU or TPU kernel, and
+            "cudnn" raises `LegalizeError` unless cuDNN can run the call.
+        return_residual: Whether to return also the scores' logsumexp, `[B, T, N]`, which has no
+            gradient.
+        query_offset: Query `i` is at position `query_offset + i`. It may be traced, or `[B]`.
+        segment_ids: `[B, T]`, or a tuple of `[B, T]` and `[B, S]`. A query sees only keys of its
+            own segment.
+        logit_softcap: `c` in `cap(s) = c · tanh(s / c)`.
+
+    >>> x = jnp.arange(3.0).reshape(3, 1, 1)
+    >>> dot_product_attention(0 * x, x, x, is_causal=True).ravel().tolist()
+    [0.0, 0.5, 1.0]
+    """
+    if implementation not in _IMPLEMENTATIONS:
+        raise ValueError(
+            f"{_OP}: implementation must be None, 'xla' or 'cudnn', but got {implementation!r}."
+        )
+    q, k, v = _heads(query, key, value)
+    leading = q.shape[4 - max(np.ndim(query), 1) : 3]
+    (batch, queries, heads, size), (keys, key_heads) = q.shape, k.shape[1:3]
+    scores, offset = (batch, heads, queries, keys), None
+    if not isinstance(query_offset, numbers.Integral):
+        offset = _integers("query_offset", query_offset, (), (batch,)).reshape(-1)
+        offset, query_offset = _clipped(offset, -_REACH, _REACH), 0
+    before, after = _window(local_window_size, is_causal, int(query_offset))
+    q, scale = _scaled(q, scale)
+    operands = Operands(
+        q.reshape(batch, queries, key_heads, heads // key_heads, size),
+        k,
+        v,
+        None if bias is None else _per_score("bias", _bias(bias), scores, key_heads),
+        None if mask is None else _per_score("mask", _mask(mask), scores, key_heads),
+        _lengths("query_seq_lengths", query_seq_lengths, q),
+        _lengths("key_value_seq_lengths", key_value_seq_lengths, k),
+        None if before is None and after is None else offset,
+        *_segments(segment_ids, q, k),
+    )
+    softcap = checks.softcap(_OP, logit_softcap)
+    options = Options(scale, before, after, softcap, bool(return_residual))
+
+    if 0 in (*scores, v.shape[-1]):
+        results = jnp.zeros((*leading, v.shape[-1]), q.dtype), jnp.full(leading, -jnp.inf, q.dtype)
+        return results if return_residual else results[0]
+    with _IMPLEMENTATIONS[implementation]():
+        results = _attention(*operands, options=options)
+    if return_residual:
+        return results[0].reshape(*leading, v.shape[-1]), results[1].reshape(leading)
+    return results.reshape(*leading, v.shape[-1])

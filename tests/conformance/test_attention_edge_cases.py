@@ -1,0 +1,71 @@
+"""Inputs that commonly break attention kernels, on every backend."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import references
+from support import assert_close, in_float64, like, normal, on_backend, widen, with_gradients
+
+import rlx_jax as rlx
+
+
+@pytest.fixture(autouse=True, params=["common", "xla_cpu", "triton", "mosaic_tpu"])
+def backend(request, _on_the_host):
+    with on_backend(request.param):
+        yield request.param
+
+
+def heads(queries, keys, dtype="float32", batch=1):
+    lengths = (queries, keys, keys)
+    return [normal(batch, n, 2, 8, dtype=dtype, seed=i) for i, n in enumerate(lengths)]
+
+
+def trained(*operands, **options):
+    f = with_gradients(functools.partial(rlx.dot_product_attention, **options))
+    return jax.jit(f)(like(operands[0]), *operands)
+
+
+def test_float16_products_that_overflow():
+    x = np.full((1, 8, 1, 64), 100, "f2")
+    np.testing.assert_array_equal(rlx.dot_product_attention(x, x, x), x, strict=True)
+
+
+def test_a_window_of_one_gives_the_values():
+    query, key, value = heads(192, 192)
+    assert_close(rlx.dot_product_attention(query, key, value, local_window_size=(0, 0)), value)
+
+
+def test_one_query_at_a_traced_offset():
+    f, operands = functools.partial(rlx.dot_product_attention, is_causal=True), heads(1, 4)
+    got = jax.jit(lambda offset: f(*operands, query_offset=offset))(3)
+    assert_close(got, references.dot_product_attention(*widen(operands)))
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_nan_in_the_padding_has_no_effect(queries):
+    lengths = {"key_value_seq_lengths": np.int32([515, 0]), "query_seq_lengths": np.int32([9, 1])}
+    query, key, value = heads(queries, 520, batch=2)
+
+    def padded(filler):
+        for array, ends in ((query, (9, 1)), (key, (515, 0)), (value, (515, 0))):
+            array[0, ends[0] :] = array[1, ends[1] :] = filler
+        return query, key, value
+
+    reference = with_gradients(functools.partial(references.dot_product_attention, **lengths))
+    want = in_float64(reference, like(query), *padded(0))
+    assert_close(trained(*padded(np.nan), **lengths), want)
+
+
+def test_a_float32_bias_that_masks_whole_rows():
+    """Such a row's scores all round to one number, and so does their logsumexp."""
+    operands, bias = heads(8, 8, "bfloat16"), np.zeros((8, 8), "f4")
+    bias[:4, 5:] = bias[4:] = np.finfo("f4").min
+    want = jax.jit(with_gradients(jax.nn.dot_product_attention))(
+        like(operands[0]).astype("f4"), *(array.astype("f4") for array in operands), bias
+    )
+    got = trained(*operands, bias)
+    assert got[1][3].dtype == jnp.float32
+    assert_close(got, want, 2**-6)

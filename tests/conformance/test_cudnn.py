@@ -1,0 +1,122 @@
+"""The calls that cuDNN takes: on a GPU if there is one, and else against a stand-in."""
+
+import functools
+
+import cudnn_stand_in
+import jax
+import numpy as np
+import pytest
+import references
+from jax.sharding import AxisType, Mesh
+from jax.sharding import PartitionSpec as P
+from support import (
+    assert_close_overall,
+    backends_used,
+    in_float64,
+    is_present,
+    like,
+    normal,
+    on_backend,
+    with_gradients,
+)
+
+import rlx_jax as rlx
+
+HEADS = [normal(2, 32, heads, 16, dtype="bfloat16", seed=i) for i, heads in enumerate((4, 2, 2))]
+BIAS = normal(1, 4, 32, 32, dtype="bfloat16")
+MASK = normal(2, 1, 32, 32) > np.linspace(-1, 9, 32)[:, None]  # The later rows see nothing.
+LENGTHS = {"query_seq_lengths": np.int32([30, 9]), "key_value_seq_lengths": np.int32([5, 0])}
+TOLERANCE = 2**-7
+
+
+@pytest.fixture
+def on_cudnn(_on_the_host):
+    with on_backend("cudnn") if is_present("cudnn") else cudnn_stand_in.installed():
+        yield
+
+
+def attention(**options):
+    return functools.partial(rlx.dot_product_attention, implementation="cudnn", **options)
+
+
+@pytest.mark.usefixtures("on_cudnn")
+@pytest.mark.parametrize(
+    ("bias", "options"),
+    [
+        (None, {"is_causal": True, "scale": 0.2}),
+        (None, {"local_window_size": (3, 0), **LENGTHS}),
+        (BIAS, {"is_causal": True, **LENGTHS}),
+        (None, {"mask": MASK}),
+        (np.where(MASK, 0, -1e9).astype(BIAS.dtype), {}),
+    ],
+    ids=["causal", "window and lengths", "bias and lengths", "mask", "additive mask"],
+)
+def test_values_and_gradients(bias, options):
+    ours, args = attention(**options), (like(HEADS[0]), *HEADS, bias)
+    reference = functools.partial(references.dot_product_attention, **options)
+    want = in_float64(with_gradients(reference), *args)
+    assert [used for _, used in backends_used(with_gradients(ours), *args)] == ["cudnn"] * 2
+    got = jax.jit(lambda *args: (ours(*args[1:]), with_gradients(ours)(*args)))(*args)
+    assert_close_overall(got, (want[0], want), TOLERANCE)
+
+
+@pytest.mark.usefixtures("on_cudnn")
+def test_second_order_under_vmap():
+    def curvature(f):
+        def of_one(query, *others):
+            gradient = jax.grad(lambda query: (f(query, *others) * HEADS[0]).sum())
+            return jax.jvp(gradient, (query,), (query,))
+
+        return lambda query, *others: jax.vmap(lambda q: of_one(q, *others))(query[None])
+
+    want = in_float64(curvature(references.dot_product_attention), *HEADS)
+    assert_close_overall(jax.jit(curvature(attention()))(*HEADS), want, 2 * TOLERANCE)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 2)])
+def test_on_a_mesh(shape):
+    devices = np.array(jax.devices("cpu")[: np.prod(shape)]).reshape(shape)
+    args = like(HEADS[0]), *HEADS
+    want = in_float64(with_gradients(references.dot_product_attention), *args)
+    mesh = Mesh(devices, ("data", "model"), axis_types=(AxisType.Explicit,) * 2)
+    with cudnn_stand_in.installed(), jax.set_mesh(mesh):
+        got = jax.jit(with_gradients(attention()))(*jax.device_put(args, P("data", None, "model")))
+    assert_close_overall(got, want, TOLERANCE)
+
+
+def test_a_scanned_layer_runs_the_forward_once():
+    def layers(query, *others):
+        return jax.lax.scan(lambda x, _: (attention()(x, *others), None), query, length=2)[0]
+
+    with cudnn_stand_in.installed("cuda"):
+        traced = jax.jit(with_gradients(layers)).trace(like(HEADS[0]), *HEADS)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert [text.count(f"@__cudnn$fmhaSoftmax{name}(") for name in ("", "Backward")] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "options", "backend", "reason"),
+    [
+        ("h100", "bfloat16", {"is_causal": True}, "cudnn", ""),
+        ("l4", "float16", {"bias": BIAS.astype("f2"), **LENGTHS}, "cudnn", ""),
+        ("h100", "float32", {}, "triton", "not float32"),
+        ("h100", "bfloat16", {"logit_softcap": 5}, "triton", "soft cap"),
+        ("h100", "bfloat16", {"bias": BIAS.astype("f4")}, "triton", "bias only of"),
+        ("h100", "bfloat16", {"mask": MASK}, "triton", "skip no tile"),
+        ("h100", "bfloat16", {"is_causal": True, "query_offset": 1}, "triton", "offset"),
+        ("h100", "bfloat16", {"implementation": "xla"}, "common", "implementation"),
+        ("t4", "float16", {}, "common", "compute capability"),
+    ],
+)
+def test_who_takes_which_call(device, dtype, options, backend, reason):
+    heads = [array.astype(dtype) for array in HEADS]
+    (entry,) = rlx.explain(lambda: rlx.dot_product_attention(*heads, **options), device=device)
+    assert entry.backend == backend
+    assert reason in entry.reason
+
+
+def test_asking_for_cudnn_never_falls_back():
+    with pytest.raises(rlx.LegalizeError, match="soft cap"):
+        rlx.explain(attention(logit_softcap=5), *HEADS, device="h100")
+    with pytest.raises(rlx.LegalizeError):
+        attention()(*HEADS)

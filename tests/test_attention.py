@@ -1,0 +1,125 @@
+"""Attention's options against `jax.nn`'s, and what it never holds or visits."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import references
+from support import assert_close, in_float64, like, normal, with_gradients
+
+import rlx_jax as rlx
+from rlx_jax.lowering.common.attention import masking
+from rlx_jax.lowering.common.attention.operands import Operands, Options
+
+HEADS = [normal(2, 5, 4, 8), normal(2, 7, 2, 8), normal(2, 7, 2, 8, seed=1)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mask": normal(4, 5, 7) > 1, "bias": np.arange(7), "return_residual": True},
+        {"local_window_size": 1, "is_causal": True, "implementation": "xla", "scale": 1},
+        {"query_seq_lengths": np.int32([9, 2]), "key_value_seq_lengths": np.int32([0, 3])},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_it_equals_jax_nn(options):
+    ours, stock = (functools.partial(m.dot_product_attention, **options) for m in (rlx, jax.nn))
+    cotangent = like(jax.eval_shape(stock, *HEADS))
+    got, want = (jax.jit(with_gradients(f))(cotangent, *HEADS) for f in (ours, stock))
+    for a, b in zip(*map(jax.tree.leaves, (got, want)), strict=True):
+        np.testing.assert_allclose(a, b, 1e-5, 1e-5, strict=True)
+
+
+def test_no_batch_axis_and_a_learnt_scale():
+    def run(module):
+        def f(scale, *heads):
+            return module.dot_product_attention(*heads, scale=scale)
+
+        return jax.jit(with_gradients(f))(HEADS[0][1], 0.3, *(array[0] for array in HEADS))
+
+    assert_close(run(rlx), run(jax.nn))
+
+
+def test_no_keys_and_no_queries():
+    query, key, value = HEADS
+    np.testing.assert_array_equal(rlx.dot_product_attention(query, key[:, :0], value[:, :0]), 0)
+    assert rlx.dot_product_attention(query[:, :0], key, value).shape == (2, 0, 4, 8)
+
+
+def test_higher_derivatives_across_tiles():
+    def derivatives(module):
+        def loss(query, key):
+            f = functools.partial(module.dot_product_attention, local_window_size=(9, 0))
+            return jnp.sin(f(query, key, key, key_value_seq_lengths=np.int32([250]))).sum()
+
+        def slope(query, key):
+            return jax.jvp(loss, (query, key), (key, query))[1]
+
+        return jax.value_and_grad(slope, (0, 1))
+
+    operands = normal(1, 300, 1, 4), normal(1, 300, 1, 4, seed=1)
+    want = in_float64(derivatives(references), *operands)
+    assert_close(jax.jit(derivatives(rlx))(*operands), want, 1e-4)
+
+
+def test_memory_grows_with_the_length_and_not_its_square():
+    def temporary_bytes(length):
+        x = jax.ShapeDtypeStruct((1, length, 8, 64), "f4")
+        f = with_gradients(functools.partial(rlx.dot_product_attention, is_causal=True))
+        with rlx.dispatch("force_common"):
+            return jax.jit(f).lower(x, x, x, x).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(2048) < 8 * 2048**2 * 4 / 4
+    assert temporary_bytes(20480) < 12 * temporary_bytes(2048)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "options", "visited"),
+    [
+        ({}, {"after": 0}, [[0], [0, 1], [0, 1, 2]]),
+        ({"offset": np.int32([4])}, {"before": 0, "after": 0}, [[1], [2], []]),
+        ({"query_lengths": np.int32([5]), "key_lengths": np.int32([4])}, {}, [[0], [0], []]),
+        (
+            dict.fromkeys(["query_segments", "key_segments"], np.arange(10)[None] // 8),
+            {},
+            [[0, 1], [0, 1], [2]],
+        ),
+        ({"mask": (np.arange(10) % 9 == 0).reshape(1, 1, 1, 1, 10)}, {}, [[0, 2]] * 3),
+    ],
+)
+def test_masked_tiles_are_skipped(arrays, options, visited):
+    call = Operands(np.zeros((1, 10, 1, 1, 1)), *[np.zeros((1, 10, 1, 1))] * 2, **arrays)
+
+    def plan():
+        live = masking.live_tiles(call, Options(1.0, **options), 4, 4)
+        return masking.schedule(live[0], skip_gaps="mask" in arrays)
+
+    start, stop, order = jax.tree.map(np.ndarray.tolist, jax.device_get(jax.jit(plan)()))
+    assert [(order or [[0, 1, 2]] * 3)[i][start[i] : stop[i]] for i in range(3)] == visited
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"query": normal(2, 5, 3, 8)}, "multiple of"),
+        ({"query": normal(2, 5, 4, 6)}, "must agree"),
+        ({"query": normal(1, 2, 5, 4, 8)}, "jax.vmap"),
+        ({"key": HEADS[1].astype("f2")}, "one dtype"),
+        ({"mask": normal(5, 7)}, "mask != 0"),
+        ({"bias": normal(5, 7) > 0}, "as mask"),
+        ({"bias": normal(2, 5, 7)}, "must broadcast"),
+        ({"key_value_seq_lengths": [3]}, r"shape \(2,\)"),
+        ({"query_offset": 1.5}, "must be integers"),
+        ({"segment_ids": np.zeros((2, 5), int)}, "tuple"),
+        ({"local_window_size": (1, 2, 3)}, "pair"),
+        ({"logit_softcap": 0}, "positive"),
+        ({"implementation": "flash"}, "'cudnn'"),
+    ],
+)
+def test_bad_arguments(changes, message):
+    arguments = dict(zip(("query", "key", "value"), HEADS, strict=True)) | changes
+    with pytest.raises((TypeError, ValueError), match=message):
+        rlx.dot_product_attention(**arguments)
