@@ -53,7 +53,7 @@ class Config:
         return config
 
 
-def rotate(x: Array, theta: float) -> Array:
+def rope(x: Array, *, theta: float) -> Array:
     """Rotary position embedding of `[batch, length, heads, size]`, pairing the two halves."""
     half = x.shape[-1] // 2
     angles = jnp.arange(x.shape[1])[:, None, None] * theta ** (-jnp.arange(half) / half)
@@ -62,13 +62,22 @@ def rotate(x: Array, theta: float) -> Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
 
 
+def swiglu(gate: Array, up: Array) -> Array:
+    return nnx.silu(gate) * up
+
+
+def linear_cross_entropy(hidden: Array, kernel: Array, labels: Array) -> Array:
+    log_probabilities = jax.nn.log_softmax(hidden @ kernel)
+    return -jnp.take_along_axis(log_probabilities, labels[..., None], -1)[..., 0]
+
+
 def linear(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
     return nnx.Linear(inputs, outputs, use_bias=False, rngs=rngs)
 
 
 class Attention(nnx.Module):
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
-        self.config = config
+        self.config, self.rope, self.attend = config, rope, jax.nn.dot_product_attention
         width, shared = config.hidden_size, config.num_key_value_heads * config.head_size
         self.q_proj, self.o_proj = linear(width, width, rngs), linear(width, width, rngs)
         self.k_proj, self.v_proj = linear(width, shared, rngs), linear(width, shared, rngs)
@@ -76,18 +85,18 @@ class Attention(nnx.Module):
     def __call__(self, x: Array) -> Array:
         heads = (*x.shape[:2], -1, self.config.head_size)
         q, k, v = (project(x).reshape(heads) for project in (self.q_proj, self.k_proj, self.v_proj))
-        q, k = rotate(q, self.config.rope_theta), rotate(k, self.config.rope_theta)
-        return self.o_proj(jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
+        q, k = (self.rope(array, theta=self.config.rope_theta) for array in (q, k))
+        return self.o_proj(self.attend(q, k, v, is_causal=True).reshape(x.shape))
 
 
 class MLP(nnx.Module):
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
         width, inner = config.hidden_size, config.intermediate_size
         self.gate_proj, self.up_proj = linear(width, inner, rngs), linear(width, inner, rngs)
-        self.down_proj = linear(inner, width, rngs)
+        self.down_proj, self.swiglu = linear(inner, width, rngs), swiglu
 
     def __call__(self, x: Array) -> Array:
-        return self.down_proj(nnx.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(self.swiglu(self.gate_proj(x), self.up_proj(x)))
 
 
 def norm(config: Config, rngs: nnx.Rngs) -> nnx.RMSNorm:
@@ -113,13 +122,19 @@ class Llama(nnx.Module):
         self.layers = nnx.List([Block(config, rngs) for _ in range(config.num_hidden_layers)])
         self.norm = norm(config, rngs)
         self.lm_head = None if config.tie_word_embeddings else linear(width, vocabulary, rngs)
+        self.cross_entropy = linear_cross_entropy
 
     def __call__(self, tokens: Array) -> Array:
+        return self.hidden(tokens) @ self.output_kernel()
+
+    def hidden(self, tokens: Array) -> Array:
         x = self.embed_tokens(tokens)
         for layer in self.layers:
             x = layer(x)
-        x = self.norm(x)
-        return self.embed_tokens.attend(x) if self.lm_head is None else self.lm_head(x)
+        return self.norm(x)
+
+    def output_kernel(self) -> Array:
+        return self.lm_head.kernel[...] if self.lm_head else self.embed_tokens.embedding[...].T
 
 
 def locate(name: str) -> Path:
@@ -170,8 +185,8 @@ def load_tokenizer(folder: Path) -> Any:
 
 def loss(model: Llama, tokens: Array) -> Array:
     """The mean cross-entropy of each next token."""
-    log_probabilities = jax.nn.log_softmax(model(tokens[:, :-1]))
-    return -jnp.take_along_axis(log_probabilities, tokens[:, 1:, None], -1).mean()
+    hidden = model.hidden(tokens[:, :-1])
+    return model.cross_entropy(hidden, model.output_kernel(), tokens[:, 1:]).mean()
 
 
 @jax.jit

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # The tests state their own policies, and several workers may share one GPU.
@@ -9,6 +10,7 @@ import jax  # noqa: E402
 import pytest  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(100_000)  # Tracing makes many objects, and JAX's caches keep them.
 pytest.register_assert_rewrite("support")
 
 

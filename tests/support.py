@@ -5,6 +5,7 @@ import contextlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import rlx_jax as rlx
 from rlx_jax.policy.backends import BACKENDS
@@ -42,6 +43,10 @@ def on_backend(name):
 def runnable(natives):
     """cuDNN has no interpreter and takes few calls, so it has a test module of its own."""
     return [name for name in natives if name != "cudnn"]
+
+
+def param(*values, extended, id=None):
+    return pytest.param(*values, marks=[pytest.mark.extended] if extended else [], id=id)
 
 
 def normal(*shape, dtype="float32", seed=0):

@@ -5,6 +5,7 @@ import sys
 import types
 
 import pytest
+from support import param
 
 from rlx_jax.cli import compare, compilation, main
 from rlx_jax.cli.toolchains import count_kernels
@@ -29,7 +30,7 @@ def test_ops():
     assert ["group_norm", "yes", "yes", "-", "yes", "yes"] in rows
 
 
-@pytest.mark.parametrize("kind", KERNELS)
+@pytest.mark.parametrize("kind", [param(k, extended=k != "swiglu") for k in KERNELS])
 def test_compare_as_json(kind, capsys):
     assert main(["compare", kind, "--small", "--seconds", "0.01", "--json"]) == 0
     (op,) = json.loads(capsys.readouterr().out)["ops"]
@@ -56,7 +57,7 @@ def test_compare_as_table_file_and_plot(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["compare", "softmax"], "Choose from: ada_layer_norm, group_norm"),
+        (["compare", "softmax"], "Choose from: ada_layer_norm, "),
         (["compare", "--seconds", "0"], "positive"),
         (["compare", "--json", "rms_norm"], "put the ops before"),
         (["compare", "--json", "no/such/folder.json"], "folder that exists"),

@@ -34,7 +34,10 @@ def linen_layers(**options):
     stock, ours = (m.MultiHeadAttention(2, use_bias=False, **options) for m in (nn, rlx.linen))
     rngs = {"dropout": jax.random.key(1)}
     return [
-        (jax.jit(layer.init)(jax.random.key(0), X), functools.partial(layer.apply, rngs=rngs))
+        (
+            jax.tree.map(lambda w: w / 3, like(jax.eval_shape(layer.init, jax.random.key(0), X))),
+            functools.partial(layer.apply, rngs=rngs),
+        )
         for layer in (stock, ours, rlx.accelerate(stock))
     ]
 

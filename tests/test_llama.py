@@ -3,6 +3,7 @@
 import dataclasses
 import json
 
+import finetune_llama
 import jax
 import llama
 import numpy as np
@@ -44,3 +45,17 @@ def test_loading_a_folder(tmp_path):
         load(rope_scaling={"factor": 8})
     with pytest.raises(ValueError, match=r"no layers\.2"):
         load(num_hidden_layers=3)
+
+
+def test_fine_tuning_gives_the_same_losses_in_less_memory(tmp_path):
+    config = dataclasses.replace(
+        CONFIG, vocab_size=256, num_hidden_layers=1, tie_word_embeddings=True
+    )
+    tokens = list(finetune_llama.TEXT.read_bytes())
+    batches = finetune_llama.draw_batches(tokens, steps=6, batch=1, length=1024)
+    runs = finetune_llama.fine_tune(llama.Llama(config, nnx.Rngs(0)), batches, learning_rate=0.03)
+    np.testing.assert_allclose(runs["rlx"].losses, runs["stock"].losses, 1e-4)
+    assert runs["rlx"].losses[-1] < 0.8 * runs["rlx"].losses[0]
+    assert runs["rlx"].temporary_bytes < 0.4 * runs["stock"].temporary_bytes
+    assert "tokens a second" in finetune_llama.summary(runs, batches)
+    finetune_llama.plot(runs).savefig(tmp_path / "losses.png")

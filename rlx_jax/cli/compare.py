@@ -40,7 +40,14 @@ def run(options: argparse.Namespace) -> int:
             report(0)
             family = FAMILIES[kind]
             size = family.small if options.small else family.cpu if on_cpu else family.accelerator
-            results.append({"op": kind, **measure(family.build(dtype, **size), seconds, report)})
+            try:
+                measured = measure(family.build(dtype, **size), seconds, report)
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error) or size is not family.accelerator:
+                    raise
+                progress.console.print(f"{kind}: out of memory at full size, so it is made smaller")
+                measured = measure(family.build(dtype, **family.cpu), seconds, report)
+            results.append({"op": kind, **measured})
 
     figures = {
         "device": f"CPU, {target.cores} cores" if on_cpu else target.device_kind,

@@ -42,7 +42,7 @@ def _compiled(f: Callable[..., Any], *args: Any) -> _Contender:
 
 
 def _torch_passes(workload: Workload, operands: Any, cotangent: Any) -> dict[str, _Contender]:
-    """Empty unless PyTorch is installed and can use the same device."""
+    """Empty unless PyTorch is installed and can do the work on the same device."""
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Or its idle threads spin in XLA's turn.
     try:
         torch = importlib.import_module("torch")
@@ -72,6 +72,10 @@ def _torch_passes(workload: Workload, operands: Any, cotangent: Any) -> dict[str
         if on_gpu:
             torch.cuda.synchronize()
 
+    try:
+        train()
+    except torch.OutOfMemoryError:  # It gets only what JAX's pool leaves.
+        return {}
     return {"forward": _Contender(forward, wait), "forward_backward": _Contender(train, wait)}
 
 
@@ -115,7 +119,11 @@ def measure(workload: Workload, seconds: float, report: Callable[[float], None])
             backend = rlx.explain(training_pass(workload.ours), *args)[-1].backend
             contenders[variant] = {n: _compiled(p(workload.ours), *args) for n, p in PASSES.items()}
             figures["variants"][variant] = {"backend": backend}
-    contenders["stock"] = {n: _compiled(p(workload.stock), *args) for n, p in PASSES.items()}
+    others = {"stock": workload.stock}
+    if figures["variants"].get("native") == {"backend": "cudnn"}:
+        others |= workload.beside_cudnn
+    for variant, function in others.items():
+        contenders[variant] = {n: _compiled(p(function), *args) for n, p in PASSES.items()}
     if passes := _torch_passes(workload, *args):
         contenders["pytorch"] = passes
 

@@ -6,7 +6,14 @@ from typing import Any
 
 from rlx_jax.cli.errors import UsageError
 
-_COLOURS = {"native": "#1a73e8", "common": "#8ab4f8", "stock": "#9aa0a6", "pytorch": "#ee8434"}
+_COLOURS = {
+    "native": "#1a73e8",
+    "triton": "#12b5cb",
+    "common": "#8ab4f8",
+    "stock": "#9aa0a6",
+    "stock cudnn": "#5f6368",
+    "pytorch": "#ee8434",
+}
 
 
 def check(path: Path) -> None:

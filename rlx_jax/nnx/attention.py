@@ -1,6 +1,5 @@
 """NNX's attention layer, on an rlx kernel."""
 
-import functools
 from typing import Any
 
 from flax import nnx
@@ -22,7 +21,6 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     def attention_fn(self, function: Any) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
         vars(self)["attention_fn"] = function
 
-    @functools.wraps(nnx.MultiHeadAttention.__call__)
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
         with marked_if_custom(vars(self)["attention_fn"], nnx.dot_product_attention):
             return super().__call__(*args, **kwargs)

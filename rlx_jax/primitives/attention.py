@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import numbers
-from typing import Any, Literal, overload
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -179,15 +179,7 @@ def _scaled(query: Array, scale: Any) -> tuple[Array, float]:
     return (query.astype(wide) * jnp.asarray(scale, wide)).astype(query.dtype), 1.0
 
 
-@overload
 def dot_product_attention(
-    *arrays: ArrayLike | None, return_residual: Literal[True], **options: Any
-) -> tuple[Array, Array]: ...
-@overload
-def dot_product_attention(*arrays: ArrayLike | None, **options: Any) -> Array: ...
-
-
-def dot_product_attention(  # pyright: ignore[reportInconsistentOverload]
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
@@ -204,7 +196,7 @@ def dot_product_attention(  # pyright: ignore[reportInconsistentOverload]
     query_offset: ArrayLike = 0,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     logit_softcap: float | None = None,
-) -> Array | tuple[Array, Array]:
+) -> Any:
     """`softmax(cap(scale · q kᵀ) + bias) v`, as `jax.nn`'s, without ever holding all the scores.
 
     Scores and sums are float32 or wider. A query that sees no key gets the mean of the values.

@@ -106,6 +106,7 @@ def test_empty_batch(kind, backend):
 
 
 @pytest.mark.parametrize("kind", ["layer_norm", "group_norm", "resize_nearest_2x"])
+@pytest.mark.extended
 def test_nan_stays_in_its_sample(kind):
     ours, reference = CASES[kind][0].functions(kind)
     x, *weights = CASES[kind][0].operands()

@@ -15,6 +15,7 @@ from support import (
     in_float64,
     like,
     on_backend,
+    param,
     runnable,
     widen,
     with_gradients,
@@ -39,8 +40,15 @@ def dtypes_for(index, case, backend):
 
 
 def every(backends=None, dtype=None, cases=slice(None)):
+    def is_extended(index, name):
+        return not dtype and (index > 1 or name in ("float16", "float64"))
+
     return [
-        pytest.param(kind, case, backend, name, id=f"{kind}-{case.name}-{backend}-{name}")
+        param(
+            *(kind, case, backend, name),
+            extended=is_extended(index, name),
+            id=f"{kind}-{case.name}-{backend}-{name}",
+        )
         for kind, kernel in KERNELS.items()
         for index, case in enumerate(CASES[kind][cases])
         for backend in ("common", *runnable(kernel.natives))
@@ -106,6 +114,7 @@ def test_natives_lower_for_their_device(kind, case, backend, dtype):
     assert text.count("xla.gpu.triton" if backend == "triton" else "tpu_custom_call") >= 2
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("kind", "case", "backend", "dtype"), every(["mosaic_tpu"], "float32", RAGGED)
 )

@@ -69,6 +69,7 @@ def test_explicit_mesh_stays_native(kind, interpret):
     assert "all-gather" not in hlo
 
 
+@pytest.mark.extended
 @every_native
 def test_shard_map_stays_native(kind, interpret):
     with rlx.dispatch(interpret=interpret):
@@ -117,6 +118,39 @@ def test_sharded_reduction_axis_goes_common(kind, data):
     report, _ = run(kind, make_mesh((2, 2), EXPLICIT, EXPLICIT), data)
     assert paths(report) == ["common"] * 2
     assert all("sharded over ('model',)" in entry.reason for entry in report)
+
+
+@pytest.mark.parametrize("key_heads", [1, 2])
+def test_attention_splits_over_heads(key_heads):
+    """What the batch or the heads share is not split, and its gradient is summed."""
+    mesh, heads = make_mesh((2, 2), EXPLICIT, EXPLICIT), P("data", None, "model")
+    query, key, bias = normal(2, 3, 4, 8), normal(2, 5, key_heads, 8), normal(4, 1, 5)
+    args, of_keys = (
+        (like(query), query, key, like(key), bias),
+        heads if key_heads > 1 else P("data"),
+    )
+    want = in_float64(with_gradients(references.dot_product_attention), *args)
+    f = jax.jit(with_gradients(rlx.dot_product_attention))
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(args, (heads, heads, of_keys, of_keys, P("model")))
+        assert paths(rlx.explain(f, *placed)) == ["native"] * 2
+        compiled = f.lower(*placed).compile()
+        assert_close(compiled(*placed), want)
+    assert "all-gather" not in compiled.as_text()
+
+
+def test_attention_loops_on_an_auto_mesh_gather_nothing():
+    mesh, x = make_mesh((2, 2), AUTO, AUTO), normal(2, 300, 2, 8)
+    options = {"is_causal": True, "key_value_seq_lengths": np.int32([300, 20])}
+    ours, reference = (
+        with_gradients(functools.partial(module.dot_product_attention, **options))
+        for module in (rlx, references)
+    )
+    args = like([x] * 4)
+    placed = jax.device_put(args, NamedSharding(mesh, P("data", None, "model")))
+    compiled = jax.jit(ours).lower(*placed).compile()
+    assert_close(compiled(*placed), in_float64(reference, *args))
+    assert "all-gather" not in compiled.as_text()
 
 
 def test_resize_splits_over_rows():

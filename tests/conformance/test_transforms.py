@@ -15,6 +15,7 @@ from support import (
     in_float64,
     like,
     on_backend,
+    param,
     runnable,
     with_gradients,
 )
@@ -112,7 +113,11 @@ def combinations():
     for kind, kernel in KERNELS.items():
         for name in TRANSFORMS if kind in TAKE_THEM_ALL else FOR_EVERY_KERNEL:
             backends = runnable(kernel.natives) if name in FOR_EVERY_BACKEND else ["triton"]
-            yield from ((kind, name, backend) for backend in backends)
+            extended = kind != "rms_norm" and name not in (
+                "vmap of weights",
+                "reverse over forward",
+            )
+            yield from (param(kind, name, backend, extended=extended) for backend in backends)
 
 
 @functools.cache
@@ -140,7 +145,7 @@ def test_eager(kind, disable_jit):
     assert_close(got, in_float64(reference, cotangent, *operands))
 
 
-@pytest.mark.parametrize("kind", KERNELS)
+@pytest.mark.parametrize("kind", [param(k, extended=k != "rms_norm") for k in KERNELS])
 def test_strict_promotion_settings(kind):
     ours, reference = CASES[kind][0].functions(kind)
     operands = CASES[kind][0].operands("bfloat16")
@@ -151,7 +156,7 @@ def test_strict_promotion_settings(kind):
     assert_close(got, in_float64(with_gradients(reference), *args), tolerance)
 
 
-@pytest.mark.parametrize("kind", KERNELS)
+@pytest.mark.parametrize("kind", [param(k, extended=k != "rms_norm") for k in KERNELS])
 def test_symbolic_batch_goes_common(kind):
     ours, reference = CASES[kind][0].functions(kind)
     operands, batch = CASES[kind][0].operands(), jax.export.symbolic_shape("b")

@@ -10,6 +10,7 @@ from jax import Array, ShapeDtypeStruct
 import rlx_jax as rlx
 from rlx_jax.cli.workloads.norms import Shape
 from rlx_jax.cli.workloads.workload import Family, Workload
+from rlx_jax.policy.config import only_backend
 
 
 def _dense(
@@ -45,6 +46,9 @@ def _attention(
         is_covered = operands[0].dtype != jnp.float64 and not softcap
         return (jax.nn.dot_product_attention if is_covered else _dense)(*operands, **options)
 
+    ours = functools.partial(rlx.dot_product_attention, **options)
+    cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn", **options)
+
     def pytorch(torch: Any, *operands: Any) -> Any:
         moved = (array.transpose(1, 2) for array in operands)
         attend = torch.nn.functional.scaled_dot_product_attention
@@ -57,9 +61,10 @@ def _attention(
     return Workload(
         ", ".join([str(list(shape)), *notes]),
         tuple(ShapeDtypeStruct(s, jnp.dtype(dtype)) for s in shapes),
-        functools.partial(rlx.dot_product_attention, **options),
+        ours,
         stock,
         None if bias or softcap else pytorch,
+        beside_cudnn={"triton": only_backend("triton")(ours), "stock cudnn": cudnn},
     )
 
 

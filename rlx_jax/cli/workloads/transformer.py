@@ -102,9 +102,13 @@ def _torch_label_losses(torch: Any, logits: Any, labels: np.ndarray) -> Any:
 
 def _integer_cross_entropy(dtype: str, shape: Shape) -> Workload:
     labels = np.random.default_rng(0).integers(shape[1], size=shape[0])
-    functions = (rlx.softmax_cross_entropy_with_integer_labels, _label_losses, _torch_label_losses)
-    bound = (functools.partial(f, labels=labels) for f in functions)
-    return Workload(str(list(shape)), norm_types(dtype, shape, 0), *bound)
+    return Workload(
+        str(list(shape)),
+        norm_types(dtype, shape, 0),
+        functools.partial(rlx.softmax_cross_entropy_with_integer_labels, labels=labels),
+        functools.partial(_label_losses, labels=labels),
+        functools.partial(_torch_label_losses, labels=labels),
+    )
 
 
 def _linear_cross_entropy(dtype: str, shape: Shape) -> Workload:

@@ -23,6 +23,8 @@ class Workload:
     torch: Function | None
     """Takes the `torch` module, and then the operands."""
     backward_reads_operands: bool = True
+    beside_cudnn: dict[str, Function] = dataclasses.field(default_factory=dict)
+    """Others to measure when cuDNN takes the call."""
 
     @functools.cached_property
     def result_type(self) -> Any:

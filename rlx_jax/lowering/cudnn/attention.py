@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import eval_jaxpr
 from jax.interpreters import partial_eval
 
 from rlx_jax.lowering.common.attention import masking, passes
@@ -189,7 +190,7 @@ def _differentiate(
 def _without_dead_code(f: Callable[..., Any], *args: Any) -> Any:
     closed, types = jax.make_jaxpr(f, return_shape=True)(*args)
     jaxpr, _ = partial_eval.dce_jaxpr(closed.jaxpr, True, instantiate=True)
-    results = jax.core.eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(args))
+    results = eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(types), results)
 
 

@@ -58,7 +58,7 @@ def choose_blocks(launch: Launch, call: Operands, kernel: Kernel) -> Blocks:
     head = max(_padded(max(sizes["h"], sizes["e"])), 64)
     table = _HOPPER if launch.target.compute_capability == 90 else _OTHERS
     shapes = dict(zip(("forward", "query", "key"), table[itemsize, head], strict=True))
-    kept, step = shapes.get(kernel) or _BIAS[head * itemsize]
+    kept, step = _BIAS[head * itemsize] if kernel == "bias" else shapes[kernel]
     per_score = sum(array.dtype.itemsize for array in (call.bias, call.mask) if array is not None)
     if per_score and kernel != "bias":  # Their tiles take registers too.
         kept, step = (kept, step // 2) if step > _LEAST_SIDE else (min(kept, 32), step)
