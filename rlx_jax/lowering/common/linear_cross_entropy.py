@@ -15,7 +15,7 @@ from jax import Array, lax
 from rlx_jax.lowering.common.cross_entropy import IGNORED, INVALID, checked_cotangent, checked_loss
 from rlx_jax.lowering.common.numerics import accumulator, even_piece
 
-_PIECE_ELEMENTS = 2**21
+_PIECE_ELEMENTS = 2**20
 _NO_LABEL = min(IGNORED, INVALID) - 1
 
 
@@ -57,11 +57,17 @@ class Logits(NamedTuple):
     softcap: float | None
     exp: Callable[[Array], Array] = jnp.exp
 
-    def fold(self, state: Summary, labels: Array) -> Summary:
+    def fold(self, state: Summary, labels: Array, *, gather: bool = False) -> Summary:
+        """A gather saves XLA two passes over the tile, but a Pallas kernel has none."""
         logits, _ = self._values()
         top = jnp.maximum(state.top, lax.stop_gradient(logits).max(-1)[:, None])
         total = state.total * self.exp(state.top - top) + self.exp(logits - top).sum(-1)[:, None]
-        picked = jnp.where(self._is_label(labels), logits, 0.0).sum(-1)[:, None]
+        if gather:
+            index = jnp.clip(labels - self.classes[:, :1], 0, logits.shape[1] - 1)
+            found = self._or(self.classes, _NO_LABEL)[0, index] == labels
+            picked = jnp.where(found, jnp.take_along_axis(logits, index, 1, mode="clip"), 0.0)
+        else:
+            picked = jnp.where(self._is_label(labels), logits, 0.0).sum(-1)[:, None]
         return Summary(top, total, state.picked + picked)
 
     def gradient(self, tokens: Tokens) -> Array:
@@ -102,16 +108,22 @@ class Piece(NamedTuple):
         return tokens._replace(labels=jnp.maximum(tokens.labels - self.start, -1)), repeated
 
 
+def _width(tokens: Any, depth: Any, classes: Any) -> Any:
+    """Narrower than the depth, adding up the gradient of `hidden` would be most of the traffic."""
+    if not (isinstance(depth, int) and isinstance(classes, int)):
+        return classes
+    fitting = _PIECE_ELEMENTS // max(tokens, 1) if isinstance(tokens, int) else 0
+    width = even_piece(classes, max(depth, 512, fitting), multiple=128)
+    exact = (other for other in range(width, width * 3 // 2 + 1, 128) if classes % other == 0)
+    return next(exact, width)  # Pieces that do not overlap need no mask.
+
+
 def _each_piece(
     visit: Callable[[Any, Piece], Any], carry: Any, hidden: Array, kernel: Array, bias: Array | None
 ) -> Any:
     """The last piece is moved back to fit. It comes first, so that its overlap is overwritten."""
-    (tokens, depth), classes = hidden.shape, kernel.shape[1]
-    width = classes
-    if isinstance(depth, int) and isinstance(classes, int):
-        # Narrower than the depth, adding up the gradient of `hidden` would be most of the traffic.
-        fitting = _PIECE_ELEMENTS // max(tokens, 1) if isinstance(tokens, int) else 0
-        width = even_piece(classes, max(depth, 512, fitting), multiple=128)
+    classes = kernel.shape[1]
+    width = _width(*hidden.shape, classes)
     if width == classes:
         return visit(carry, Piece(kernel.astype(hidden.dtype), bias, 0, None))
 
@@ -142,7 +154,7 @@ def _summarize(
     hidden: Array, kernel: Array, bias: Array | None, labels: Array, softcap: float | None
 ) -> Summary:
     def fold(state: Summary, piece: Piece) -> Summary:
-        return _logits(hidden, piece, softcap).fold(state, labels[:, None])
+        return _logits(hidden, piece, softcap).fold(state, labels[:, None], gather=True)
 
     return _each_piece(
         fold, Summary.start(hidden.shape[0], accumulator(hidden)), hidden, kernel, bias
