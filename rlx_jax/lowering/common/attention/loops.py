@@ -31,7 +31,7 @@ Place = dict[str, Any]
 """A tile's number along each dimension that is cut."""
 
 FEW_QUERIES = 16
-_IN_A_TILE = Operands("bkgth", "bksh", "bkse", *[SCORES] * 7)
+_TRANSPOSED = "bksgt"
 
 
 def portable_tiling(call: Operands) -> Tiling:
@@ -97,28 +97,30 @@ class Loops:
     def _add(self, array: Array, dims: str, place: Place, piece: Array) -> Array:
         return self._put(array, dims, place, self._cut(array, dims, place) + piece)
 
-    def _positions(self, place: Place, dim: str) -> tuple[Array, Array | None]:
+    def _positions(self, place: Place, dim: str, scores: str) -> tuple[Array, Array | None]:
         """Along t or s: the tile's indices, and which of them no earlier tile has."""
         index = self._start(place, dim) + jnp.arange(self._size(dim), dtype=jnp.int32)
-        index = arrange(index, dim, SCORES)
+        index = arrange(index, dim, scores)
         overlaps = dim in place and self.call.sizes[dim] % self.tiling[dim]
         return index, index >= place[dim] * self.tiling[dim] if overlaps else None
 
-    def _tiles(self, call: Operands) -> Callable[[Place], Tile]:
+    def _tiles(self, call: Operands, scores: str = SCORES) -> Callable[[Place], Tile]:
         """A function that cuts tiles. Arrays that many tiles read are rearranged only once."""
-        stored = DIMS if call.sizes["t"] in range(FEW_QUERIES + 1) else _IN_A_TILE
+        in_a_tile = Operands("bkgth", "bksh", "bkse", *[scores] * 7)
+        stored = DIMS if call.sizes["t"] in range(FEW_QUERIES + 1) else in_a_tile
         whole = _each(arrange, call, DIMS, stored)
 
         def tile_at(place: Place) -> Tile:
             cut = _each(lambda array, dims: self._cut(array, dims, place), whole, stored)
-            tile = _each(arrange, cut, stored, _IN_A_TILE)
-            (rows, new_rows), (columns, new_columns) = (self._positions(place, dim) for dim in "ts")
+            tile = _each(arrange, cut, stored, in_a_tile)
+            (rows, new_rows), (columns, new_columns) = (
+                self._positions(place, dim, scores) for dim in "ts"
+            )
             for new in (new_rows, new_columns):
                 if new is not None:
                     tile = tile._replace(mask=new if tile.mask is None else tile.mask & new)
-            return self.make_tile(
-                tile, self.options, masking.visible(tile, self.options, rows, columns)
-            )
+            visible = masking.visible(tile, self.options, rows, columns)
+            return self.make_tile(tile, self.options, visible, scores != SCORES)
 
         return tile_at
 
@@ -201,12 +203,15 @@ class Loops:
 
     def differentiate(self, saved: Saved, cotangent: Array) -> passes.Gradients:
         call, along, wide = self.call, self._along_lines(), saved.top.dtype
-        tile_at, scale = self._tiles(call.cleaned()), self.options.scale
+        # Transposed scores suit XLA:CPU's products. But a bias would have to be copied, and with
+        # one tile XLA shares the forward's scores if they are the same.
+        scores = _TRANSPOSED if self._counts and call.bias is None else SCORES
+        tile_at, scale = self._tiles(call.cleaned(), scores), self.options.scale
         cotangent = arrange(unpadded(cotangent, call.query_lengths), OUTPUT, "bkgte")
 
         def visit(line: Place, gradients: passes.Gradients) -> passes.Gradients:
             seed = self._cut(cotangent, "bkgte", line)
-            own = Saved(*(self._cut(array, ROWS, line)[..., None] for array in saved))
+            own = Saved(*(arrange(self._cut(array, ROWS, line), ROWS, scores) for array in saved))
 
             def step(place: Place, gradients: passes.Gradients) -> passes.Gradients:
                 tile, (dquery, dkey, dvalue, dbias) = tile_at(place), gradients
@@ -214,29 +219,22 @@ class Loops:
                 if dbias is not None:
                     shared = [axis for axis, size in enumerate(dbias.shape) if size == 1]
                     dbias = self._add(dbias, SCORES, place, dscores.sum(shared, keepdims=True))
+                more_key = arrange(tile.key_gradient(dproducts), "bksh", DIMS.key)
+                more_value = arrange(tile.value_gradient(weights, seed), "bkse", DIMS.value)
                 return (
                     dquery + tile.query_gradient(dproducts),
-                    self._add(dkey, "bkhs", place, tile.key_gradient(dproducts).mT),
-                    self._add(dvalue, "bkes", place, tile.value_gradient(weights, seed).mT),
+                    self._add(dkey, DIMS.key, place, more_key * scale),
+                    self._add(dvalue, DIMS.value, place, more_value),
                     dbias,
                 )
 
-            dquery, *others = along(line, step, (zeros("bkgth", self._size), *gradients[1:]))
+            start = jnp.zeros([self._size(dim) for dim in "bkgth"], wide)
+            dquery, *others = along(line, step, (start, *gradients[1:]))
             dquery = arrange(dquery * scale, "bkgth", DIMS.query)
             return self._put(gradients[0], DIMS.query, line, dquery), *others
 
-        def zeros(dims: str, size: Callable[[str], Any] = call.sizes.__getitem__) -> Array:
-            return jnp.zeros([size(dim) for dim in dims], wide)
-
-        dbias = None if call.bias is None else jnp.zeros(call.bias.shape, wide)
-        start = (zeros(DIMS.query).astype(call.query.dtype), zeros("bkhs"), zeros("bkes"), dbias)
-        dquery, dkey, dvalue, dbias = self._each_line(visit, start)
-        return (
-            dquery,
-            arrange(dkey * scale, "bkhs", DIMS.key),
-            arrange(dvalue, "bkes", DIMS.value),
-            dbias,
-        )
+        totals = jax.tree.map(lambda array: jnp.zeros(array.shape, wide), call[1:4])
+        return self._each_line(visit, (jnp.zeros(call.query.shape, call.query.dtype), *totals))
 
 
 def forward(

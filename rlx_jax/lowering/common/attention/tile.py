@@ -99,14 +99,16 @@ class Tile:
         return self._dot(a, b, [a.ndim - 1], [b.ndim - 1])
 
     def _over_keys(self, weights: Array, of_keys: Array) -> Array:
-        axis = weights.ndim - 1 - self.transposed
-        return self._dot(weights.astype(of_keys.dtype), of_keys, [axis], [of_keys.ndim - 2])
+        weights, axis = weights.astype(of_keys.dtype), of_keys.ndim - 2
+        if self.transposed:
+            return jnp.moveaxis(self._dot(of_keys, weights, [axis], [axis]), axis, -1)
+        return self._dot(weights, of_keys, [weights.ndim - 1], [axis])
 
     def _over_queries(self, weights: Array, of_queries: Array) -> Array:
         weights = weights.astype(of_queries.dtype)
+        axes = range(self.operands.key.ndim - 2, of_queries.ndim - 1)
         if self.transposed:
-            return self._dot(weights, of_queries, [1], [0])
-        axes = range(self.operands.key.ndim - 2, weights.ndim - 1)
+            return self._dot(weights, of_queries, [axis + 1 for axis in axes], axes)
         # XLA:CPU copies a left operand to transpose it, so that should be the small one.
         return self._dot(of_queries, weights, axes, axes).mT
 
