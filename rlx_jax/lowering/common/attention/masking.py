@@ -96,7 +96,9 @@ def live_tiles(call: Operands, options: Options, height: int, width: int) -> Arr
         live &= low[..., None] <= _per_block(jnp.max, call.key_segments, 1, width)[:, None]
         live &= high[..., None] >= _per_block(jnp.min, call.key_segments, 1, width)[:, None]
     if call.mask is not None:
-        live &= _per_block(jnp.any, _per_block(jnp.any, call.mask.any((1, 2)), 2, width), 1, height)
+        # XLA would reduce a constant mask as it compiles, which takes seconds.
+        seen = lax.optimization_barrier(call.mask).any((1, 2))
+        live &= _per_block(jnp.any, _per_block(jnp.any, seen, 2, width), 1, height)
     return live
 
 
