@@ -1,9 +1,10 @@
 """Time to trace and compile a 32-layer transformer's training step, accelerated over stock.
 
-python benchmarks/compile_time.py
+python benchmarks/compile_time.py [LAYER...]
 """
 
 import gc
+import sys
 import time
 from typing import Any
 
@@ -40,19 +41,31 @@ def compile_seconds(model: nnx.Module, x: Array) -> float:
     return time.perf_counter() - start
 
 
+def with_only(name: str, stock: nnx.Module) -> nnx.Module:
+    """The model with one sort of layer accelerated."""
+    model = nnx.clone(stock)
+    for _, module in list(nnx.iter_modules(model)):
+        if isinstance(module, nnx.Sequential):
+            for index, layer in enumerate(module.layers):
+                if type(layer).__name__ == name:
+                    module.layers[index] = rlx.accelerate(layer)
+    return model
+
+
 def main() -> None:
-    for norm in (nnx.RMSNorm, nnx.LayerNorm, nnx.GroupNorm):
+    for name in sys.argv[1:] or ("RMSNorm", "LayerNorm", "GroupNorm", "MultiHeadAttention"):
+        norm = getattr(nnx, name) if name.endswith("Norm") else nnx.RMSNorm
         stock = nnx.eval_shape(
             lambda norm=norm: nnx.Sequential(*(Block(norm, nnx.Rngs(0)) for _ in range(LAYERS)))
         )
-        models = stock, rlx.accelerate(stock)
+        models = stock, with_only(name, stock)
         for tokens in (128, 2048):  # The larger size makes the CPU kernels loop over chunks.
             x = jnp.ones((2, tokens, WIDTH))
             before, after = np.array(
                 [[compile_seconds(m, x) for m in models] for _ in range(ROUNDS)]
             ).T
             print(
-                f"{norm.__name__} {list(x.shape)}: stock {np.median(before):.2f} s, "
+                f"{name} {list(x.shape)}: stock {np.median(before):.2f} s, "
                 f"rlx {np.median(after / before):.2f}× as long",
                 flush=True,
             )

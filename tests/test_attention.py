@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import references
-from support import assert_close, in_float64, like, normal, with_gradients
+from support import assert_close, in_float64, like, normal, widen, with_gradients
 
 import rlx_jax as rlx
 from rlx_jax.lowering.common.attention import masking
@@ -41,6 +41,29 @@ def test_no_batch_axis_and_a_learnt_scale():
         return jax.jit(with_gradients(f))(HEADS[0][1], 0.3, *(array[0] for array in HEADS))
 
     assert_close(run(rlx), run(jax.nn))
+
+
+def test_a_traced_scale_does_not_overflow_float16():
+    x = np.ones((1, 4, 1, 8), "f2")
+    got = jax.jit(lambda scale: rlx.dot_product_attention(x * 1000, x / 1000, x, scale=scale))(
+        100.0
+    )
+    np.testing.assert_array_equal(got, x, strict=True)
+
+
+@pytest.mark.parametrize("window", [np.array([2, 0]), (1.5, np.inf), (np.int32(1), -1)], ids=str)
+def test_windows_of_any_numbers_traced_or_not(window):
+    def f(window):
+        return rlx.dot_product_attention(*HEADS, local_window_size=window, query_offset=1)
+
+    want = references.dot_product_attention(*widen(HEADS), local_window_size=window, query_offset=1)
+    assert_close([f(window), jax.jit(f)(window)], [want, want])
+
+
+def test_a_bias_never_reveals_a_masked_key():
+    bias = np.where(np.arange(7) < 2, np.finfo("f4").min, 0).astype("f4")
+    got = rlx.dot_product_attention(*HEADS, bias, is_causal=True)
+    assert_close(got[:, 0], HEADS[2][:, 0].repeat(2, 1))
 
 
 def test_no_keys_and_no_queries():

@@ -69,7 +69,7 @@ def compare(layers, x=X, **arguments):
 @pytest.mark.parametrize(
     ("options", "x", "mask"),
     [
-        ({"precision": jax.lax.Precision.HIGHEST}, X, MASK),
+        ({"precision": "bfloat16_3x"}, X, MASK),
         ({"dtype": jnp.bfloat16}, X, None),
         ({"dropout_rate": 0.5, "deterministic": True}, X[0], np.tri(6, dtype=bool)),
         ({}, normal(3, 2, 6, 8), np.stack([MASK, MASK[::-1], MASK])),
@@ -108,6 +108,14 @@ def test_uncovered_calls_go_to_flax_and_say_why(layers, options, reason):
     assert len(report) == 0
     assert report.near_misses
     assert all(reason in miss.reason for miss in report.near_misses)
+
+
+def test_a_sharded_second_batch_axis_goes_to_flax():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "x", (jax.sharding.AxisType.Explicit,))
+    (params, _), (_, ours), _ = linen_layers()
+    with jax.set_mesh(mesh):
+        report = rlx.explain(ours, params, jax.device_put(normal(3, 2, 6, 8), jax.P(None, "x")))
+    assert "sharded" in report.near_misses[0].reason
 
 
 def test_sown_weights():

@@ -83,6 +83,8 @@ def _uncovered_arrays(given: dict[str, Any], query: Array, key: Array, value: Ar
     )
     if not agree:
         return "the shapes of the query, key and value do not agree"
+    if any(jax.typeof(query).sharding.spec.partitions[1:-3]):
+        return "a batch axis other than the first is sharded"
     scores = (*query.shape[:-3], query.shape[-2], query.shape[-3], key.shape[-3])
     for name in ("bias", "mask"):
         shape = () if given[name] is None else jnp.shape(given[name])
@@ -116,5 +118,6 @@ def _attend(given: dict[str, Any], query: Array, key: Array, value: Array) -> Ar
 
 
 def _name(precision: str | lax.Precision) -> str:
-    name = precision if isinstance(precision, str) else precision.name.lower()
-    return "default" if name == "fastest" else name
+    if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:
+        return precision
+    return lax.Precision(precision).name.lower()

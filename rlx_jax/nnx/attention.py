@@ -22,5 +22,5 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         vars(self)["attention_fn"] = function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
-        with marked_if_custom(vars(self)["attention_fn"], nnx.dot_product_attention):
+        with marked_if_custom(vars(self).get("attention_fn"), nnx.dot_product_attention):
             return super().__call__(*args, **kwargs)

@@ -39,7 +39,14 @@ BACKENDS = {
     backend.name: backend
     for backend in (
         Backend("xla_cpu", "cpu"),
-        Backend("cudnn", "cuda", least_capability=80, exportable=False, needs_device=True),
+        Backend(
+            "cudnn",
+            "cuda",
+            least_capability=80,
+            element_limit=2**31,
+            exportable=False,
+            needs_device=True,
+        ),
         Backend(
             "triton",
             "cuda",

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import math
 import numbers
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -143,40 +145,56 @@ def _segments(ids: Any, query: Array, key: Array) -> list[Array | None]:
     return parts
 
 
-def _window(size: Any, is_causal: Any, offset: int) -> list[int | None]:
+def _sides(size: Any) -> list[Any]:
+    if size is None:
+        return [None, None]
+    sides = list(size) if isinstance(size, tuple | list) or np.ndim(size) else [size, size]
+    if len(sides) != 2 or any(side is None or np.ndim(side) for side in sides):
+        raise ValueError(
+            f"{_OP}: local_window_size must be a number or a pair (left, right), but got {size!r}."
+        )
+    return sides
+
+
+def _static_window(sides: list[Any], is_causal: Any, offset: int) -> list[int | None]:
     """How far before and after its index a query sees."""
-    before = after = None
-    if size is not None:
-        sides = size if isinstance(size, tuple | list) else (size, size)
-        if len(sides) != 2:
-            raise ValueError(
-                f"{_OP}: local_window_size must be an integer or a pair (left, right), but got "
-                f"{size!r}."
-            )
-        before, after = (checks.integer(_OP, "local_window_size", side) for side in sides)
+    before, after = (side if checks.is_static_number(side) else None for side in sides)
     if is_causal:
-        after = min(after or 0, 0)
+        after = 0 if after is None else min(after, 0)
     return [
-        None if side is None else max(-_REACH, min(side + shift, _REACH))
+        None if side is None else math.floor(max(-_REACH, min(float(side) + shift, _REACH)))
         for side, shift in ((before, -offset), (after, offset))
     ]
 
 
-def _scaled(query: Array, scale: Any) -> tuple[Array, float]:
-    """A traced scale is folded into the query, where it gets a gradient."""
+def _with_traced_window(
+    mask: Array | None, sides: list[Any], offset: Any, queries: Any, keys: Any
+) -> Array | None:
+    """No kernel can be built around a traced side, so it joins the mask."""
+    for side, sign in zip(sides, (-1, 1), strict=True):
+        if side is not None and not checks.is_static_number(side):
+            rows = jnp.arange(queries).reshape(1, 1, 1, -1, 1) + jnp.reshape(
+                offset, (-1, 1, 1, 1, 1)
+            )
+            near = sign * (jnp.arange(keys).reshape(1, 1, 1, 1, -1) - rows) <= side
+            mask = near if mask is None else mask & near
+    return mask
+
+
+def _scaled(heads: list[Array], scale: Any) -> tuple[list[Array], float]:
+    """A traced scale is folded into the query: in float32, where it cannot overflow."""
+    size = heads[0].shape[-1]
     if scale is None:
-        if isinstance(query.shape[-1], int):
-            return query, query.shape[-1] ** -0.5
-        scale = jnp.array(query.shape[-1]) ** -0.5
-    if checks.is_static_number(scale):
-        return query, checks.number(_OP, "scale", scale)
-    if jnp.ndim(scale):
+        scale = (size if isinstance(size, int) else jnp.array(size)) ** -0.5
+    if np.size(scale) != 1:
         raise ValueError(
-            f"{_OP}: scale must be a scalar, but has shape {jnp.shape(scale)}. Multiply the query "
+            f"{_OP}: scale must be a scalar, but has shape {np.shape(scale)}. Multiply the query "
             "by it, and pass scale=1."
         )
-    wide = accumulator(query)
-    return (query.astype(wide) * jnp.asarray(scale, wide)).astype(query.dtype), 1.0
+    if checks.is_static_number(scale):
+        return heads, checks.number(_OP, "scale", scale)
+    query, key, value = (array.astype(accumulator(array)) for array in heads)
+    return [query * jnp.asarray(scale, query.dtype).reshape(()), key, value], 1.0
 
 
 def dot_product_attention(
@@ -236,14 +254,16 @@ def dot_product_attention(
     if not isinstance(query_offset, numbers.Integral):
         offset = _integers("query_offset", query_offset, (), (batch,)).reshape(-1)
         offset, query_offset = _clipped(offset, -_REACH, _REACH), 0
-    before, after = _window(local_window_size, is_causal, int(query_offset))
-    q, scale = _scaled(q, scale)
+    sides, dtype = _sides(local_window_size), q.dtype
+    before, after = _static_window(sides, is_causal, int(query_offset))
+    mask = None if mask is None else _per_score("mask", _mask(mask), scores, key_heads)
+    (q, k, v), scale = _scaled([q, k, v], scale)
     operands = Operands(
         q.reshape(batch, queries, key_heads, heads // key_heads, size),
         k,
         v,
         None if bias is None else _per_score("bias", _bias(bias), scores, key_heads),
-        None if mask is None else _per_score("mask", _mask(mask), scores, key_heads),
+        _with_traced_window(mask, sides, query_offset if offset is None else offset, *scores[2:]),
         _lengths("query_seq_lengths", query_seq_lengths, q),
         _lengths("key_value_seq_lengths", key_value_seq_lengths, k),
         None if before is None and after is None else offset,
@@ -252,11 +272,13 @@ def dot_product_attention(
     softcap = checks.softcap(_OP, logit_softcap)
     options = Options(scale, before, after, softcap, bool(return_residual))
 
+    shapes = [(*leading, v.shape[-1]), leading][: 1 + options.with_logsumexp]
     if 0 in (*scores, v.shape[-1]):
-        results = jnp.zeros((*leading, v.shape[-1]), q.dtype), jnp.full(leading, -jnp.inf, q.dtype)
-        return results if return_residual else results[0]
-    with _IMPLEMENTATIONS[implementation]():
-        results = _attention(*operands, options=options)
-    if return_residual:
-        return results[0].reshape(*leading, v.shape[-1]), results[1].reshape(leading)
-    return results.reshape(*leading, v.shape[-1])
+        results = map(jnp.full, shapes, (0.0, -jnp.inf))
+    else:
+        with _IMPLEMENTATIONS[implementation]():
+            results = jax.tree.leaves(_attention(*operands, options=options))
+    results = tuple(
+        r.reshape(shape).astype(dtype) for r, shape in zip(results, shapes, strict=True)
+    )
+    return results if return_residual else results[0]

@@ -122,8 +122,8 @@ def forced_native_error(refused: Sequence[tuple[Node, OpKind, Refusal]]) -> Lega
     """The error for calls that `force_native` binds and no native can run."""
     lines = [f"  {kind} ({node}): {refusal.reason}" for node, kind, refusal in refused]
     message = [
-        "force_native is set, but no native kernel can run:",
+        "force_native or implementation= asks for a native kernel, but none can run:",
         *lines,
-        "Use prefer_native, or list these kinds in force_common.",
+        "Use prefer_native and no implementation=, or list these kinds in force_common.",
     ]
     return LegalizeError("\n".join(message), [(node, kind) for node, kind, _ in refused])

@@ -123,7 +123,7 @@ def _each_piece(
 ) -> Any:
     """The last piece is moved back to fit. It comes first, so that its overlap is overwritten."""
     classes = kernel.shape[1]
-    width = _width(*hidden.shape, classes)
+    width = _width(hidden.shape[0], *kernel.shape)
     if width == classes:
         return visit(carry, Piece(kernel.astype(hidden.dtype), bias, 0, None))
 

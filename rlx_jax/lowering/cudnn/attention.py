@@ -4,6 +4,7 @@ That function keeps its residuals to itself, but they are the leaves of what `ja
 forward takes the logsumexp from there, and the backward puts it back, so the forward runs once.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -50,9 +51,9 @@ def refusal(launch: Launch, *operands: Any, options: Options) -> str | None:
         or sizes["h"] > largest,
         "takes a bias only of the query's dtype": call.bias is not None
         and call.bias.dtype != dtype,
-        "takes a bias or a mask only with even lengths": is_dense
+        "trains with a bias or a mask only at even lengths": is_dense
+        and (launch.training or options.with_logsumexp)
         and (sizes["t"] % 2 or sizes["s"] % 2),
-        "takes a window only without a bias or a mask": is_dense and options.before is not None,
         "has no backward for a single query": launch.training and sizes["t"] == 1,
         "takes batches of up to 65,535": sizes["b"] > 65535,
     }
@@ -65,6 +66,8 @@ def drawback(launch: Launch, *operands: Any, options: Options) -> str | None:
         return "it would turn the mask into a dense bias, and skip no tile"
     if call.bias is not None and call.bias.shape[3:] != (call.sizes["t"], call.sizes["s"]):
         return "it would expand the bias to every query and key"
+    if call.bias is not None and (call.query_lengths, call.key_lengths) != (None, None):
+        return "it would need a copy of the bias for each sequence's length"
     if call.key_lengths is not None and call.sizes["t"] <= FEW_QUERIES:
         return "clearing the cache's padding for it costs more than a few queries do"
     return None
@@ -115,8 +118,8 @@ class _Call:
         """The output, `[b, t, heads, e]`, which holds anything in the empty rows."""
         call = self.call._replace(query=query, key=key, value=value).cleaned()
         options, lengths = self.options, [call.query_lengths, call.key_lengths]
-        if self.hidden is not None:
-            lengths = [None, None]
+        if self.hidden is not None:  # The bias holds the lengths and the window.
+            options, lengths = dataclasses.replace(options, before=None), [None, None]
         elif options.before is not None and call.key_lengths is not None:
             reach = call.key_lengths + options.before  # The queries from here on see nothing.
             own = call.sizes["t"] if call.query_lengths is None else call.query_lengths
