@@ -2,10 +2,14 @@
 
 from typing import Any
 
+import jax
 from jax.extend.core import Jaxpr
 
 AnyJaxpr = Any
 """A `Jaxpr`, or a `ClosedJaxpr` in the versions where that is a class of its own."""
+
+CPU_BATCHES_PRODUCTS_WELL = jax.__version_info__ >= (0, 11)
+"""Before, XLA:CPU was much faster at one large matrix product than at a batch of small ones."""
 
 
 def as_jaxpr(value: object) -> Jaxpr | None:

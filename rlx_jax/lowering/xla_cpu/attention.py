@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rlx_jax.ir.compat import CPU_BATCHES_PRODUCTS_WELL
 from rlx_jax.lowering.common.attention import loops, passes
 from rlx_jax.lowering.common.attention.loops import Loops
 from rlx_jax.lowering.common.attention.operands import Operands, Options, arrange
@@ -30,6 +31,8 @@ def _tiling(launch: Launch, call: Operands) -> loops.Tiling:
     sizes, budget = call.sizes, _ELEMENTS_PER_CORE * launch.target.cores
     few_heads = sizes["b"] * sizes["k"] * sizes["g"] * _SIDE**2 * 2 <= budget
     side = _SIDE * (2 if few_heads else 1)
+    if not CPU_BATCHES_PRODUCTS_WELL and min(sizes["t"], sizes["s"]) >= 4 * _SIDE:
+        side, budget = 2 * _SIDE, budget // 2
     height, width = even_piece(sizes["t"], side), even_piece(sizes["s"], side)
     if (height, width) == (sizes["t"], sizes["s"]) and height * width <= _SIDE**2:
         return {}  # With no loop, XLA lets the backward share the forward's scores.
