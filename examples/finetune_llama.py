@@ -133,8 +133,10 @@ def plot(runs: dict[str, Run]) -> Figure:
         by_time.plot(np.cumsum(run.seconds), run.losses, style)
         memory.bar_label(memory.bar(name, run.peak_bytes / 2**30), fmt="%.2f")
     by_step.set(xlabel="step", ylabel="loss")
+    by_step.locator_params("x", integer=True)
     by_step.legend(frameon=False)
     by_time.set(xlabel="seconds")
+    memory.margins(y=0.1)
     memory.set(ylabel="peak memory, GiB")
     return figure
 
