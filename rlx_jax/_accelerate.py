@@ -1,5 +1,6 @@
 """The one line: `model = rlx.accelerate(model)`."""
 
+import sys
 from typing import Any, TypeVar, cast
 
 Model = TypeVar("Model")
@@ -14,14 +15,14 @@ def accelerate(model: Model) -> Model:
         model: An NNX module, whose copy has new Variables that hold the same arrays; or a Linen
             module, whose copy takes the same variables.
     """
-    from flax import linen, nnx
-
+    # Whichever API made the model is loaded already. The other need not even be importable.
+    linen, nnx = sys.modules.get("flax.linen"), sys.modules.get("flax.nnx")
     module: Any = model
-    if isinstance(module, nnx.Module):
+    if nnx and isinstance(module, nnx.Module):
         from rlx_jax.nnx.swap import swap_layers
 
         return cast(Model, swap_layers(module))
-    if isinstance(module, linen.Module):
+    if linen and isinstance(module, linen.Module):
         from rlx_jax.linen.intercept import with_interception
 
         return cast(Model, with_interception(module))

@@ -9,6 +9,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax  # noqa: E402
 import pytest  # noqa: E402
 
+from rlx_jax.ir.compat import has_pallas_triton  # noqa: E402
+
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(100_000)  # Tracing makes many objects, and JAX's caches keep them.
 pytest.register_assert_rewrite("support")
@@ -19,3 +21,10 @@ def _on_the_host():
     """Tests run on the CPU, unless `support.on_backend` moves them to an accelerator."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+def pytest_collection_modifyitems(items):
+    skip = pytest.mark.skipif(not has_pallas_triton(), reason="this JAX has no Pallas Triton")
+    for item in items:
+        if "triton" in item.name.partition("[")[2] or item.get_closest_marker("triton"):
+            item.add_marker(skip)

@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 
 import rlx_jax as rlx
+from rlx_jax.ir.compat import has_pallas_triton
 from rlx_jax.policy.backends import BACKENDS
 from rlx_jax.policy.config import only_backend
 from rlx_jax.policy.targets import device_target
 
 ALL_BACKENDS = ("common", "xla_cpu", "triton", "mosaic_tpu")
+INTERPRETER = "triton" if has_pallas_triton() else "mosaic_tpu"
+"""For tests of what all natives share."""
 
 # A 16-bit result is rounded once, so it is held to one unit in its last place.
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2.0**-10, "bfloat16": 2.0**-7}

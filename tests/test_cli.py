@@ -94,6 +94,7 @@ def fail(device, lowered):
         ("t4", fail, 1, "common: RuntimeError"),
     ],
 )
+@pytest.mark.triton
 def test_compile_fails_on_errors_and_spills(monkeypatch, capsys, device, inspect, status, message):
     toolchain = types.SimpleNamespace(COLUMNS={}, open_device=lambda name: None, inspect=inspect)
     monkeypatch.setitem(sys.modules, "rlx_jax.cli.toolchains.cuda", toolchain)

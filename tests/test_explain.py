@@ -62,6 +62,7 @@ def test_named_devices(device, backend):
         (rlx.resize_nearest_2x, (1, 8, 8, 128), "int32", "v5e", "not int32"),
     ],
 )
+@pytest.mark.triton
 def test_every_fallback_has_its_reason(f, shape, dtype, device, reason):
     entry = rlx.explain(f, ShapeDtypeStruct(shape, dtype), device=device)[-1]
     assert entry.path == "common"
@@ -77,11 +78,13 @@ def test_explain_agrees_with_the_lowering(device, kind):
     assert text.count("xla.gpu.triton") == len(native)
 
 
+@pytest.mark.triton
 def test_a_backend_that_cannot_be_imported_costs_only_a_fallback(monkeypatch):
     monkeypatch.setitem(sys.modules, "rlx_jax.lowering.triton.row_norm", None)
     assert "triton: cannot be imported" in rlx.explain(jax.grad(loss), X, device="h100")[0].reason
 
 
+@pytest.mark.triton
 def test_tangents_are_common_even_when_native_is_forced():
     with rlx.dispatch("force_native"):
         used = backends_used(lambda x: jax.jvp(loss, (x,), (x,)), X, device="h100")

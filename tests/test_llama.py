@@ -24,7 +24,7 @@ def test_the_accelerated_model_is_the_same_model():
     step = jax.jit(jax.value_and_grad(llama.loss))
     assert_close(jax.tree.leaves(step(fast, TOKENS)), jax.tree.leaves(step(stock, TOKENS)), 1e-4)
     assert llama.generate(fast, [1, 2], 6) == llama.generate(stock, [1, 2], 6)
-    for device, backend in [("cpu", "xla_cpu"), ("h100", "triton")]:
+    for device, backend in [("cpu", "xla_cpu"), ("t4", "common")]:
         assert [e.backend for e in rlx.explain(step, fast, TOKENS, device=device)] == [backend] * 10
 
 

@@ -113,6 +113,7 @@ def lowered(monkeypatch, capsys):
     return lambda: [line.split(": ")[2].split()[0] for line in capsys.readouterr().err.splitlines()]
 
 
+@pytest.mark.triton
 def test_a_jitted_function_follows_the_policy(lowered):
     f = jax.jit(lambda x: jax.jit(rlx.rms_norm, inline=False)(x[:3]))
     f(X)
@@ -162,6 +163,7 @@ def test_force_native_raises_instead_of_falling_back():
         assert [kind for _, kind in raised.value.offenders] == ["rms_norm"]
 
 
+@pytest.mark.triton
 def test_threads_keep_their_own_policies():
     f, settings = jax.jit(rlx.rms_norm), ["triton", "mosaic_tpu", "mosaic_gpu", None]
     together = threading.Barrier(len(settings))

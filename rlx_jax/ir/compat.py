@@ -1,5 +1,7 @@
 """What differs between the supported versions of JAX."""
 
+import functools
+import importlib.util
 from typing import Any
 
 import jax
@@ -10,6 +12,12 @@ AnyJaxpr = Any
 
 CPU_BATCHES_PRODUCTS_WELL = jax.__version_info__ >= (0, 11)
 """Before, XLA:CPU was much faster at one large matrix product than at a batch of small ones."""
+
+
+@functools.cache
+def has_pallas_triton() -> bool:
+    """JAX 0.12.2 removed it."""
+    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 
 
 def as_jaxpr(value: object) -> Jaxpr | None:

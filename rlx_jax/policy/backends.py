@@ -2,6 +2,9 @@
 
 import dataclasses
 
+import jax
+
+from rlx_jax.ir.compat import has_pallas_triton
 from rlx_jax.policy.targets import NAMED_TARGETS, Target
 
 
@@ -27,6 +30,8 @@ class Backend:
             if not target.compute_capability:
                 return f"{needed}, and that of {target.device_kind} is not known"
             return f"{needed}, and {target.device_kind} has {target.compute_capability / 10}"
+        if self.name == "triton" and not has_pallas_triton():
+            return f"JAX {jax.__version__} has no Pallas Triton (0.12.1 is the last that has)"
         if self.needs_device and target.absent:
             return f"cannot build a kernel for {target.device_kind} without the device"
         if self.platform == "tpu" and not target.scratch_bytes:

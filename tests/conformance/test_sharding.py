@@ -9,7 +9,7 @@ import references
 from cases import CASES
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import assert_close, in_float64, like, normal, widen, with_gradients
+from support import INTERPRETER, assert_close, in_float64, like, normal, widen, with_gradients
 
 import rlx_jax as rlx
 from rlx_jax.primitives.factory import KERNELS
@@ -18,7 +18,9 @@ EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
 one_kernel = pytest.mark.parametrize("kind", ["group_norm"])
 every_native = pytest.mark.parametrize(
     ("kind", "interpret"),
-    [(kind, "triton") for kind in KERNELS] + [("layer_norm", None), ("layer_norm", "mosaic_tpu")],
+    [(kind, INTERPRETER) for kind, kernel in KERNELS.items() if INTERPRETER in kernel.natives]
+    + [("layer_norm", None)]
+    + [("layer_norm", "mosaic_tpu")] * (INTERPRETER == "triton"),
 )
 
 
@@ -80,17 +82,18 @@ def test_shard_map_stays_native(kind, interpret):
 
 @one_kernel
 def test_partly_manual_mesh_stays_native(kind):
-    with rlx.dispatch(interpret="triton"):
+    with rlx.dispatch(interpret=INTERPRETER):
         report, _ = run(kind, make_mesh((2, 2), EXPLICIT, EXPLICIT), wrap=manual)
     assert paths(report) == ["native"] * 2
 
 
 @pytest.mark.parametrize(
     ("kind", "types"),
-    [(kind, (AUTO, AUTO)) for kind in KERNELS] + [("group_norm", (EXPLICIT, AUTO))],
+    [(kind, (AUTO, AUTO)) for kind, kernel in KERNELS.items() if INTERPRETER in kernel.natives]
+    + [("group_norm", (EXPLICIT, AUTO))],
 )
 def test_auto_mesh_goes_common(kind, types):
-    with rlx.dispatch(interpret="triton"):
+    with rlx.dispatch(interpret=INTERPRETER):
         report, hlo = run(kind, make_mesh((2, 2), *types))
     assert paths(report) == ["common"] * 2
     assert all("Auto" in entry.reason for entry in report)
@@ -100,7 +103,7 @@ def test_auto_mesh_goes_common(kind, types):
 @one_kernel
 @pytest.mark.parametrize(("shape", "types"), [((1,), [AUTO]), ((4, 1), [EXPLICIT, AUTO])])
 def test_an_auto_axis_of_size_one_is_no_sharding(kind, shape, types):
-    with rlx.dispatch(interpret="triton"):
+    with rlx.dispatch(interpret=INTERPRETER):
         report, _ = run(kind, make_mesh(shape, *types))
     assert paths(report) == ["native"] * 2
 
@@ -154,7 +157,7 @@ def test_attention_loops_on_an_auto_mesh_gather_nothing():
 
 
 def test_resize_splits_over_rows():
-    with rlx.dispatch(interpret="triton"):
+    with rlx.dispatch(interpret=INTERPRETER):
         report, hlo = run(
             "resize_nearest_2x", make_mesh((2, 2), EXPLICIT, EXPLICIT), ("data", "model")
         )

@@ -9,6 +9,7 @@ import pytest
 from cases import CASES
 from jax import lax
 from support import (
+    INTERPRETER,
     PRODUCT_TOLERANCES,
     assert_close,
     backends_used,
@@ -111,8 +112,9 @@ TAKE_THEM_ALL = ("rms_norm", "resize_nearest_2x")
 
 def combinations():
     for kind, kernel in KERNELS.items():
+        any_one = INTERPRETER if INTERPRETER in kernel.natives else "common"
         for name in TRANSFORMS if kind in TAKE_THEM_ALL else FOR_EVERY_KERNEL:
-            backends = runnable(kernel.natives) if name in FOR_EVERY_BACKEND else ["triton"]
+            backends = runnable(kernel.natives) if name in FOR_EVERY_BACKEND else [any_one]
             extended = kind != "rms_norm" and name not in (
                 "vmap of weights",
                 "reverse over forward",
@@ -165,9 +167,9 @@ def test_symbolic_batch_goes_common(kind):
     ]
     cotangent = like(ours(*operands))
     types = jax.eval_shape(ours, *symbolic), *symbolic
-    assert all(
-        "symbolic" in e.reason for e in rlx.explain(with_gradients(ours), *types, device="h100")
-    )
+    report = rlx.explain(with_gradients(ours), *types, device="h100")
+    assert all(e.path == "common" for e in report)
+    assert all("symbolic" in e.reason or "no Pallas Triton" in e.reason for e in report)
     exported = jax.export.export(jax.jit(with_gradients(ours)), platforms=["cpu"])(*types)
     want = in_float64(with_gradients(reference), cotangent, *operands)
     assert_close(exported.call(cotangent, *operands), want)

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.core import eval_jaxpr
 from jax.interpreters import partial_eval
 
+from rlx_jax.ir.compat import has_pallas_triton
 from rlx_jax.lowering.common.attention import masking, passes
 from rlx_jax.lowering.common.attention.loops import FEW_QUERIES
 from rlx_jax.lowering.common.attention.operands import (
@@ -60,11 +61,16 @@ def refusal(launch: Launch, *operands: Any, options: Options) -> str | None:
     return next((reason for reason, holds in objections.items() if holds), None)
 
 
+def _is_dense(call: Operands, array: Any) -> bool:
+    return array.shape[3:] == (call.sizes["t"], call.sizes["s"])
+
+
 def drawback(launch: Launch, *operands: Any, options: Options) -> str | None:
     call = Operands(*operands)
-    if call.mask is not None:
+    # Only Triton's kernel does better with a mask that is already as large as the scores.
+    if call.mask is not None and (has_pallas_triton() or not _is_dense(call, call.mask)):
         return "it would turn the mask into a dense bias, and skip no tile"
-    if call.bias is not None and call.bias.shape[3:] != (call.sizes["t"], call.sizes["s"]):
+    if call.bias is not None and not _is_dense(call, call.bias):
         return "it would expand the bias to every query and key"
     if call.bias is not None and (call.query_lengths, call.key_lengths) != (None, None):
         return "it would need a copy of the bias for each sequence's length"

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
+from jax.experimental.pallas import triton as plt  # pyright: ignore[reportAttributeAccessIssue]
 
 from rlx_jax.lowering.common.attention import masking
 from rlx_jax.lowering.common.attention.operands import DIMS, ROWS, SCORES, Operands, Options

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
+from jax.experimental.pallas import triton as plt  # pyright: ignore[reportAttributeAccessIssue]
 
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.pallas import call_with_optionals, unravel
