@@ -15,7 +15,7 @@ from jax import Array, lax
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.passes.handover import handed_over
 from rlx_jax.primitives.attention import dot_product_attention
-from rlx_jax.primitives.checks import is_static_number
+from rlx_jax.primitives.checks import can_broadcast, is_static_number
 
 Function = Callable[..., Array]
 
@@ -87,9 +87,7 @@ def _uncovered_arrays(given: dict[str, Any], query: Array, key: Array, value: Ar
         return "a batch axis other than the first is sharded"
     scores = (*query.shape[:-3], query.shape[-2], query.shape[-3], key.shape[-3])
     for name in ("bias", "mask"):
-        shape = () if given[name] is None else jnp.shape(given[name])
-        pairs = zip(shape[::-1], scores[::-1], strict=False)
-        if len(shape) > len(scores) or any(own not in (1, size) for own, size in pairs):
+        if given[name] is not None and not can_broadcast(jnp.shape(given[name]), scores):
             return f"the {name} does not broadcast to the scores"
     return None
 

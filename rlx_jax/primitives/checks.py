@@ -107,10 +107,15 @@ def channel_axis(op: str, axis: Any, x: Array) -> int:
     return axis % x.ndim
 
 
+def can_broadcast(own: tuple[Any, ...], shape: tuple[Any, ...]) -> bool:
+    """Whether an array of shape `own` broadcasts to `shape`."""
+    pairs = zip(reversed(own), reversed(shape), strict=False)
+    return len(own) <= len(shape) and all(a == 1 or a == b for a, b in pairs)
+
+
 def broadcasts(op: str, name: str, array: Array, shape: tuple[Any, ...]) -> None:
     """Checks that `array` broadcasts to `shape`."""
-    pairs = zip(reversed(array.shape), reversed(shape), strict=False)
-    if array.ndim > len(shape) or any(own != 1 and own != size for own, size in pairs):
+    if not can_broadcast(array.shape, shape):
         raise ValueError(
             f"{op}: {name} must broadcast to shape {shape}, but has shape {array.shape}. Axes "
             "line up from the right, so insert axes of size 1 where it does not vary."

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.lowering.common.cross_entropy import IGNORED, INVALID, checked_cotangent, checked_loss
-from rlx_jax.lowering.common.numerics import accumulator, even_piece
+from rlx_jax.lowering.common.numerics import accumulator, even_piece, soft_capped
 
 _PIECE_ELEMENTS = 2**20
 _NO_LABEL = min(IGNORED, INVALID) - 1
@@ -87,8 +87,7 @@ class Logits(NamedTuple):
         if self.bias is not None:
             logits += self.bias.astype(logits.dtype)
         if self.softcap is not None:
-            bent = jnp.tanh(logits / self.softcap)
-            logits, slope = bent * self.softcap, 1 - bent * bent
+            logits, slope = soft_capped(logits / self.softcap, self.softcap)
         return self._or(logits, -jnp.inf), slope
 
 

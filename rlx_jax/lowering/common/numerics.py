@@ -47,6 +47,12 @@ def activation_gradient(name: str, z: Array, cotangent: Array) -> Array:
     return jax.jvp(ACTIVATIONS[name], (z,), (cotangent,))[1]
 
 
+def soft_capped(ratio: Array, cap: float) -> tuple[Array, Array]:
+    """For `ratio = z / cap`: `cap · tanh(ratio)`, and its derivative with respect to `z`."""
+    bent = jnp.tanh(ratio)
+    return bent * cap, 1 - bent * bent
+
+
 def moments(x: Array, shift: Array) -> tuple[Array, Array]:
     """The terms whose means `shifted_statistics` takes."""
     return x - shift, jnp.square(x - shift)

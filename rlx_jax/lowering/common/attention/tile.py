@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.lowering.common.attention.operands import Operands, Options
-from rlx_jax.lowering.common.numerics import accumulator
+from rlx_jax.lowering.common.numerics import accumulator, soft_capped
 
 
 class Softmax(NamedTuple):
@@ -88,8 +88,7 @@ class Tile:
         if options.softcap is None:
             scores *= options.scale
         else:
-            bent = jnp.tanh(scores * (options.scale / options.softcap))
-            scores, slope = bent * options.softcap, 1 - bent * bent
+            scores, slope = soft_capped(scores * (options.scale / options.softcap), options.softcap)
         if bias is not None:
             scores += bias.astype(scores.dtype)
         return scores if self.visible is None else jnp.where(self.visible, scores, -jnp.inf), slope
