@@ -1,6 +1,6 @@
 """Fast, drop-in ops for JAX and Flax.
 
-Only the names that `rlx_jax`, `rlx_jax.nnx` and `rlx_jax.linen` export are public.
+Only the names that `rlx_jax` and its `nnx`, `linen` and `splat` modules export are public.
 """
 
 import importlib
@@ -29,10 +29,16 @@ from rlx_jax.primitives.norm_variants import ada_layer_norm, residual_layer_norm
 from rlx_jax.primitives.norms import group_norm, layer_norm, rms_norm
 from rlx_jax.primitives.positions import rope
 from rlx_jax.primitives.resize import resize_nearest_2x
+from rlx_jax.primitives.splats import (
+    gaussian_splat_prepare,
+    gaussian_splat_rasterize,
+    gaussian_splat_render,
+)
 
 if TYPE_CHECKING:
     from rlx_jax import linen as linen
     from rlx_jax import nnx as nnx
+    from rlx_jax import splat as splat
 
 __version__ = "0.1.0"
 
@@ -47,6 +53,9 @@ __all__ = [
     "dot_product_attention",
     "explain",
     "fused_kinds",
+    "gaussian_splat_prepare",
+    "gaussian_splat_rasterize",
+    "gaussian_splat_render",
     "group_norm",
     "layer_norm",
     "legalize",
@@ -66,6 +75,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("nnx", "linen"):  # Flax is imported on first use.
+    if name in ("nnx", "linen", "splat"):  # These, and so Flax, are imported on first use.
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

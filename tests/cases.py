@@ -7,10 +7,12 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import references
-from support import normal
+from scenes import camera, random_scene
+from support import PRODUCT_TOLERANCES, SPLAT_TOLERANCES, normal
 
 import rlx_jax as rlx
 
@@ -27,13 +29,16 @@ class Case:
     """Makes the op a function from floating-point operands to one array."""
     coarse: bool = False
     """Whether the values are so coarse that every dtype adds them exactly."""
-    has_products: bool = False
-    """Whether 16-bit matrix products round values on the way."""
+    tolerances: dict = dataclasses.field(default_factory=dict)
+    """By dtype, where they are not the usual ones."""
+    values: tuple = ()
+    """The first operands, where normal values would not be valid."""
 
     def operands(self, dtype="float32"):
         def draw(index, shape):
             wide = index > 0 and self.wide_weights and dtype != "float64"
             values = normal(*shape, dtype="float64", seed=index)
+            values = self.values[index] if index < len(self.values) else values
             values = np.round(values * 16) / 16 if self.coarse else values
             return values.astype(jnp.dtype("float32" if wide else dtype))
 
@@ -78,7 +83,7 @@ def _learnt_frequencies(f):
 def _attention(name, query, key, value_size=None, bias=None, **options):
     """Shapes are `[batch, length, heads, size]`."""
     shapes = (query, key, (*key[:3], value_size or key[3])) + (bias,) * (bias is not None)
-    return Case(name, shapes, options, has_products=True)
+    return Case(name, shapes, options, tolerances=PRODUCT_TOLERANCES)
 
 
 def _projected(name, hidden, classes, **options):
@@ -92,7 +97,64 @@ def _projected(name, hidden, classes, **options):
         return run
 
     shapes = (hidden, (classes,), (hidden[-1] * classes,))
-    return Case(name, shapes, options, adapt=adapt, has_products=True)
+    return Case(name, shapes, options, adapt=adapt, tolerances=PRODUCT_TOLERANCES)
+
+
+def _each_scene(one, *scenes):
+    """Joins the results of `one` into an array for each scene of a batch."""
+
+    def joined(*scene):
+        fields = one(*scene)
+        xp = np if isinstance(fields[0], np.ndarray) else jnp
+        return xp.concatenate([f.reshape(*f.shape[: fields[2].ndim], -1) for f in fields], -1)
+
+    if isinstance(scenes[0], np.ndarray) and scenes[0].dtype == np.float64:
+        return np.stack(list(map(joined, *scenes)))
+    return jax.vmap(joined)(*scenes).astype(scenes[0].dtype)
+
+
+def _viewed(name, batch, count, width, height, background=True, **scene):
+    """The last operand nudges each entry of the camera. Like the background, it is shared."""
+    viewmat, intrinsics = camera(width, height)
+
+    def adapt(f):
+        def run(*operands):
+            nudge = operands[-1].astype(np.promote_types(operands[-1].dtype, "f4")).reshape(7, 3)
+            view = viewmat[:3] + nudge[:4].T / 32, intrinsics + nudge[4:] / 4
+            options = {"background": operands[5]} if background else {}
+            return _each_scene(lambda *scene: f(*scene, *view, **options), *operands[:5])
+
+        return run
+
+    values = random_scene(batch, count, **scene)
+    shapes = (*(array.shape for array in values), *[(3,)] * background, (21,))
+    size = {"width": width, "height": height}
+    return Case(name, shapes, size, adapt=adapt, values=values, tolerances=SPLAT_TOLERANCES)
+
+
+def _on_screen(name, batch, count, width, height, **scene):
+    """The last operand is the depths, which the scenes share."""
+    size = {"width": width, "height": height}
+
+    def adapt(f):
+        def run(centers, factors, colors, opacities, depths):
+            def one(centers, factors, colors, opacities):
+                return f((centers, factors, depths, colors, opacities, np.ones((count, 2), "f4")))
+
+            return _each_scene(one, centers, factors, colors, opacities)
+
+        return run
+
+    scenes = zip(*random_scene(batch, count, **scene), strict=True)
+    fields = [references.gaussian_splat_prepare(*s, *camera(width, height), **size) for s in scenes]
+    values = [np.stack([each[index] for each in fields]) for index in (0, 1, 3, 4)]
+    shapes = (*(array.shape for array in values), (count,))
+    return Case(name, shapes, size, adapt=adapt, values=values, tolerances=SPLAT_TOLERANCES)
+
+
+def is_splat(kind):
+    """These take ten times as long to compile, so most of their combinations are `extended`."""
+    return kind.startswith("gaussian_splat")
 
 
 _GAPS = normal(2, 1, 530, 650) > np.where(np.arange(650) // 200 == 1, 9, -1)
@@ -180,5 +242,19 @@ CASES = {
             query_seq_lengths=np.array([600, 280]),
         ),
         _attention("size 256", (1, 192, 1, 256), (1, 192, 1, 256), is_causal=True),
+    ],
+    "gaussian_splat_render": [
+        _viewed("small", 4, 6, 7, 5, coefficients=4, size=0.8),
+        _viewed("300 on 53 by 37", 1, 300, 53, 37, coefficients=16),
+        _viewed("plain colours on a column", 2, 40, 1, 70, size=2.0),
+    ],
+    "gaussian_splat_prepare": [
+        _viewed("small", 4, 6, 7, 5, background=False, coefficients=4),
+        _viewed("300 of degree 2", 1, 300, 53, 37, background=False, coefficients=9),
+        _viewed("degree 0", 1, 30, 53, 37, background=False, coefficients=1),
+    ],
+    "gaussian_splat_rasterize": [
+        _on_screen("small", 4, 6, 7, 5, size=0.8),
+        _on_screen("300 on 53 by 37", 1, 300, 53, 37),
     ],
 }

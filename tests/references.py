@@ -4,6 +4,9 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
+from splat_reference import gaussian_splat_prepare as gaussian_splat_prepare
+from splat_reference import gaussian_splat_rasterize as gaussian_splat_rasterize
+from splat_reference import gaussian_splat_render as gaussian_splat_render
 
 
 def _xp(x):

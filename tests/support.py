@@ -21,6 +21,8 @@ INTERPRETER = "triton" if has_pallas_triton() else "mosaic_tpu"
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 # A kernel with matrix products also rounds their operands, as tensor cores and stock JAX do.
 PRODUCT_TOLERANCES = TOLERANCES | {"float16": 2.0**-9, "bfloat16": 2.0**-6}
+# A splat's gradient uses what is behind it, a difference that is divided by as little as 0.01.
+SPLAT_TOLERANCES = TOLERANCES | {"float64": 1e-11, "float32": 1e-4}
 
 
 def is_present(name):
@@ -70,10 +72,10 @@ def widen(tree):
 
 
 def in_float64(f, *args):
-    """Evaluates a JAX function in float64 on the host."""
-    args = widen(args)
+    """Evaluates a JAX function in float64 on the host. It runs once, so it is not optimised."""
+    args, f = widen(args), jax.jit(f, compiler_options={"xla_backend_optimization_level": 0})
     with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-        return jax.tree.map(np.asarray, jax.jit(f)(*args))
+        return jax.tree.map(np.asarray, f(*args))
 
 
 def with_gradients(f):

@@ -5,6 +5,7 @@ import sys
 import types
 
 import pytest
+from cases import is_splat
 from support import param
 
 from rlx_jax.cli import compare, compilation, main
@@ -35,7 +36,7 @@ def test_compare_as_json(kind, capsys):
     assert main(["compare", kind, "--small", "--seconds", "0.01", "--json"]) == 0
     (op,) = json.loads(capsys.readouterr().out)["ops"]
     native = {"native"} if "xla_cpu" in KERNELS[kind].natives else set()
-    with_torch = {"pytorch"} if importlib.util.find_spec("torch") else set()
+    with_torch = {"pytorch"} if importlib.util.find_spec("torch") and not is_splat(kind) else set()
     assert set(op["variants"]) == {"common", "stock"} | with_torch | native
     assert op["variants"]["stock"]["forward"]["speedup"] == 1
     for variant in op["variants"].values():

@@ -92,8 +92,10 @@ def _error(results: Any, reference: list[np.ndarray]) -> float:
     leaves = (
         a.detach().double().cpu() if hasattr(a, "detach") else a for a in jax.tree.leaves(results)
     )
-    pairs = zip(leaves, reference, strict=True)
-    errors = [np.linalg.norm(np.asarray(a, np.float64) - b) / np.linalg.norm(b) for a, b in pairs]
+    errors = [
+        np.linalg.norm(np.asarray(got, np.float64) - want) / (np.linalg.norm(want) or 1)
+        for got, want in zip(leaves, reference, strict=True)
+    ]
     return float(np.max(errors))
 
 

@@ -25,6 +25,11 @@ class Declaration:
     """
     differentiable: Callable[..., Any] | None = None
     """The body in a form that JAX can differentiate in reverse, if `forward` is not one."""
+    backward_has_tangents: bool = False
+    """Whether forward mode through `forward` and `backward` together is exact. If so, it takes the
+    place of `differentiable` in Hessian-vector products."""
+    maps_in_a_loop: bool = False
+    """For a body whose trip counts depend on the data, which `vmap` would turn into selects."""
     backward_kinds: tuple[OpKind, ...] = ()
     """Kinds of the table that, when forced, force this kernel's backward alone."""
     linear: bool = False

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 
 from rlx_jax.lowering.contract import Launch, Native
-from rlx_jax.primitives.call import Call, Derivative, merge, select
+from rlx_jax.primitives.call import Call, Derivative, Mask, merge, select
 
 Program = Callable[..., list[Array]]
 """From a primitive's inputs to its outputs."""
@@ -78,12 +78,27 @@ def _differentiated(call: Call) -> Program:
     They are functions of the operands alone and ignore the residuals, which therefore need no
     derivatives of their own at any order.
     """
-    is_reversed = any(step.transposed for step in call.derivatives)
-    program = _forward(call, (is_reversed and call.kernel.differentiable) or call.kernel.forward)
-    if call.kernel.linear:
+    kernel, steps = call.kernel, list(enumerate(call.derivatives))
+    reversed_orders = [order for order, step in steps if step.transposed]
+    body = kernel.differentiable if reversed_orders else None
+    program = _forward(call, body or kernel.forward)
+    if kernel.linear:
         return program
-    for order, step in enumerate(call.derivatives):
+    if reversed_orders == [0] and kernel.backward and kernel.backward_has_tangents:
+        program, steps = _with_fresh_residuals(call, kernel.backward), steps[1:]
+    for order, step in steps:
         program = _differentiate(program, step, 0 if order else len(call.residual_inputs))
+    return program
+
+
+def _with_fresh_residuals(call: Call, backward: Callable[..., Any]) -> Program:
+    span = call.residual_inputs
+
+    def program(*inputs: Array) -> list[Array]:
+        operands = inputs[: span.start]
+        residuals = call.kernel.forward(*call.operands(operands), **call.attrs)[1]
+        return _backward(call, backward)(*operands, *residuals, *inputs[span.stop :])
+
     return program
 
 
@@ -104,5 +119,15 @@ def _differentiate(function: Program, step: Derivative, ignored: int) -> Program
 
 def _mapped(call: Call, program: Program) -> Program:
     for mapped in call.vmaps:
-        program = jax.vmap(program, in_axes=tuple(0 if on else None for on in mapped))
+        if call.kernel.maps_in_a_loop:
+            program = _looped(program, mapped)
+        else:
+            program = jax.vmap(program, in_axes=tuple(0 if on else None for on in mapped))
     return program
+
+
+def _looped(program: Program, mapped: Mask) -> Program:
+    def run(*inputs: Array) -> list[Array]:
+        return lax.map(lambda own: program(*merge(inputs, own, mapped)), select(inputs, mapped))
+
+    return run

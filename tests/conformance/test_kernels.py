@@ -4,12 +4,11 @@ import functools
 
 import jax
 import pytest
-from cases import CASES
+from cases import CASES, is_splat
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Literal
 from jax.sharding import AbstractDevice, AbstractMesh
 from support import (
-    PRODUCT_TOLERANCES,
     assert_close,
     backends_used,
     in_float64,
@@ -32,27 +31,29 @@ DTYPES = ("float32", "bfloat16", "float16")
 RAGGED = slice(1, 2)
 
 
-def dtypes_for(index, case, backend):
+def dtypes_for(kind, index, case, backend):
     """The first case runs in every dtype. Of the others, mixed-precision ones run in bfloat16."""
-    if index == 0:
+    if index == 0 and not (is_splat(kind) and backend != "common"):  # Those get only float32.
         return DTYPES + ("float64",) * (backend == "common")
     return ["bfloat16" if case.wide_weights else "float32"]
 
 
 def every(backends=None, dtype=None, cases=slice(None)):
-    def is_extended(index, name):
+    def is_extended(kind, index, backend, name):
+        if is_splat(kind):
+            return index != 1 or (kind != "gaussian_splat_render" and backend != "common")
         return not dtype and (index > 1 or name in ("float16", "float64"))
 
     return [
         param(
             *(kind, case, backend, name),
-            extended=is_extended(index, name),
+            extended=is_extended(kind, index, backend, name),
             id=f"{kind}-{case.name}-{backend}-{name}",
         )
         for kind, kernel in KERNELS.items()
         for index, case in enumerate(CASES[kind][cases])
         for backend in ("common", *runnable(kernel.natives))
-        for name in ([dtype] if dtype else dtypes_for(index, case, backend))
+        for name in ([dtype] if dtype else dtypes_for(kind, index, case, backend))
         if backends is None or backend in backends
     ]
 
@@ -92,7 +93,7 @@ def test_values_and_gradients(kind, case, backend, dtype):
     assert [g.dtype for g in jax.tree.leaves(gradients)] == [
         o.dtype for o in jax.tree.leaves(operands)
     ]
-    tolerance = PRODUCT_TOLERANCES[dtype] if case.has_products else None
+    tolerance = case.tolerances.get(dtype)
     assert_close([alone, result], [want, want], None if is_loss else tolerance)
     assert_close(gradients, want_gradients, tolerance)
 
@@ -149,5 +150,5 @@ def test_tpu_kernels_stay_in_bounds_and_read_nothing_unwritten(kind, case, backe
         return [v.val if isinstance(v, Literal) else values[v] for v in closed.jaxpr.outvars]
 
     want = jax.tree.leaves(expected(kind, case, dtype))
-    assert_close(jax.jit(evaluate)(*jax.tree.leaves(args)), want)
+    assert_close(jax.jit(evaluate)(*jax.tree.leaves(args)), want, case.tolerances.get(dtype))
     assert "RACE" not in capfd.readouterr().out

@@ -6,19 +6,29 @@ import jax
 import numpy as np
 import pytest
 import references
-from cases import CASES
+from cases import CASES, is_splat
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import INTERPRETER, assert_close, in_float64, like, normal, widen, with_gradients
+from support import (
+    INTERPRETER,
+    assert_close,
+    in_float64,
+    like,
+    normal,
+    param,
+    widen,
+    with_gradients,
+)
 
 import rlx_jax as rlx
 from rlx_jax.primitives.factory import KERNELS
 
 EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
+INTERPRETED = [kind for kind, kernel in KERNELS.items() if INTERPRETER in kernel.natives]
 one_kernel = pytest.mark.parametrize("kind", ["group_norm"])
 every_native = pytest.mark.parametrize(
     ("kind", "interpret"),
-    [(kind, INTERPRETER) for kind, kernel in KERNELS.items() if INTERPRETER in kernel.natives]
+    [param(kind, INTERPRETER, extended=is_splat(kind)) for kind in INTERPRETED]
     + [("layer_norm", None)]
     + [("layer_norm", "mosaic_tpu")] * (INTERPRETER == "triton"),
 )
@@ -89,7 +99,7 @@ def test_partly_manual_mesh_stays_native(kind):
 
 @pytest.mark.parametrize(
     ("kind", "types"),
-    [(kind, (AUTO, AUTO)) for kind, kernel in KERNELS.items() if INTERPRETER in kernel.natives]
+    [param(kind, (AUTO, AUTO), extended=is_splat(kind)) for kind in INTERPRETED]
     + [("group_norm", (EXPLICIT, AUTO))],
 )
 def test_auto_mesh_goes_common(kind, types):
@@ -97,7 +107,7 @@ def test_auto_mesh_goes_common(kind, types):
         report, hlo = run(kind, make_mesh((2, 2), *types))
     assert paths(report) == ["common"] * 2
     assert all("Auto" in entry.reason for entry in report)
-    assert "all-gather" not in hlo
+    assert "all-gather" not in hlo or KERNELS[kind].maps_in_a_loop
 
 
 @one_kernel

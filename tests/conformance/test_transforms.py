@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import CASES
+from cases import CASES, is_splat
 from jax import lax
 from support import (
     INTERPRETER,
-    PRODUCT_TOLERANCES,
     assert_close,
     backends_used,
     in_float64,
@@ -115,10 +114,8 @@ def combinations():
         any_one = INTERPRETER if INTERPRETER in kernel.natives else "common"
         for name in TRANSFORMS if kind in TAKE_THEM_ALL else FOR_EVERY_KERNEL:
             backends = runnable(kernel.natives) if name in FOR_EVERY_BACKEND else [any_one]
-            extended = kind != "rms_norm" and name not in (
-                "vmap of weights",
-                "reverse over forward",
-            )
+            is_usual = name in ("vmap of weights", "reverse over forward") and not is_splat(kind)
+            extended = kind != "rms_norm" and not is_usual
             yield from (param(kind, name, backend, extended=extended) for backend in backends)
 
 
@@ -154,7 +151,7 @@ def test_strict_promotion_settings(kind):
     args = like(ours(*operands)), *operands
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         got = jax.jit(with_gradients(ours))(*args)
-    tolerance = PRODUCT_TOLERANCES["bfloat16"] if CASES[kind][0].has_products else None
+    tolerance = CASES[kind][0].tolerances.get("bfloat16")
     assert_close(got, in_float64(with_gradients(reference), *args), tolerance)
 
 
@@ -169,15 +166,17 @@ def test_symbolic_batch_goes_common(kind):
     types = jax.eval_shape(ours, *symbolic), *symbolic
     report = rlx.explain(with_gradients(ours), *types, device="h100")
     assert all(e.path == "common" for e in report)
-    assert all("symbolic" in e.reason or "no Pallas Triton" in e.reason for e in report)
+    if KERNELS[kind].natives:
+        assert all("symbolic" in e.reason or "no Pallas Triton" in e.reason for e in report)
     exported = jax.export.export(jax.jit(with_gradients(ours)), platforms=["cpu"])(*types)
     want = in_float64(with_gradients(reference), cotangent, *operands)
     assert_close(exported.call(cotangent, *operands), want)
 
 
-@pytest.mark.parametrize(
-    "kind", [kind for kind in KERNELS if kind not in ("resize_nearest_2x", "rope", "swiglu")]
-)
+SAVE_NOTHING = ("resize_nearest_2x", "rope", "swiglu", "gaussian_splat_prepare")
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KERNELS if kind not in SAVE_NOTHING])
 def test_saving_residuals_by_name_runs_the_forward_once(kind):
     ours, _ = CASES[kind][0].functions(kind)
 

@@ -1,9 +1,9 @@
 """What `compare` measures and `compile` compiles, for each kernel."""
 
-from rlx_jax.cli.workloads import attention, norms, transformer
+from rlx_jax.cli.workloads import attention, norms, splats, transformer
 from rlx_jax.policy.targets import Target
 
-FAMILIES = norms.FAMILIES | transformer.FAMILIES | attention.FAMILIES
+FAMILIES = norms.FAMILIES | transformer.FAMILIES | attention.FAMILIES | splats.FAMILIES
 
 
 def training_dtype(target: Target) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -25,17 +25,20 @@ class Workload:
     backward_reads_operands: bool = True
     beside_cudnn: dict[str, Function] = dataclasses.field(default_factory=dict)
     """Others to measure when cuDNN takes the call."""
+    values: Callable[[], Sequence[Any]] | None = None
+    """The operands, where normal values would not be valid."""
 
     @functools.cached_property
     def result_type(self) -> Any:
-        return jax.eval_shape(self.stock, *self.types)
+        return jax.eval_shape(self.ours, *self.types)
 
     def draw(self) -> tuple[list[Array], Any]:
         """Random operands, and a random cotangent."""
         types, tree = jax.tree.flatten((list(self.types), self.result_type))
         keys = jax.random.split(jax.random.key(0), len(types))
         arrays = [jax.random.normal(k, t.shape, t.dtype) for k, t in zip(keys, types, strict=True)]
-        return jax.tree.unflatten(tree, arrays)
+        operands, cotangent = jax.tree.unflatten(tree, arrays)
+        return list(map(jnp.asarray, self.values())) if self.values else operands, cotangent
 
     def least_bytes(self, training: bool) -> int:
         """The memory traffic of reading each input and writing each output once in each pass."""

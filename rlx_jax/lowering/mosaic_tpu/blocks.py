@@ -93,12 +93,13 @@ def launch_kernel(
     outputs: Sequence[Any],
     *,
     name: str,
-    grid: tuple[int, ...],
+    grid: tuple[int | Array, ...],
     scratch: Sequence[Any] = (),
     accumulates: bool = False,
     scalars: Any = None,
     flops: int = 0,
     temporary_bytes: int = 0,
+    in_place: int = 0,
 ) -> Any:
     """Runs `kernel(*input_refs, *output_refs, *scratch_refs)` on pytrees of `Blocked`.
 
@@ -107,7 +108,8 @@ def launch_kernel(
     float32.
 
     `scalars` is a pytree of int32 vectors to keep in SMEM. Its references are the kernel's first
-    argument, and every index function's last.
+    argument, and every index function's last. Of the first `in_place` outputs, the blocks that no
+    step visits are those of the first inputs.
     """
     small, scalar_tree = jax.tree.flatten(scalars)
     leading = [] if scalars is None else [scalars]
@@ -137,6 +139,7 @@ def launch_kernel(
         [*leading, *jax.tree.map(lambda item: item.array.astype(loadable(item)), inputs)],
         jax.tree.map(lambda item: jax.ShapeDtypeStruct(item.array.shape, loadable(item)), outputs),
         name=name,
+        input_output_aliases={len(small) + index: index for index in range(in_place)},
         grid_spec=pltpu.PrefetchScalarGridSpec(
             len(small), grid, specs(inputs), specs(outputs), scratch
         ),

@@ -44,10 +44,15 @@ def launch_kernel(
     programs: int,
     warps: int,
     stages: int = 1,
+    in_place: int = 0,
 ) -> Any:
-    """Runs `kernel(*input_refs, *output_refs)`. Both sequences hold pytrees, so None may stay."""
+    """Runs `kernel(*input_refs, *output_refs)`. Both sequences hold pytrees, so None may stay.
+
+    The first `in_place` outputs start out as the first inputs.
+    """
     params = plt.CompilerParams(num_warps=warps, num_stages=stages)
     options = {"grid": (programs,), "compiler_params": params}
+    options["input_output_aliases"] = {index: index for index in range(in_place)}
     return call_with_optionals(launch, kernel, inputs, outputs, name=name, **options)
 
 

@@ -1,0 +1,155 @@
+"""The three splat kernels. A backend supplies only a `Blender`, which blends one pass.
+
+The backward runs the same passes again, near to far. What lies behind a Gaussian is the finished
+pixel less what has been blended so far, so it needs nothing saved but the image and the order.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rlx_jax.lowering.common.splats import dense, projection
+from rlx_jax.lowering.common.splats.binning import Bins, Tiling, depth_order, in_passes, take
+from rlx_jax.lowering.common.splats.footprints import CHANNELS, Footprint, Moments
+from rlx_jax.lowering.contract import Launch
+
+Image = tuple[Array, Array, Array]
+"""Colour, alpha and depth."""
+Residuals = tuple[Array, Array, Array]
+"""The footprints from near to far, the index that each had, and the image's five planes."""
+
+
+class Blender(Protocol):
+    """`table` holds a footprint in each row. `state` and `seeds` are `[tiles, planes, pixels]`."""
+
+    side: int
+    entries: int
+
+    def forward(self, tiling: Tiling, table: Array, bins: Bins, state: Array) -> Array:
+        """Updates the state, which is the transmittance and then the channels."""
+        ...
+
+    def backward(
+        self, tiling: Tiling, table: Array, bins: Bins, state: Array, seeds: Array, moments: Array
+    ) -> tuple[Array, Array]:
+        """Updates the state, and adds to each Gaussian's row of `Moments`.
+
+        The state is the transmittance and `pull`'s `behind`. The seeds are the image's cotangents.
+        """
+        ...
+
+
+def prepare(*operands: Array, **view: Any) -> tuple[Array, ...]:
+    """Centres, factors, depths, colours, opacities and extents."""
+    f = projection.project(*operands, **view)
+    seen = f.opacity > 0
+    extents = f._replace(opacity=jnp.where(seen, f.opacity, 1)).extents()
+    return *_arrays(f), jnp.where(seen[:, None], jnp.stack(extents, -1), 0)
+
+
+def _arrays(f: Footprint) -> tuple[Array, ...]:
+    centers, factors, colors = (jnp.stack(part, -1) for part in (f[:2], f[2:5], f[6:9]))
+    return centers, factors, f.depth, colors, f.opacity
+
+
+class Rasterize:
+    """A kernel that draws what `prepare` returns, less the extents."""
+
+    def footprints(self, *operands: Array, **view: Any) -> Footprint:
+        centers, factors, depths, colors, opacities = operands
+        parts = [centers, factors, opacities[:, None], colors, depths[:, None]]
+        return projection.drawable(Footprint.of(jnp.concatenate(parts, -1)))
+
+    def pull_back(
+        self, gradient: Footprint, seen: Array, *operands: Array, **view: Any
+    ) -> tuple[Array, ...]:
+        return _arrays(gradient)
+
+    def forward(self, blender: Blender, *operands: Array, **view: Any) -> tuple[Image, Residuals]:
+        table, order = _sorted(self.footprints(*operands, **view))
+        tiling = tiling_of(blender, view)
+        state = _start(tiling, jnp.zeros((CHANNELS, tiling.height, tiling.width), table.dtype))
+
+        def blend(bins: Bins, state: Array, other: None) -> tuple[Array, None]:
+            return blender.forward(tiling, table, bins, state), None
+
+        planes = tiling.join(in_passes(table, tiling, blend, state, None)[0][:, 1:])
+        return _image(planes), (table, order, planes)
+
+    def backward(self, blender: Blender, *inputs: Any, **view: Any) -> tuple[Array, ...]:
+        *operands, (table, order, planes), color, alpha, depth = inputs
+        tiling = tiling_of(blender, view)
+        cotangents = jnp.concatenate([jnp.moveaxis(color, -1, 0), depth[None], alpha[None]])
+        seeds, state = tiling.split(cotangents), (planes * cotangents).sum(0, keepdims=True)
+
+        def blend(bins: Bins, state: Array, moments: Array) -> tuple[Array, Array]:
+            return blender.backward(tiling, table, bins, state, seeds, moments)
+
+        moments = in_passes(table, tiling, blend, _start(tiling, state), jnp.zeros_like(table))[1]
+        footprint = Footprint.of(table)
+        gradient = Moments(*jnp.unstack(moments, axis=-1)).gradient(footprint)
+        rank = jnp.zeros_like(order).at[order].set(jnp.arange(order.size, dtype=order.dtype))
+        gradient, seen = take(jnp.stack(gradient, -1), rank), take(footprint.opacity > 0, rank)
+        return self.pull_back(Footprint.of(gradient), seen, *operands, **view)
+
+    def differentiable(self, *operands: Array, **view: Any) -> tuple[Image, Residuals]:
+        table, order = _sorted(self.footprints(*operands, **view))
+        planes = dense.blend(table, view["width"], view["height"])
+        return _image(planes), (table, order, planes)
+
+
+class Render(Rasterize):
+    """A kernel that projects a scene first."""
+
+    def footprints(self, *operands: Array, **view: Any) -> Footprint:
+        return projection.project(*operands, **view)
+
+    def pull_back(
+        self, gradient: Footprint, seen: Array, *operands: Array, **view: Any
+    ) -> tuple[Array, ...]:
+        size = {name: view[name] for name in ("width", "height")}
+        return jax.vjp(functools.partial(projection.project_seen, seen, **size), *operands)[1](
+            gradient
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Native:
+    """One of those kernels, on a backend's blender."""
+
+    kernel: Rasterize
+    blender: Callable[[Launch], Blender]
+    limit: Callable[[Launch, Tiling, Any], str | None]
+    """Why the blender cannot take that many Gaussians on that tiling, if it cannot."""
+
+    def forward(self, launch: Launch, *operands: Array, **view: Any) -> Any:
+        return self.kernel.forward(self.blender(launch), *operands, **view)
+
+    def backward(self, launch: Launch, *inputs: Any, **view: Any) -> Any:
+        return self.kernel.backward(self.blender(launch), *inputs, **view)
+
+    def refusal(self, launch: Launch, first: Any, *others: Any, **view: Any) -> str | None:
+        return self.limit(launch, tiling_of(self.blender(launch), view), first.shape[0])
+
+
+def tiling_of(blender: Blender, view: dict[str, Any]) -> Tiling:
+    return Tiling(view["width"], view["height"], blender.side, blender.entries)
+
+
+def _sorted(footprint: Footprint) -> tuple[Array, Array]:
+    order = depth_order(footprint)
+    return take(jnp.stack(footprint, -1), order), order
+
+
+def _start(tiling: Tiling, planes: Array) -> Array:
+    """A state. Pixels outside the image have no transmittance, so they hold no tile open."""
+    return tiling.split(jnp.concatenate([jnp.ones_like(planes[:1]), planes]))
+
+
+def _image(planes: Array) -> Image:
+    return jnp.moveaxis(planes[:3], 0, -1), planes[4], planes[3]

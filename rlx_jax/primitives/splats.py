@@ -1,0 +1,272 @@
+"""Rendering 3D Gaussian splats, with gsplat's model."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import ArrayLike
+
+from rlx_jax.ir.kinds import OpKind
+from rlx_jax.lowering.common.numerics import accumulator
+from rlx_jax.lowering.common.splats import stages
+from rlx_jax.lowering.common.splats.harmonics import COEFFICIENT_COUNTS
+from rlx_jax.lowering.common.splats.loops import Loops
+from rlx_jax.primitives import checks
+from rlx_jax.primitives.declaration import Declaration
+from rlx_jax.primitives.factory import define
+
+
+class Rendering(NamedTuple):
+    """An image. Row 0 is at the top."""
+
+    color: Array
+    """`[H, W, 3]`, over the background. It is not clipped."""
+    alpha: Array
+    """`[H, W]`."""
+    depth: Array
+    """`[H, W]`, blended like a colour over 0. Divide by `alpha` for the expected depth."""
+
+
+class Prepared(NamedTuple):
+    """Gaussians on the screen, in the scene's order. A culled one has opacity and extents of 0."""
+
+    centers: Array
+    """`[N, 2]`: x and y, in pixels."""
+    conic_factors: Array
+    """`[N, 3]`: `p`, `q` and `r` in `d² = (p·dx + q·dy)² + (r·dy)²`."""
+    depths: Array
+    """`[N]`."""
+    colors: Array
+    """`[N, 3]`."""
+    opacities: Array
+    """`[N]`."""
+    extents: Array
+    """`[N, 2]`: half the width and height of the box that it shows in, in pixels."""
+
+    @property
+    def conics(self) -> Array:
+        """`[N, 3]`: `a`, `b` and `c` in `d² = a·dx² + 2b·dx·dy + c·dy²`, as in gsplat.
+
+        In float32 these lose the length of a long, slanted Gaussian, which the factors keep.
+        """
+        p, q, r = jnp.unstack(self.conic_factors, axis=-1)
+        return jnp.stack([p * p, p * q, q * q + r * r], -1)
+
+
+def _scene_dims(n: str, *, harmonics: bool, **view: Any) -> str:
+    colors = "coefficients rgb" if harmonics else "rgb"
+    return f"{n} xyz, {n} wxyz, {n} xyz, {n}, {n} {colors}, view world, pixel ray"
+
+
+def _screen_dims(n: str) -> str:
+    return f"{n} xy, {n} pqr, {n}, {n} rgb, {n}"
+
+
+_IMAGE_DIMS = "y x rgb, y x, y x | gaussians fields, gaussians, channels y x"
+
+
+def _drawing(kind: OpKind, signature: Any, kernel: stages.Rasterize, native: str) -> Any:
+    return define(
+        Declaration(
+            kind,
+            signature,
+            functools.partial(kernel.forward, Loops()),
+            functools.partial(kernel.backward, Loops()),
+            dict.fromkeys(("triton", "mosaic_tpu"), f"splats:{native}"),
+            differentiable=kernel.differentiable,
+            backward_has_tangents=True,
+            backward_kinds=(OpKind.GAUSSIAN_SPLAT_RENDER_BACKWARD,),
+            maps_in_a_loop=True,
+        )
+    )
+
+
+_render = _drawing(
+    OpKind.GAUSSIAN_SPLAT_RENDER,
+    lambda **view: f"{_scene_dims('gaussians', **view)} -> {_IMAGE_DIMS}",
+    stages.Render(),
+    "RENDER",
+)
+_rasterize = _drawing(
+    OpKind.GAUSSIAN_SPLAT_RASTERIZE,
+    f"{_screen_dims('gaussians')} -> {_IMAGE_DIMS}",
+    stages.Rasterize(),
+    "RASTERIZE",
+)
+_prepare = define(
+    Declaration(
+        OpKind.GAUSSIAN_SPLAT_PREPARE,
+        lambda **view: f"{_scene_dims('n*', **view)} -> {_screen_dims('n*')}, n* xy",
+        stages.prepare,
+    )
+)
+
+
+def gaussian_splat_render(
+    means: ArrayLike,
+    quats: ArrayLike,
+    scales: ArrayLike,
+    opacities: ArrayLike,
+    colors: ArrayLike,
+    viewmat: ArrayLike,
+    intrinsics: ArrayLike,
+    *,
+    width: int,
+    height: int,
+    background: ArrayLike | None = None,
+    near: float = 0.01,
+    far: float = 1e10,
+) -> Rendering:
+    """Projects Gaussians, and blends them from near to far. No Gaussian is ever left out.
+
+    It computes in float32 or wider, and returns the dtype of `means`. A Gaussian with a value that
+    is not finite is culled, and has zero gradients. Use `jax.vmap` for several cameras.
+
+    Args:
+        means: `[N, 3]`.
+        quats: `[N, 4]`, `wxyz`, of any length but 0.
+        scales: `[N, 3]`, standard deviations and not their logarithms.
+        opacities: `[N]`, from 0 to 1.
+        colors: `[N, 3]`; or `[N, K, 3]`, spherical harmonics with K of 1, 4, 9 or 16.
+        viewmat: `[4, 4]` or `[3, 4]`, from the world to a camera with x right, y down, z forward.
+        intrinsics: `[3, 3]`, in pixels. A pixel's centre is at +0.5.
+        background: `[3]`, or anything else that broadcasts to `[H, W, 3]`. None is black.
+        near: The least view depth of a Gaussian that is drawn.
+        far: The greatest.
+
+    >>> one = jnp.ones((1, 3))
+    >>> scene = one * jnp.array([0, 0, 1]), jnp.ones((1, 4)), 9 * one, jnp.array([0.5]), one
+    >>> image = gaussian_splat_render(*scene, jnp.eye(4), jnp.eye(3), width=3, height=2)
+    >>> image.color.shape, round(float(image.alpha[0, 0]), 2)
+    ((2, 3, 3), 0.5)
+    """
+    op = "gaussian_splat_render"
+    scene, dtype = checked_scene(op, means, quats, scales, opacities, colors)
+    camera = _camera(op, viewmat, intrinsics, scene[0].dtype)
+    view = _view(op, scene, width, height, near, far)
+    return _finished(op, _render(*_never_empty(scene), *camera, **view), background, dtype)
+
+
+def gaussian_splat_prepare(
+    means: ArrayLike,
+    quats: ArrayLike,
+    scales: ArrayLike,
+    opacities: ArrayLike,
+    colors: ArrayLike,
+    viewmat: ArrayLike,
+    intrinsics: ArrayLike,
+    *,
+    width: int,
+    height: int,
+    near: float = 0.01,
+    far: float = 1e10,
+) -> Prepared:
+    """The first half of `gaussian_splat_render`: projects, culls and shades each Gaussian.
+
+    The result is float32 or wider, since 16 bits cannot place a centre among the pixels.
+    """
+    op = "gaussian_splat_prepare"
+    scene, _ = checked_scene(op, means, quats, scales, opacities, colors)
+    camera = _camera(op, viewmat, intrinsics, scene[0].dtype)
+    return Prepared(*_prepare(*scene, *camera, **_view(op, scene, width, height, near, far)))
+
+
+def gaussian_splat_rasterize(
+    prepared: Prepared, *, width: int, height: int, background: ArrayLike | None = None
+) -> Rendering:
+    """The second half of `gaussian_splat_render`: orders, bins and blends.
+
+    Any field of `prepared` may be replaced. The gradient of its `centers` is the screen-space
+    gradient that densification uses. An extent of 0 hides a Gaussian, and no other has any effect.
+    """
+    op = "gaussian_splat_rasterize"
+    if not isinstance(prepared, tuple | list) or len(prepared) != len(Prepared._fields):
+        raise TypeError(
+            f"{op}: prepared must hold {', '.join(Prepared._fields)}, but is a "
+            f"{type(prepared).__name__}. Pass what gaussian_splat_prepare returned."
+        )
+    shapes = [[(2,)], [(3,)], [()], [(3,)], [()], [(2,)]]
+    (*fields, opacities, extents), dtype = _per_gaussian(op, Prepared._fields, prepared, shapes)
+    fields.append(jnp.where((extents > 0).all(-1), opacities, 0))
+    image = _rasterize(*_never_empty(fields), **checked_size(op, width, height))
+    return _finished(op, image, background, dtype)
+
+
+def _per_gaussian(
+    op: str, names: tuple[str, ...], values: Any, shapes: list[list[tuple[int, ...]]]
+) -> tuple[list[Array], Any]:
+    """Arrays of one length in the dtype to compute in, and the first's own dtype."""
+    arrays = [checks.floating(op, *pair) for pair in zip(names, values, strict=True)]
+    for name, array, allowed in zip(names, arrays, shapes, strict=True):
+        if array.ndim == 0 or array.shape not in [(*arrays[0].shape[:1], *s) for s in allowed]:
+            wanted = " or ".join(str(["N", *shape]).replace("'", "") for shape in allowed)
+            raise ValueError(
+                f"{op}: {name} must be {wanted}, with N the length of {names[0]}, but has shape "
+                f"{array.shape}, and {names[0]} {arrays[0].shape}. For a batch, use jax.vmap."
+            )
+    return [array.astype(accumulator(arrays[0])) for array in arrays], arrays[0].dtype
+
+
+def checked_scene(op: str, *values: ArrayLike) -> tuple[list[Array], Any]:
+    colors = [(3,), *((count, 3) for count in COEFFICIENT_COUNTS)]
+    names = ("means", "quats", "scales", "opacities", "colors")
+    return _per_gaussian(op, names, values, [[(3,)], [(4,)], [(3,)], [()], colors])
+
+
+def _never_empty(arrays: list[Array]) -> list[Array]:
+    """With a transparent Gaussian if there is none, so that no lowering meets that case."""
+    if arrays[0].shape[0] != 0:
+        return arrays
+    return [jnp.pad(array, [(0, 1)] + [(0, 0)] * (array.ndim - 1)) for array in arrays]
+
+
+def _real(op: str, name: str, value: ArrayLike, dtype: Any) -> Array:
+    array = jnp.asarray(value)
+    is_whole = jnp.issubdtype(array.dtype, jnp.integer)
+    return (array if is_whole else checks.floating(op, name, array)).astype(dtype)
+
+
+def _camera(op: str, viewmat: ArrayLike, intrinsics: ArrayLike, dtype: Any) -> list[Array]:
+    camera = [_real(op, "viewmat", viewmat, dtype), _real(op, "intrinsics", intrinsics, dtype)]
+    if camera[0].shape not in ((4, 4), (3, 4)) or camera[1].shape != (3, 3):
+        raise ValueError(
+            f"{op}: viewmat must be [4, 4] or [3, 4] and intrinsics [3, 3], but they have shapes "
+            f"{camera[0].shape} and {camera[1].shape}. For several cameras, use jax.vmap."
+        )
+    return camera
+
+
+def checked_size(op: str, width: int, height: int) -> dict[str, Any]:
+    width, height = checks.integer(op, "width", width), checks.integer(op, "height", height)
+    if min(width, height) < 1:
+        raise ValueError(
+            f"{op}: width and height must be at least 1 pixel, but got {width} and {height}."
+        )
+    return {"width": width, "height": height}
+
+
+def _view(
+    op: str, scene: list[Array], width: int, height: int, near: float, far: float
+) -> dict[str, Any]:
+    near = checks.number(op, "near", near, least=0)
+    is_endless = checks.is_static_number(far) and far == math.inf
+    far = math.inf if is_endless else checks.number(op, "far", far)
+    if far <= near:
+        raise ValueError(f"{op}: far must be greater than near, but got {far} and {near}.")
+    return checked_size(op, width, height) | {
+        "near": near,
+        "far": far,
+        "harmonics": scene[4].ndim == 3,
+    }
+
+
+def _finished(op: str, image: Any, background: ArrayLike | None, dtype: Any) -> Rendering:
+    color, alpha, depth = image
+    if background is not None:
+        behind = _real(op, "background", background, color.dtype)
+        through = checkpoint_name(1 - alpha[..., None], f"{op}_residuals")
+        color += through * checks.broadcast(op, "background", behind, color.shape)
+    return Rendering(color.astype(dtype), alpha.astype(dtype), depth.astype(dtype))
