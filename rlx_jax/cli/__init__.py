@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import rlx_jax
 from rlx_jax.cli.errors import UsageError
@@ -13,6 +14,7 @@ from rlx_jax.policy.targets import NAMED_TARGETS
 from rlx_jax.primitives.factory import KERNELS
 
 _DTYPES = ("float32", "bfloat16", "float16")
+_AXES = ("x", "y", "z", "-x", "-y", "-z")
 
 
 def _op(name: str) -> str:
@@ -36,8 +38,57 @@ def _output(text: str) -> Path:
     return path
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, but got {text}")
+    return int(text)
+
+
+def _size(text: str) -> tuple[int, int]:
+    width, cross, height = text.lower().partition("x")
+    return _count(width), _count(height if cross else width)
+
+
+def _axis(text: str) -> list[int]:
+    if text not in _AXES:
+        raise argparse.ArgumentTypeError(f"must be one of {', '.join(_AXES)}, but got {text}")
+    return [(name == text[-1]) * (-1 if text[0] == "-" else 1) for name in "xyz"]
+
+
+def _color(text: str) -> list[float]:
+    from PIL import ImageColor
+
+    try:
+        return [channel / 255 for channel in ImageColor.getrgb(text)[:3]]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a name or #rrggbb, but got {text}") from None
+
+
+def _add_render_options(render: argparse.ArgumentParser) -> None:
+    def option(name: str, kind: Any, default: str, summary: str, **more: Any) -> None:
+        summary += f" (default: {default})"
+        render.add_argument(*name.split(), type=kind, default=default, help=summary, **more)
+
+    render.add_argument("scene", metavar="SCENE", help="a .ply, .splat or .spz file")
+    option("-o --output", _output, "render.png", "a .png, .jpg, .gif or .webp", metavar="FILE")
+    render.add_argument(
+        "--orbit",
+        nargs="?",
+        const=48,
+        type=_count,
+        metavar="FRAMES",
+        help="animate one turn around the scene (default: 48 frames)",
+    )
+    option("--size", _size, "512x512", "in pixels", metavar="WxH")
+    option("--up", _axis, "-y", "the scene's up; write a minus as --up=-z", metavar="AXIS")
+    option("--azimuth", float, "0", "how far round the camera is", metavar="DEGREES")
+    option("--elevation", float, "15", "how far above the scene it is", metavar="DEGREES")
+    option("--fov", float, "50", "the angle that the shorter side spans", metavar="DEGREES")
+    option("--background", _color, "white", "a name or #rrggbb", metavar="COLOUR")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="rlx-jax", description="Measure and inspect rlx kernels.")
+    parser = argparse.ArgumentParser(prog="rlx-jax", description="Measure and run rlx kernels.")
     parser.add_argument("--version", action="version", version=f"rlx-jax {rlx_jax.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -49,6 +100,7 @@ def _parser() -> argparse.ArgumentParser:
     compare = command("compare", "compare", "time native, common and stock code on this device")
     compile_ = command("compile", "compilation", "compile the natives for a device that is absent")
     command("ops", "ops", "list the kernels and their backends")
+    _add_render_options(command("render", "render", "draw a scene of Gaussian splats"))
 
     for sub in (compare, compile_):
         sub.add_argument("ops", nargs="*", type=_op, metavar="OP", help="default: every kernel")

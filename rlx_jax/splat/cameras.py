@@ -1,0 +1,127 @@
+"""Cameras, in OpenCV's convention: x right, y down, z forward."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import Tracer
+
+from rlx_jax.primitives import checks
+from rlx_jax.primitives.splats import checked_size
+from rlx_jax.splat.scene import Scene, on_the_host
+
+_UP = (0, -1, 0)  # As in most trained scenes, whose axes are those of an upright camera.
+# In median distances from the middle. A scene that reaches past the first is no lone object, and
+# what it has past the second is background.
+_LARGEST_OBJECT, _FOREGROUND = 8, 3
+
+
+class Camera(NamedTuple):
+    """The sixth and seventh operands of `gaussian_splat_render`."""
+
+    viewmat: Array
+    """`[4, 4]`, from the world to the camera."""
+    intrinsics: Array
+    """`[3, 3]`."""
+
+
+def look_at(
+    eye: Any, target: Any, up: Any = _UP, *, width: int, height: int, fov: float = 50
+) -> Camera:
+    """A camera at `eye`, with `target` in the middle of the image. The vectors may be traced.
+
+    Args:
+        up: The direction in the world that points up in the image.
+        fov: The angle that the image's shorter side spans, in degrees.
+
+    >>> look_at([0, 0, -2], [0, 0, 0], width=4, height=2, fov=90).intrinsics.round().tolist()
+    [[1.0, 0.0, 2.0], [0.0, 1.0, 1.0], [0.0, 0.0, 1.0]]
+    """
+    op = "rlx.splat.look_at"
+    checked_size(op, width, height)
+    focal = min(width, height) / 2 / math.tan(_half_angle(op, fov))
+    eye, target, up = _vector(op, "eye", eye), _vector(op, "target", target), _vector(op, "up", up)
+    forward = _unit(target - eye)
+    right = jnp.cross(forward, _unit(up))
+    if not isinstance(right, Tracer) and not abs(right).max() > 1e-6:
+        raise ValueError(
+            f"{op}: target - eye and up must be finite, non-zero and not parallel, but are "
+            f"{target - eye} and {up}. Move the eye, or pass another up."
+        )
+    rotation = jnp.stack([_unit(right), _unit(jnp.cross(forward, right)), forward])
+    pose = jnp.column_stack([rotation, -(rotation * eye[None]).sum(1)])
+    intrinsics = [[focal, 0, width / 2], [0, focal, height / 2], [0, 0, 1]]
+    return Camera(jnp.eye(4, dtype=pose.dtype).at[:3].set(pose), jnp.array(intrinsics, pose.dtype))
+
+
+def orbit(
+    scene: Scene,
+    count: int,
+    up: Any = _UP,
+    *,
+    width: int,
+    height: int,
+    fov: float = 50,
+    azimuth: float = 0,
+    elevation: float = 15,
+) -> Camera:
+    """`count` cameras around a scene, each with it in view, stacked for `jax.vmap`.
+
+    Stray and distant Gaussians are left out of the framing. It cannot be used under `jit`.
+
+    Args:
+        azimuth: Where the first camera is, in degrees. At 0 it looks along z, if z is level.
+        elevation: How far above the scene's middle they are, in degrees.
+    """
+    op = "rlx.splat.orbit"
+    count, elevation = checks.integer(op, "count", count), checks.number(op, "elevation", elevation)
+    up = np.asarray(_unit(_vector(op, "up", up)), np.float64)
+    if count < 1 or abs(elevation) > 89.9 or not np.isfinite(up).all():
+        raise ValueError(
+            f"{op}: count must be at least 1, elevation from -89.9 to 89.9 and up not zero, but "
+            f"they are {count}, {elevation} and {up}."
+        )
+    middle, radius = _bounding_sphere(on_the_host(op, scene))
+    right = np.cross([0, 0, 1] if abs(up[2]) < 0.9 else [0, 1, 0], up)
+    right /= np.linalg.norm(right)
+    turns = np.radians(checks.number(op, "azimuth", azimuth) + np.arange(count) * 360 / count)
+    level = np.outer(np.sin(turns), right) + np.outer(np.cos(turns), np.cross(right, up))
+    away = math.cos(math.radians(elevation)) * level + math.sin(math.radians(elevation)) * up
+    eyes = middle + away * radius / math.sin(_half_angle(op, fov))
+    return jax.vmap(lambda eye: look_at(eye, middle, up, width=width, height=height, fov=fov))(eyes)
+
+
+def _bounding_sphere(scene: Scene) -> tuple[np.ndarray, float]:
+    sizes = 2 * abs(scene.scales).max(1).astype(np.float64)
+    shown = np.isfinite(scene.means).all(1) & np.isfinite(sizes) & (scene.opacities > 1 / 255)
+    if not shown.any():
+        return np.zeros(3), 1.0
+    means, sizes = scene.means[shown].astype(np.float64), sizes[shown]
+    reaches = np.linalg.norm(means - np.median(means, 0), axis=1) + sizes
+    usual, far = np.quantile(reaches, [0.5, 0.99])
+    kept = reaches <= usual * (_LARGEST_OBJECT if far <= _LARGEST_OBJECT * usual else _FOREGROUND)
+    middle = np.quantile(means[kept], [0.001, 0.999], axis=0).mean(0)
+    reaches = np.linalg.norm(means[kept] - middle, axis=1) + sizes[kept]
+    return middle, float(np.quantile(reaches, 0.999)) or 1.0
+
+
+def _half_angle(op: str, fov: float) -> float:
+    if not 0 < checks.number(op, "fov", fov) < 180:
+        raise ValueError(f"{op}: fov must be between 0 and 180 degrees, but got {fov}.")
+    return math.radians(fov) / 2
+
+
+def _vector(op: str, name: str, value: Any) -> Array:
+    vector = jnp.asarray(value, float)
+    if vector.shape != (3,):
+        raise ValueError(
+            f"{op}: {name} must be [3], but has shape {vector.shape}. For several, use jax.vmap."
+        )
+    return vector
+
+
+def _unit(vector: Array) -> Array:
+    return vector / jnp.linalg.norm(vector)
