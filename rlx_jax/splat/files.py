@@ -18,8 +18,8 @@ from rlx_jax.splat.scene import FormatError, Scene, on_the_host
 def load(path: str | os.PathLike[str], *, max_bytes: int = 2**30) -> Scene:
     """Reads a `.ply` (plain or compressed), `.splat` or `.spz` file into float32 arrays.
 
-    Colours are `[N, 3]` from a `.splat` file, and harmonics `[N, K, 3]` from the others. The axes
-    are the file's own.
+    Colours are `[N, 3]` from a `.splat` file, and harmonics `[N, K, 3]` from the others. An `.spz`
+    is turned to the axes that the others use, in which y is down and z is forward.
 
     Args:
         max_bytes: The most that an `.spz` may expand to. The arrays take about four times that.

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from rlx_jax.splat.axes import from_axes
 from rlx_jax.splat.scene import (
     FormatError,
     Scene,
@@ -24,7 +25,13 @@ _MAGIC = b"NGSP"
 _HEADER = struct.Struct("<4sIIBBBB")
 _CONTENTS_OFFSET = struct.Struct("<I12x")  # What version 4 adds to the header.
 _STREAM_SIZES = struct.Struct("<QQ")
-_ANTIALIASED = 1
+_ANTIALIASED, _HAS_EXTENSIONS = 1, 2
+_RECORD = struct.Struct("<II")  # An extension's type and length.
+_AXES_EXTENSION = 0xADBE0003
+_MOST_EXTENSIONS = 1024
+_USUAL_AXES = "RUB"
+_AXES = [_USUAL_AXES] + [x + y + z for z in "BF" for y in "DU" for x in "LR"]
+_AXES += [x + y + z for y in "FB" for z in "DU" for x in "LR"]
 _COLOR_SCALE = 0.15
 _PIECE = 2**20
 # The most that one compressed byte can stand for.
@@ -39,6 +46,7 @@ class _Header:
     fraction_bits: int
     flags: int
     streams: int
+    axes: str = _USUAL_AXES
 
     @property
     def widths(self) -> list[int]:
@@ -58,8 +66,13 @@ def read(file: BinaryIO, max_bytes: int) -> Scene:
     header, parts = (_gzip_parts if is_gzip else _zstandard_parts)(file, size, max_bytes)
     if header.flags & _ANTIALIASED:
         warn("the scene was trained with antialiasing, so its smallest splats will look too solid.")
+    if header.axes[1:] in ("FD", "BU"):
+        warn(
+            f"its axes are {header.axes}, which Niantic's library writes half a turn about x away."
+        )
     pairs = zip(parts, header.widths, strict=True)
-    return _decode(header, *(np.frombuffer(p, np.uint8).reshape(header.count, w) for p, w in pairs))
+    arrays = (np.frombuffer(part, np.uint8).reshape(header.count, width) for part, width in pairs)
+    return from_axes(header.axes, _decode(header, *arrays))
 
 
 def _take(stream: Any, size: int, what: str) -> bytearray:
@@ -92,6 +105,23 @@ def _read_header(stream: Any, versions: range, most: int, max_bytes: int) -> _He
     return header
 
 
+def _with_extensions(header: _Header, stream: Any, end: int) -> _Header:
+    """Reads the records from here to `end`. Only one of them changes what the splats mean."""
+    for _ in range(_MOST_EXTENSIONS):
+        if not header.flags & _HAS_EXTENSIONS or stream.tell() >= end:
+            return header
+        kind, length = _RECORD.unpack(_take(stream, _RECORD.size, "an extension's fields"))
+        if length > end - stream.tell():
+            raise cut_short("an extension's fields", length, end - stream.tell())
+        if kind != _AXES_EXTENSION:
+            stream.seek(length, os.SEEK_CUR)
+        elif length == 4 and (index := int.from_bytes(stream.read(4), "little")) < len(_AXES):
+            header = dataclasses.replace(header, axes=_AXES[index])
+        else:
+            raise FormatError("it declares a coordinate system that SPZ does not define.")
+    raise FormatError(f"it has {_MOST_EXTENSIONS:,} extensions or more.")
+
+
 def _check_limit(size: int, max_bytes: int) -> None:
     if size > max_bytes:
         raise FormatError(
@@ -111,14 +141,17 @@ def _gzip_parts(file: BinaryIO, size: int, max_bytes: int) -> tuple[_Header, lis
             if total < header.size:
                 raise cut_short(f"{header.count:,} splats", header.size, total)
             stream.seek(start)
-            return header, [_take(stream, header.count * w, "the splats") for w in header.widths]
+            parts = [_take(stream, header.count * width, "the splats") for width in header.widths]
+            return _with_extensions(header, stream, start + total), parts
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise FormatError(f"its gzip stream is cut short or damaged: {error}") from None
 
 
 def _zstandard_parts(file: BinaryIO, size: int, max_bytes: int) -> tuple[_Header, list[bytearray]]:
     header = _read_header(file, range(4, 5), size * _ZSTANDARD_RATIO, max_bytes)
-    file.seek(*_CONTENTS_OFFSET.unpack(_take(file, _CONTENTS_OFFSET.size, "the header's fields")))
+    (offset,) = _CONTENTS_OFFSET.unpack(_take(file, _CONTENTS_OFFSET.size, "the header's fields"))
+    header = _with_extensions(header, file, offset)
+    file.seek(offset)
     contents = _take(file, header.streams * _STREAM_SIZES.size, "the streams' sizes")
     streams = list(_STREAM_SIZES.iter_unpack(contents))
     sizes = [header.count * width for width in header.widths]

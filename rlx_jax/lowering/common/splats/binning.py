@@ -92,6 +92,13 @@ def depth_order(footprint: Footprint) -> Array:
     return lax.sort_key_val(keys, lax.iota(jnp.int32, keys.shape[0]))[1]
 
 
+def _sorted(keys: Array) -> Array:
+    """On a CPU the stable sort is the faster. Elsewhere it would carry an index along."""
+    return lax.platform_dependent(
+        keys, cpu=lax.sort, default=lambda k: lax.sort(k, is_stable=False)
+    )
+
+
 def _boxes(footprint: Footprint, tiling: Tiling) -> tuple[Array, Array, Array]:
     """The first tile, the width in tiles, and the number of tiles of each Gaussian's box."""
 
@@ -164,7 +171,7 @@ def in_passes(
 
         firsts = lax.iota(jnp.uint32, tiling.tiles + 1) * window
         keys = tile.astype(jnp.uint32) * window + owner.astype(jnp.uint32)
-        keys = lax.sort(jnp.where(kept, keys, firsts[-1]))
+        keys = _sorted(jnp.where(kept, keys, firsts[-1]))
         ids = jnp.where(keys < firsts[-1], start + (keys % window).astype(jnp.int32), count)
         bins = Bins(ids, jnp.searchsorted(keys, firsts).astype(jnp.int32))
         return start + taken, *blend(bins, state, other)

@@ -86,7 +86,8 @@ def _shade(colors: Array, rotation: Sequence[Vector], position: Vector) -> list[
     # The true inverse, since a view matrix may scale or mirror.
     adjugate = [_cross(rotation[i - 2], rotation[i - 1]) for i in range(3)]
     sign = jnp.sign(_dot(rotation[0], adjugate[0]))
-    x, y, z = _held(_unit([sign * _dot(row, position) for row in zip(*adjugate, strict=True)]))
+    ray = _held(sign * _dot(row, position) for row in zip(*adjugate, strict=True))
+    x, y, z = _held(_unit(ray))
     values = jnp.stack(jnp.broadcast_arrays(*basis(x, y, z, colors.shape[1])), 1)
     return _columns(jax.nn.relu((values[..., None] * colors).sum(1) + 0.5))
 
@@ -106,7 +107,7 @@ def _project(
 ) -> Footprint:
     rows = [jnp.unstack(row) for row in jnp.unstack(viewmat[:3])]
     rotation, mean = [row[:3] for row in rows], _columns(means)
-    position = [_dot(row[:3], mean) + row[3] for row in rows]
+    position = _held(_dot(row[:3], mean) + row[3] for row in rows)
     if seen is not None:
         position = [jnp.where(seen, entry, 1) for entry in position]
     (fx, skew, cx), (_, fy, cy) = map(jnp.unstack, jnp.unstack(intrinsics[:2]))
