@@ -1,0 +1,85 @@
+"""The splat renderer against one that pads every tile to the longest, and as a scene grows.
+
+python benchmarks/splats.py plant.splat
+"""
+
+import argparse
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+import rlx_jax as rlx
+from rlx_jax.cli.timing import keep_freed_memory, race, speedup
+from rlx_jax.cli.workloads import FAMILIES
+from rlx_jax.cli.workloads.splats import View
+from rlx_jax.cli.workloads.workload import PASSES, Workload
+from rlx_jax.splat import Scene
+
+SECONDS = 20
+SIZE: dict[str, Any] = {"width": 512, "height": 512}
+
+
+def measure(programs: dict[str, tuple[Workload, str, str]]) -> dict[str, np.ndarray]:
+    """Races programs, each a workload, whose function to take, and a pass."""
+
+    def run(compiled: Any, args: Any, calls: int) -> None:
+        jax.block_until_ready([compiled(*args) for _ in range(calls)])
+
+    built = {}
+    for name, (workload, whose, which) in programs.items():
+        args = workload.draw()
+        built[name] = jax.jit(PASSES[which](getattr(workload, whose))).lower(*args).compile(), args
+    times = race({name: functools.partial(run, *pair) for name, pair in built.items()}, SECONDS)
+    for name, (compiled, _) in built.items():
+        mib = compiled.memory_analysis().temp_size_in_bytes / 2**20
+        print(f"{name}: {np.median(times[name]) * 1e3:,.1f} ms, temporaries {mib:,.0f} MiB")
+    return times
+
+
+def against_padding(workload: Workload) -> None:
+    for which in PASSES:
+        times = measure({f"{w} {which}": (workload, w, which) for w in ("stock", "ours")})
+        print(f"  speed-up: {speedup(*times.values()):.1f}×", flush=True)
+
+
+def cost_of_the_backward(workload: Workload) -> None:
+    times = measure({which: (workload, "ours", which) for which in reversed(PASSES)})
+    print(f"  forward + backward: {speedup(*times.values()):.2f}× the forward", flush=True)
+
+
+def growth(scene: Scene, camera: list[Any]) -> None:
+    """Ten copies, each moved a little. They are made fainter, so that few pixels stop early."""
+    rng = np.random.default_rng(0)
+    many = Scene(*(np.concatenate([array] * 10) for array in scene))
+    nudges = rng.normal(size=many.means.shape) * many.scales.mean(1, keepdims=True)
+    many = many._replace(means=many.means + nudges.astype("f4"), opacities=many.opacities / 10)
+    few = Scene(*(array[: len(scene.means)] for array in many))
+    workloads = [View([*each, *camera], **SIZE).render() for each in (many, few)]
+    for which in PASSES:
+        times = measure({f"{w.label}, {which}": (w, "ours", which) for w in workloads})
+        print(f"  ten times the Gaussians: {speedup(*times.values()):.1f}× the time", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scene", help="a .ply, .splat or .spz file")
+    options = parser.parse_args()
+    keep_freed_memory()
+    scene = rlx.splat.load(options.scene)
+    camera = [array[0] for array in rlx.splat.orbit(scene, 1, **SIZE)]
+    workload = View([*scene, *camera], **SIZE).render()
+    print(workload.label)
+    cost_of_the_backward(workload)
+    against_padding(workload)
+    growth(scene, camera)
+    if jax.default_backend() != "cpu":
+        family = FAMILIES["gaussian_splat_render"]
+        workload = family.build("float32", **family.accelerator)
+        print(workload.label)
+        cost_of_the_backward(workload)
+
+
+if __name__ == "__main__":
+    main()
