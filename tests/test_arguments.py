@@ -98,9 +98,12 @@ def test_an_empty_reduction_has_zero_gradients(f, shape):
     np.testing.assert_array_equal(gradient, np.zeros(shape[-1]))
 
 
-@pytest.mark.parametrize("name", [n for n in rlx.__all__ if ">>>" in getattr(rlx, n).__doc__])
+PUBLIC = {n: getattr(module, n) for module in (rlx, rlx.splat) for n in module.__all__}
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if ">>>" in PUBLIC[name].__doc__])
 def test_docstring_examples(name):
-    (test, *_) = doctest.DocTestFinder().find(getattr(rlx, name), globs={**vars(rlx), "jnp": jnp})
+    (test, *_) = doctest.DocTestFinder().find(PUBLIC[name], globs={**PUBLIC, "jnp": jnp})
     failed, attempted = doctest.DocTestRunner().run(test)
     assert attempted > 0
     assert failed == 0

@@ -116,6 +116,7 @@ def test_other_picture_formats(path, tmp_path, name, frames):
         (["scene.ply", "--up", "w"], "one of x, y, z"),
         (["scene.ply", "--fov", "200"], "between 0 and 180"),
         (["scene.ply", "--background", "plaid"], "#rrggbb"),
+        (["scene.ply", "--background", "#00000000"], "#rrggbb"),
     ],
 )
 def test_bad_usage(path, tmp_path, arguments, message, capsys, monkeypatch):
@@ -124,3 +125,23 @@ def test_bad_usage(path, tmp_path, arguments, message, capsys, monkeypatch):
         raise SystemExit(main(["render", *arguments]))
     assert message in capsys.readouterr().err
     assert [file.name for file in tmp_path.iterdir()] == ["scene.ply"]
+
+
+def test_constant_vectors_are_checked_under_jit():
+    with pytest.raises(ValueError, match="not parallel"):
+        jax.jit(lambda: look_at([0, -3, 0], [0, 0, 0], **SIZE))()
+
+
+@pytest.mark.extended
+def test_the_command_draws_a_tiny_scene(tmp_path):
+    scene, picture = str(tmp_path / "tiny.ply"), str(tmp_path / "a.png")
+    rlx.splat.save(scene, SCENE._replace(means=SCENE.means / 1e4, scales=SCENE.scales / 3e3))
+    assert main(["render", scene, "-o", picture, "--size", "24"]) == 0
+    with Image.open(picture) as image:
+        assert np.asarray(image).std() > 10
+
+
+def test_the_command_refuses_an_empty_scene(tmp_path, capsys):
+    (tmp_path / "a.splat").touch()
+    assert main(["render", str(tmp_path / "a.splat"), "-o", str(tmp_path / "a.png")]) == 2
+    assert "no Gaussian" in capsys.readouterr().err

@@ -230,6 +230,12 @@ def test_spz_looks_the_same_from_a_camera_turned_with_it(tmp_path, version, coef
         assert_close(a, b, tolerance)
 
 
+def test_spz_with_more_than_it_declares_warns(tmp_path):
+    (tmp_path / "a.spz").write_bytes(gzip.compress(gzip.decompress(spz(storable(), 3)) + bytes(9)))
+    with pytest.warns(UserWarning, match="9 bytes more"):
+        load(tmp_path / "a.spz")
+
+
 def test_antialiased_spz_warns(tmp_path):
     (tmp_path / "a.spz").write_bytes(spz(storable(), 3, flags=1))
     with pytest.warns(UserWarning, match="antialiasing"):
@@ -257,6 +263,7 @@ DAMAGED = {
     "future.spz": (lambda: spz(storable(), 5), "version 5"),
     "axes.spz": (lambda: spz(storable(), 3, extensions=b"\3\0\xbe\xad" + bytes(4)), "coordinate"),
     "other.spz": (lambda: gzip.compress(bytes(99)), "not an SPZ file"),
+    "page.splat": (lambda: b"<!doctype html>".ljust(64), "another format"),
     "empty.spz": (bytes, "cut short"),
     "cut.splat": (lambda: bytes(70), "3 splats need 96 bytes, but it holds 70"),
     "other.splat": (lambda: b"ply\n" * 8, "Check its extension"),

@@ -158,3 +158,16 @@ def test_a_huge_image_goes_common(device, side, reason):
     (entry,) = rlx.explain(f, *SCENE, *CAMERA, device=device)
     assert entry.path == "common"
     assert reason in entry.reason
+
+
+def test_a_masked_expected_depth_has_finite_gradients():
+    def loss(scene, guard):
+        _, alpha, depth = render(*scene, *CAMERA)
+        return jnp.where(alpha > 0.1, depth / jnp.maximum(alpha, guard), 0).sum(), alpha
+
+    gradient = jax.jit(jax.grad(loss, has_aux=True))
+    few = jax.tree.map(lambda array: array[:2], SCENE._replace(scales=SCENE.scales / 4))
+    (got, alpha), (want, _) = gradient(few, -1.0), gradient(few, 1e-3)
+    assert (alpha == 0).any()
+    assert abs(want.means).max() > 0
+    assert_close(got, want)

@@ -59,9 +59,10 @@ def _color(text: str) -> list[float]:
     from PIL import ImageColor
 
     try:
-        return [channel / 255 for channel in ImageColor.getrgb(text)[:3]]
+        red, green, blue = ImageColor.getrgb(text)  # pyright: ignore[reportAssignmentType]
     except ValueError:
         raise argparse.ArgumentTypeError(f"must be a name or #rrggbb, but got {text}") from None
+    return [red / 255, green / 255, blue / 255]
 
 
 def _add_render_options(render: argparse.ArgumentParser) -> None:

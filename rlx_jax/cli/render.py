@@ -15,7 +15,9 @@ import rlx_jax as rlx
 from rlx_jax import splat
 from rlx_jax.cli import output
 from rlx_jax.cli.errors import UsageError
+from rlx_jax.splat.cameras import bounding_sphere
 from rlx_jax.splat.replacing import replacing
+from rlx_jax.splat.scene import on_the_host
 
 _ANIMATED = {".png": "PNG", ".gif": "GIF", ".webp": "WEBP"}
 _STILL = _ANIMATED | {".jpg": "JPEG", ".jpeg": "JPEG"}
@@ -33,10 +35,15 @@ def run(options: argparse.Namespace) -> int:
         cameras = splat.orbit(scene, options.orbit or 1, options.up, **size, **angles)
     except (OSError, ValueError) as error:
         raise UsageError(str(error)) from None
+    if not (scene.opacities > 1 / 255).any():
+        raise UsageError(f"{options.scene} holds no Gaussian that can be seen")
+    near = min(0.01, bounding_sphere(on_the_host("render", scene))[1] / 100)  # For tiny scenes.
 
     @jax.jit
     def draw(scene: splat.Scene, *camera: Array) -> Array:
-        image = rlx.gaussian_splat_render(*scene, *camera, **size, background=options.background)
+        image = rlx.gaussian_splat_render(
+            *scene, *camera, **size, background=options.background, near=near
+        )
         return (image.color.clip(0, 1) * 255).round().astype(jnp.uint8)
 
     with output.progress() as progress:

@@ -76,6 +76,7 @@ def softcap(op: str, value: Any) -> float | None:
 
 def integer(op: str, name: str, value: Any) -> int:
     """An integer that is known while tracing."""
+    value = value[()] if isinstance(value, np.ndarray) else value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(
             f"{op}: {name} must be a Python integer, but got {value!r}. Under jax.jit, close over "

@@ -43,14 +43,15 @@ def look_at(
     op = "rlx.splat.look_at"
     checked_size(op, width, height)
     focal = min(width, height) / 2 / math.tan(_half_angle(op, fov))
-    eye, target, up = _vector(op, "eye", eye), _vector(op, "target", target), _vector(op, "up", up)
-    forward = _unit(target - eye)
-    right = jnp.cross(forward, _unit(up))
-    if not isinstance(right, Tracer) and not abs(right).max() > 1e-6:
-        raise ValueError(
-            f"{op}: target - eye and up must be finite, non-zero and not parallel, but are "
-            f"{target - eye} and {up}. Move the eye, or pass another up."
-        )
+    with jax.ensure_compile_time_eval():  # So that constants are checked under `jit` too.
+        eye, target = _vector(op, "eye", eye), _vector(op, "target", target)
+        forward = _unit(target - eye)
+        right = jnp.cross(forward, _unit(_vector(op, "up", up)))
+        if not isinstance(right, Tracer) and not abs(right).max() > 1e-6:
+            raise ValueError(
+                f"{op}: target - eye and up must be finite, non-zero and not parallel, but are "
+                f"{target - eye} and {up}. Move the eye, or pass another up."
+            )
     rotation = jnp.stack([_unit(right), _unit(jnp.cross(forward, right)), forward])
     pose = jnp.column_stack([rotation, -(rotation * eye[None]).sum(1)])
     intrinsics = [[focal, 0, width / 2], [0, focal, height / 2], [0, 0, 1]]
@@ -84,17 +85,22 @@ def orbit(
             f"{op}: count must be at least 1, elevation from -89.9 to 89.9 and up not zero, but "
             f"they are {count}, {elevation} and {up}."
         )
-    middle, radius = _bounding_sphere(on_the_host(op, scene))
+    middle, radius = bounding_sphere(on_the_host(op, scene))
     right = np.cross([0, 0, 1] if abs(up[2]) < 0.9 else [0, 1, 0], up)
     right /= np.linalg.norm(right)
     turns = np.radians(checks.number(op, "azimuth", azimuth) + np.arange(count) * 360 / count)
     level = np.outer(np.sin(turns), right) + np.outer(np.cos(turns), np.cross(right, up))
     away = math.cos(math.radians(elevation)) * level + math.sin(math.radians(elevation)) * up
     eyes = middle + away * radius / math.sin(_half_angle(op, fov))
+    if (abs(eyes.astype("f4") - middle.astype("f4")).max(1) == 0).any():
+        raise ValueError(
+            f"{op}: float32 cannot place a camera by a scene of radius {radius:.3g} at {middle}. "
+            "Subtract that from the means."
+        )
     return jax.vmap(lambda eye: look_at(eye, middle, up, width=width, height=height, fov=fov))(eyes)
 
 
-def _bounding_sphere(scene: Scene) -> tuple[np.ndarray, float]:
+def bounding_sphere(scene: Scene) -> tuple[np.ndarray, float]:
     sizes = 2 * abs(scene.scales).max(1).astype(np.float64)
     shown = np.isfinite(scene.means).all(1) & np.isfinite(sizes) & (scene.opacities > 1 / 255)
     if not shown.any():

@@ -10,11 +10,12 @@ from rlx_jax.splat.scene import FormatError, Scene, cut_short
 
 _ROW = np.dtype([("mean", "<f4", 3), ("scale", "<f4", 3), ("rgba", "u1", 4), ("quat", "u1", 4)])
 # With no signature of its own, it would take these files for Gaussians.
-_OTHERS = (b"ply\n", b"ply\r", b"NGSP", b"\x1f\x8b\x08\x00\0\0\0\0", b"<!DOCTYPE", b"version http")
+_OTHERS = (b"ply\n", b"ply\r", b"ngsp", b"\x1f\x8b\x08\x00\0\0\0\0")
+_OTHERS += (b"<!doctype", b"<html", b"<?xml", b"version http")  # From failed downloads.
 
 
 def read(file: BinaryIO) -> Scene:
-    if (start := file.read(12)).startswith(_OTHERS):
+    if (start := file.read(12)).lower().startswith(_OTHERS):
         raise FormatError(f"it starts with {start}, as another format does. Check its extension.")
     size = file.seek(0, os.SEEK_END)
     count = -(-size // _ROW.itemsize)

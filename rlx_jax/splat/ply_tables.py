@@ -88,7 +88,7 @@ def _check_length(header: Header, held: int) -> None:
         needed, unit = sum(e.count * e.row(header.order).itemsize for e in elements), "bytes"
     if needed > held:
         raise cut_short(what, needed, held, unit)
-    if header.order and held > needed + len(b"\r\n") and not any(e.has_lists for e in elements):
+    if header.order and held > needed and not any(e.has_lists and e.count for e in elements):
         warn(f"the file has {held - needed:,} bytes more than its header declares.")
 
 

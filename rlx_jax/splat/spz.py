@@ -140,6 +140,8 @@ def _gzip_parts(file: BinaryIO, size: int, max_bytes: int) -> tuple[_Header, lis
                 _check_limit(total := total + len(piece), max_bytes)
             if total < header.size:
                 raise cut_short(f"{header.count:,} splats", header.size, total)
+            if total > header.size and not header.flags & _HAS_EXTENSIONS:
+                warn(f"the file has {total - header.size:,} bytes more than its header declares.")
             stream.seek(start)
             parts = [_take(stream, header.count * width, "the splats") for width in header.widths]
             return _with_extensions(header, stream, start + total), parts

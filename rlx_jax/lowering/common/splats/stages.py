@@ -85,6 +85,8 @@ class Rasterize:
         *operands, (table, order, planes), color, alpha, depth = inputs
         tiling = tiling_of(blender, view)
         cotangents = jnp.concatenate([jnp.moveaxis(color, -1, 0), depth[None], alpha[None]])
+        # An empty pixel depends on nothing, and `depth / alpha` gives it a cotangent of NaN.
+        cotangents = jnp.where(planes[-1] == 0, 0, cotangents)
         seeds, state = tiling.split(cotangents), (planes * cotangents).sum(0, keepdims=True)
 
         def blend(bins: Bins, state: Array, moments: Array) -> tuple[Array, Array]:
