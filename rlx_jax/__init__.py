@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from rlx_jax._accelerate import accelerate
+from rlx_jax._compile import fuse, jit, rewrite_for_backend
 from rlx_jax.ir.kinds import OpCaps, OpKind, fused_kinds
 from rlx_jax.passes.explanation import explain
 from rlx_jax.passes.legalization import legalize
@@ -19,6 +20,9 @@ from rlx_jax.policy.claims import (
 from rlx_jax.policy.config import DispatchConfig, dispatch
 from rlx_jax.policy.errors import LegalizeError
 from rlx_jax.primitives.attention import dot_product_attention
+from rlx_jax.primitives.custom.declaration import Native
+from rlx_jax.primitives.custom.registry import custom_op, custom_op_packed, register_op
+from rlx_jax.primitives.fourier import fft
 from rlx_jax.primitives.gating import swiglu
 from rlx_jax.primitives.losses import (
     linear_cross_entropy,
@@ -28,6 +32,7 @@ from rlx_jax.primitives.losses import (
 from rlx_jax.primitives.norm_variants import ada_layer_norm, residual_layer_norm, residual_rms_norm
 from rlx_jax.primitives.norms import group_norm, layer_norm, rms_norm
 from rlx_jax.primitives.positions import rope
+from rlx_jax.primitives.reductions import reduce
 from rlx_jax.primitives.resize import resize_nearest_2x
 from rlx_jax.primitives.splats import (
     gaussian_splat_prepare,
@@ -45,26 +50,35 @@ __version__ = "0.1.0"
 __all__ = [
     "DispatchConfig",
     "LegalizeError",
+    "Native",
     "OpCaps",
     "OpKind",
     "accelerate",
     "ada_layer_norm",
+    "custom_op",
+    "custom_op_packed",
     "dispatch",
     "dot_product_attention",
     "explain",
+    "fft",
+    "fuse",
     "fused_kinds",
     "gaussian_splat_prepare",
     "gaussian_splat_rasterize",
     "gaussian_splat_render",
     "group_norm",
+    "jit",
     "layer_norm",
     "legalize",
     "linear_cross_entropy",
     "logical_kinds_in_graph",
+    "reduce",
+    "register_op",
     "registered_logical_kernels",
     "residual_layer_norm",
     "residual_rms_norm",
     "resize_nearest_2x",
+    "rewrite_for_backend",
     "rms_norm",
     "rope",
     "should_lower_to_common",

@@ -6,26 +6,31 @@ from typing import Any, TypeVar, cast
 Model = TypeVar("Model")
 
 
-def accelerate(model: Model) -> Model:
-    """A copy of a Flax model whose norm and attention layers run on rlx kernels.
+def accelerate(model: Model, *, fuse: bool = True) -> Model:
+    """A copy of a Flax model that runs on rlx kernels.
 
-    The parameter tree is the same, so checkpoints load both ways. The original is left as it was.
+    Its norm and attention layers are replaced, and under `jit` or `grad` its calls go through
+    `rlx.fuse`. The parameter tree is the same, so checkpoints load both ways. The original is left
+    as it was.
 
     Args:
         model: An NNX module, whose copy has new Variables that hold the same arrays; or a Linen
             module, whose copy takes the same variables.
+        fuse: False only replaces the layers. That is for a model that stores traced arrays outside
+            itself, such as in a global list.
     """
     # Whichever API made the model is loaded already. The other need not even be importable.
     linen, nnx = sys.modules.get("flax.linen"), sys.modules.get("flax.nnx")
     module: Any = model
     if nnx and isinstance(module, nnx.Module):
+        from rlx_jax.nnx.methods import set_fusion
         from rlx_jax.nnx.swap import swap_layers
 
-        return cast(Model, swap_layers(module))
+        return cast(Model, set_fusion(swap_layers(module), fuse))
     if linen and isinstance(module, linen.Module):
         from rlx_jax.linen.intercept import with_interception
 
-        return cast(Model, with_interception(module))
+        return cast(Model, with_interception(module, fuse))
     got = f"the class {module.__name__}" if isinstance(module, type) else type(module).__name__
     raise TypeError(
         f"accelerate takes an instance of flax.nnx.Module or flax.linen.Module, but got {got}. "

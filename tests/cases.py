@@ -159,6 +159,7 @@ def is_splat(kind):
 
 _GAPS = normal(2, 1, 530, 650) > np.where(np.arange(650) // 200 == 1, 9, -1)
 _GAPS[1, :, 7] = False
+_NEAR_ONE = 1 + normal(3, 2100) / 64
 _SEGMENTS = np.arange(600)[None] // [[170], [599]]
 
 _RESIDUALS = [
@@ -242,6 +243,26 @@ CASES = {
             query_seq_lengths=np.array([600, 280]),
         ),
         _attention("size 256", (1, 192, 1, 256), (1, 192, 1, 256), is_causal=True),
+    ],
+    "fft": [
+        Case("small", ((4, 3, 10),)),
+        Case("inverse, a prime length", ((3, 2 * 101, 5),), {"axis": 1, "inverse": True}),
+    ],
+    "reduce": [
+        Case("small", ((4, 3, 5, 6),), {"op": "max", "axis": (-1, 1)}),
+        Case("130 rows of 5003", ((130, 5003),), {"op": "mean", "axis": 1}),
+        Case("product", ((9, 7, 3),), {"op": "prod", "axis": (1, 2), "keepdims": True}),
+        Case(
+            "long product",
+            ((3, 2100),),
+            {"op": "prod", "axis": 1},
+            values=[_NEAR_ONE],
+            tolerances={"float32": 1e-4},
+        ),
+        Case("columns", ((300, 20),), {"op": "sum", "axis": 0}),
+        Case(
+            "ties", ((6, 50, 9),), {"op": "min", "axis": (0, 2)}, values=[normal(6, 50, 9).round()]
+        ),
     ],
     "gaussian_splat_render": [
         _viewed("small", 4, 6, 7, 5, coefficients=4, size=0.8),

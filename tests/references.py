@@ -48,6 +48,18 @@ def resize_nearest_2x(x, *, channel_axis=-1):
     return x
 
 
+def fft(x, axis=-1, *, inverse=False):
+    xp, count = _xp(x), x.shape[axis] // 2
+    turns = np.outer(*[np.arange(count)] * 2) / count
+    real, imaginary = xp.split(xp.moveaxis(x, axis, -1), 2, -1)
+    z = (real + 1j * imaginary) @ np.exp((2j if inverse else -2j) * np.pi * turns)
+    return xp.moveaxis(xp.concatenate([z.real, z.imag], -1), -1, axis)
+
+
+def reduce(x, op, axis, *, keepdims=False):
+    return getattr(_xp(x), op)(x, axis, keepdims=keepdims)
+
+
 def residual_rms_norm(x, residual, scale=None, bias=None, *, epsilon=1e-6):
     return rms_norm(x + residual, scale, bias, epsilon=epsilon), x + residual
 

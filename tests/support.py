@@ -9,6 +9,8 @@ import pytest
 
 import rlx_jax as rlx
 from rlx_jax.ir.compat import has_pallas_triton
+from rlx_jax.ir.equations import kind_of
+from rlx_jax.ir.walk import walk
 from rlx_jax.policy.backends import BACKENDS
 from rlx_jax.policy.config import only_backend
 from rlx_jax.policy.targets import device_target
@@ -72,10 +74,10 @@ def widen(tree):
 
 
 def in_float64(f, *args):
-    """Evaluates a JAX function in float64 on the host. It runs once, so it is not optimised."""
-    args, f = widen(args), jax.jit(f, compiler_options={"xla_backend_optimization_level": 0})
+    """Evaluates a JAX function in float64 on the host."""
+    args = widen(args)
     with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-        return jax.tree.map(np.asarray, f(*args))
+        return jax.tree.map(np.asarray, run_once(f, *args))
 
 
 def with_gradients(f):
@@ -108,3 +110,30 @@ def assert_close_overall(got, want, tolerance):
 
 def backends_used(f, *args, **options):
     return [(entry.role, entry.backend) for entry in rlx.explain(f, *args, **options)]
+
+
+def kinds_of(f, *args, **options):
+    return [entry.kind for entry in rlx.explain(f, *args, **options)]
+
+
+def primitives_of(f, *args):
+    """The names of the primitives in `f`, but for the calls."""
+    visits = walk(jax.make_jaxpr(f)(*args))
+    return {visit.eqn.primitive.name for visit in visits if kind_of(visit.eqn)}
+
+
+def run_once(f, *args):
+    """Under jit, but without the optimisations that take most of a small program's time."""
+    return jax.jit(f, compiler_options={"xla_backend_optimization_level": 0})(*args)
+
+
+def assert_same_function(got, want, *args, tolerance=None):
+    """The same types, values, and gradients for a random cotangent."""
+    cotangent = like(jax.eval_shape(want, *args))
+    results = run_once(lambda *a: [with_gradients(f)(*a) for f in (got, want)], cotangent, *args)
+    types = [[(a.shape, a.dtype, a.weak_type) for a in jax.tree.leaves(r)] for r in results]
+    assert types[0] == types[1]
+    if any(dtype.itemsize == 2 for _, dtype, _ in types[0]):
+        assert_close_overall(*results, 2e-2)
+    else:
+        assert_close(*results, tolerance or 1e-4)

@@ -13,7 +13,7 @@ from flax.linen import dtypes
 from jax import Array, lax
 
 from rlx_jax.ir.kinds import OpKind
-from rlx_jax.passes.handover import handed_over
+from rlx_jax.passes.marks import handed_over
 from rlx_jax.primitives.attention import dot_product_attention
 from rlx_jax.primitives.checks import can_broadcast, is_static_number
 

@@ -2,10 +2,11 @@
 
 import functools
 import importlib.util
+from collections.abc import Iterable
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn
 
 AnyJaxpr = Any
 """A `Jaxpr`, or a `ClosedJaxpr` in the versions where that is a class of its own."""
@@ -24,3 +25,19 @@ def as_jaxpr(value: object) -> Jaxpr | None:
     """The `Jaxpr` that `value` is or wraps, if any."""
     inner = value if isinstance(value, Jaxpr) else getattr(value, "jaxpr", None)
     return inner if isinstance(inner, Jaxpr) else None
+
+
+def with_equations(
+    jaxpr: AnyJaxpr, eqns: Iterable[JaxprEqn], outvars: Iterable[Any] | None = None
+) -> AnyJaxpr:
+    """A jaxpr of the same class, inputs and constants, with another body."""
+    inner: Any = as_jaxpr(jaxpr)
+    results = inner.outvars if outvars is None else list(outvars)
+    new = inner.replace(eqns=list(eqns), outvars=results, debug_info=inner.debug_info)
+    return new if inner is jaxpr else jaxpr.replace(jaxpr=new)
+
+
+def known_constants(jaxpr: AnyJaxpr) -> dict[Any, Any]:
+    """The values of a jaxpr's constant variables. An open jaxpr has none."""
+    inner: Any = as_jaxpr(jaxpr)
+    return dict(zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=False))

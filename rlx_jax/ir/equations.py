@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from jax.extend.core import JaxprEqn, Primitive
 
-from rlx_jax.ir.kinds import OpKind
+from rlx_jax.ir.kinds import OpCaps, OpKind
 
 Role = Literal["forward", "backward", "tangent"]
 
@@ -15,9 +15,9 @@ class KernelPrimitive(Primitive):
 
     multiple_results = True
 
-    def __init__(self, kind: OpKind, role: Role) -> None:
+    def __init__(self, kind: OpKind, role: Role, caps: OpCaps) -> None:
         super().__init__(f"rlx_{kind}" if role == "forward" else f"rlx_{kind}_{role}")
-        self.kind = kind
+        self.kind, self.caps = kind, caps
         self.role: Role = role
 
 
@@ -164,3 +164,11 @@ def kind_of(eqn: JaxprEqn) -> OpKind | None:
     if name in _BY_PARAMETERS:
         return _BY_PARAMETERS[name](eqn)
     return _BY_NAME.get(name, OpKind.CUSTOM)
+
+
+def caps_of(eqn: JaxprEqn) -> OpCaps:
+    """An equation's row of the table. A custom op has the row that it was registered with."""
+    if isinstance(eqn.primitive, KernelPrimitive):
+        return eqn.primitive.caps
+    kind = kind_of(eqn)
+    return OpCaps.NONE if kind is None else kind.caps

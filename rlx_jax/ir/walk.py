@@ -1,10 +1,11 @@
 """Visiting the equations of a jaxpr, nested ones too, with the user's line for each."""
 
 import dataclasses
+import operator
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn
@@ -12,8 +13,11 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from rlx_jax.ir.compat import AnyJaxpr, as_jaxpr
 from rlx_jax.ir.equations import kind_of
 
-_LIBRARIES = frozenset({"jax", "jaxlib", "flax", "rlx_jax"})
+_LIBRARIES = frozenset({"jax", "jaxlib", "flax", "optax", "rlx_jax"})
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+UNCACHED_TRACE = "traced_for_this_call"
+"""The name of a function that is traced anew at each call, so that its callers are current."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Visit:
     @property
     def node(self) -> Node:
         # A cached library function keeps no user frame of its own, so its caller's stands in.
-        sources = map(_user_line, (self.eqn, *reversed(self.parents)))
+        sources = map(user_line, (self.eqn, *reversed(self.parents)))
         within = tuple(parent.primitive.name for parent in self.parents)
         return Node(self.eqn.primitive.name, next(filter(None, sources), None), within)
 
@@ -57,6 +61,22 @@ def sub_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
                 yield from search(item)
 
     return search(list(eqn.params.values()))
+
+
+def with_bodies(eqn: JaxprEqn, change: Callable[[AnyJaxpr], AnyJaxpr]) -> JaxprEqn:
+    """`eqn` with `change` applied to every jaxpr among its parameters; itself, if none changes."""
+
+    def search(value: Any) -> Any:
+        if as_jaxpr(value) is not None:
+            return change(value)
+        if type(value) in (tuple, list):
+            items = list(map(search, value))
+            return value if all(map(operator.is_, items, value)) else type(value)(items)
+        return value
+
+    params = {name: search(value) for name, value in eqn.params.items()}
+    is_same = all(map(operator.is_, params.values(), eqn.params.values()))
+    return eqn if is_same else eqn.replace(params=params)
 
 
 def walk(
@@ -75,17 +95,23 @@ def walk(
                 yield from walk(body, enter_opaque=enter_opaque, parents=(*parents, eqn))
 
 
-def _user_line(eqn: JaxprEqn) -> str | None:
-    traceback = eqn.source_info.traceback
+def user_line(eqn: JaxprEqn) -> str | None:
+    """The `file:line` of the user's code that made an equation, if JAX recorded one."""
+    traceback, is_fresh = eqn.source_info.traceback, False
     for frame in traceback.frames if traceback else ():
-        if frame.function_name == "trace_to_jaxpr_dynamic":
-            return None  # Frames beyond this one are those of the first call, not of this one.
-        if not _is_library(frame.file_name):
+        if frame.function_name == UNCACHED_TRACE:
+            is_fresh = True
+        elif frame.function_name == "trace_to_jaxpr_dynamic":
+            if not is_fresh:
+                return None  # Frames beyond this one are those of the first call, not of this one.
+            is_fresh = False
+        elif not is_library(frame.file_name):
             return f"{frame.file_name}:{frame.line_num}"
     return None
 
 
-def _is_library(path: str) -> bool:
+def is_library(path: str) -> bool:
+    """Whether a file is not the user's own."""
     if path.startswith(_STANDARD_LIBRARY) and "-packages" not in path:
         return True
     return path.startswith((*_library_folders(), "<frozen"))

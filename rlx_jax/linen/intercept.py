@@ -12,6 +12,8 @@ from flax import linen as nn
 
 from rlx_jax._layers.pickling import pickled_through
 from rlx_jax.linen import attention, norms
+from rlx_jax.passes.pipeline import fuse_program
+from rlx_jax.passes.staging import has_tracer, staged_if_possible
 
 _KINDS = {method: kind for kind, method in norms.STOCK_CALLS.items()}
 _ENTRY_POINTS = ("apply", "init_with_output")
@@ -24,11 +26,11 @@ class _Accelerated:
     """Marks the classes made here."""
 
 
-def with_interception(model: nn.Module) -> nn.Module:
+def with_interception(model: nn.Module, fuse: bool) -> nn.Module:
     """A copy of `model`, of a subclass whose methods run with Flax's layers intercepted."""
     clone = model.clone() if model.scope is None else copy.copy(model)  # Cloning would unbind it.
-    if not isinstance(model, _Accelerated):
-        object.__setattr__(clone, "__class__", _subclass(type(model)))
+    cls = type(model).__bases__[0] if _Accelerated in type(model).__bases__ else type(model)
+    object.__setattr__(clone, "__class__", (_subclass if fuse else _unfused_subclass)(cls))
     return clone
 
 
@@ -53,8 +55,27 @@ def _intercepted(method: Callable[..., Any]) -> Callable[..., Any]:
     return nn.nowrap(wrapper)
 
 
+def _fused(apply: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(apply)
+    def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not has_tracer((args, kwargs)):  # An eager call would gain less than tracing costs.
+            return apply(self, *args, **kwargs)
+        return staged_if_possible(lambda a, k: apply(self, *a, **k), fuse_program, args, kwargs)
+
+    return wrapper
+
+
 @functools.cache
 def _subclass(cls: type[nn.Module]) -> type:
+    return _make_subclass(cls, _subclass)
+
+
+@functools.cache
+def _unfused_subclass(cls: type[nn.Module]) -> type:
+    return _make_subclass(cls, _unfused_subclass)
+
+
+def _make_subclass(cls: type[nn.Module], maker: Callable[[Any], type]) -> type:
     """It keeps the name, from which a parent module names its parameters."""
     fields = {field.name for field in dataclasses.fields(cls)}
     own = {name for name in dir(cls) if not name.startswith("_") and not hasattr(nn.Module, name)}
@@ -63,7 +84,9 @@ def _subclass(cls: type[nn.Module]) -> type:
         for name in (own | {"__call__", *_ENTRY_POINTS}) - fields
         if inspect.isfunction(method := inspect.getattr_static(cls, name, None))
     }
-    subclass = type(cls.__name__, (cls, _Accelerated), methods | pickled_through(_subclass, cls))
+    if maker is _subclass:
+        methods["apply"] = _fused(methods["apply"])
+    subclass = type(cls.__name__, (cls, _Accelerated), methods | pickled_through(maker, cls))
     # Flax has made it a dataclass afresh, which would hide any of these that the user wrote.
     for name in {"__init__", "__hash__", "__eq__", "__repr__"} & vars(subclass).keys():
         delattr(subclass, name)

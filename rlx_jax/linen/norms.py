@@ -10,7 +10,7 @@ from jax import Array
 
 from rlx_jax._layers.norms import normalize, uncovered
 from rlx_jax.ir.kinds import OpKind
-from rlx_jax.passes.handover import handed_over
+from rlx_jax.passes.marks import handed_over
 
 # Flax's own bodies, without the wrapper that would show interceptors a second call.
 STOCK_CALLS = {

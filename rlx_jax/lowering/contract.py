@@ -35,9 +35,9 @@ class Launch:
 class Native(Protocol):
     """A module whose functions take a `Launch`, and then what the common ones take.
 
-    It may also define two functions of `(launch, *operand_types, **attrs)` that trace nothing and
-    return a reason or None: `refusal`, when it cannot run the call, and `drawback`, when XLA is
-    known to be as fast. `force_native` ignores a drawback.
+    It may also define functions of `(launch, *operand_types, **attrs)` that trace nothing and
+    return a reason or None: `refusal`, when it cannot run the call; `drawback`, when XLA is known
+    to be as fast, which `force_native` ignores; and `remark`, when it leaves part of it to XLA.
     """
 
     def forward(self, launch: Launch, *operands: Any, **attrs: Any) -> Any: ...

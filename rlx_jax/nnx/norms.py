@@ -11,7 +11,7 @@ from jax import Array
 
 from rlx_jax._layers.norms import normalize, uncovered
 from rlx_jax.ir.kinds import OpKind
-from rlx_jax.passes.handover import handed_over
+from rlx_jax.passes.marks import handed_over
 
 
 def _call(

@@ -1,1 +1,1 @@
-"""Analyses of traced programs."""
+"""Analyses and rewrites of traced programs."""

@@ -1,5 +1,6 @@
 """Which kernel each call in a function gets, and why."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,14 +10,15 @@ from jax.interpreters import partial_eval
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from rlx_jax.ir.equations import KernelPrimitive
-from rlx_jax.ir.walk import Visit, walk
-from rlx_jax.passes.handover import handover_of
-from rlx_jax.passes.report import Entry, NearMiss, Report
+from rlx_jax.ir.kinds import OpKind
+from rlx_jax.ir.walk import Visit, is_library, walk
+from rlx_jax.passes.marks import Mark, marks_in, marks_of
+from rlx_jax.passes.report import Entry, Fusion, NearMiss, Report
 from rlx_jax.passes.tracing import trace
 from rlx_jax.policy.choice import Refusal
 from rlx_jax.policy.targets import Target, default_device, device_target, named_target
 from rlx_jax.primitives.call import select
-from rlx_jax.primitives.selection import Site, forced_native_error
+from rlx_jax.primitives.selection import Site, refusal_error
 
 
 def explain(f: Callable[..., Any], /, *args: Any, device: Any = None, **kwargs: Any) -> Report:
@@ -32,31 +34,66 @@ def explain(f: Callable[..., Any], /, *args: Any, device: Any = None, **kwargs: 
     Raises:
         LegalizeError: Where `force_native` is set and the call itself would raise.
     """
-    jaxpr, arrays = trace(f, args, kwargs)
+    try:
+        jaxpr, arrays = trace(f, args, kwargs)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        # A fused function that cannot be traced still runs, which is all that can be said of it.
+        if not (marks := marks_in("".join(getattr(error, "__notes__", ())))):
+            raise
+        miss = NearMiss(None, marks[0].reason, _raised_at(error))
+        return Report(_target(device, []).device_kind, [], [miss])
     visits = list(walk(jaxpr, enter_opaque=True))
     _, used = partial_eval.dce_jaxpr(jaxpr.jaxpr, True)  # jit ignores an unused argument.
     shardings = _shardings([select(arrays, tuple(used)), jaxpr.consts], visits)
     target = _target(device, shardings)
     device_count = max((sharding.num_devices for sharding in shardings), default=1)
 
-    entries, refused, misses = [], [], {}
+    entries, refused, fusions = [], [], []
     for visit in visits:
         eqn: Any = visit.eqn
-        if mark := handover_of(eqn):
-            misses[NearMiss(mark[0], f"left to Flax: {mark[1]}", visit.node.source)] = None
         if not isinstance(eqn.primitive, KernelPrimitive):
             continue
-        kind, role = eqn.primitive.kind, eqn.primitive.role
+        kind, role, call = eqn.primitive.kind, eqn.primitive.role, eqn.params["call"]
         inputs, outputs = ([atom.aval for atom in side] for side in (eqn.invars, eqn.outvars))
-        choice = Site(eqn.params["call"], inputs, outputs, device_count).select(target)
+        choice = Site(call, inputs, outputs, device_count).select(target)
         if isinstance(choice, Refusal):
             refused.append((visit.node, kind, choice))
             continue
         first, source = inputs[0].str_short(True), visit.node.source
-        entries.append(Entry(kind, role, choice.path, choice.backend, choice.reason, first, source))
+        name = call.kernel.name if kind == OpKind.CUSTOM else kind.value
+        entries.append(
+            Entry(kind, role, choice.path, choice.backend, choice.reason, first, source, name)
+        )
+        if role == "forward" and (steps := [m.reason for m in marks_of(eqn) if m.is_fusion]):
+            fusions.append(Fusion(kind, "; ".join(steps), source))
     if refused:
-        raise forced_native_error(refused)
-    return Report(target.device_kind, entries, list(misses))
+        raise refusal_error(refused)
+    return Report(target.device_kind, entries, _near_misses(visits), fusions)
+
+
+def _near_misses(visits: Sequence[Visit]) -> list[NearMiss]:
+    misses: dict[tuple[Mark, str | None], None] = {}
+    raised_after_all, unfused = set(), set()
+    for visit in visits:
+        marks = marks_of(visit.eqn)
+        for mark in marks:
+            if mark.is_fusion or mark in unfused:
+                continue
+            misses[mark, visit.node.source] = None
+            if mark.sort == "unfused":  # It is on every line of the function.
+                unfused.add(mark)
+            if mark.sort == "left_to_flax" and any(each.sort == "raised" for each in marks):
+                raised_after_all.add((mark, visit.node.source))
+    return [
+        NearMiss(mark.kind, "left to Flax: " * (mark.sort == "left_to_flax") + mark.reason, source)
+        for mark, source in misses
+        if (mark, source) not in raised_after_all
+    ]
+
+
+def _raised_at(error: Exception) -> str | None:
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    return next((f"{f.filename}:{f.lineno}" for f in frames if not is_library(f.filename)), None)
 
 
 def _shardings(values: Any, visits: Sequence[Visit]) -> list[Sharding]:

@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from rlx_jax.ir.equations import kind_of
-from rlx_jax.ir.kinds import KindNames, as_kinds
+from jax.extend.core import JaxprEqn
+
+from rlx_jax.ir.compat import AnyJaxpr
+from rlx_jax.ir.equations import KernelPrimitive, kind_of
+from rlx_jax.ir.kinds import KindNames, OpKind, as_kinds
 from rlx_jax.ir.walk import walk
 from rlx_jax.passes.tracing import trace
+from rlx_jax.policy.backends import BACKENDS
 from rlx_jax.policy.errors import LegalizeError
+from rlx_jax.policy.targets import NAMED_TARGETS
 
 
 def legalize(
@@ -20,22 +25,52 @@ def legalize(
         *args: Its arguments. A `jax.ShapeDtypeStruct` may stand for an array.
         supported: The kinds that the backend claims. An empty claim accepts everything. Leaves
             need no claim.
-        backend: The backend's name, for the message.
+        backend: The backend's name, for the message. If it is one of ours, a platform or a device,
+            each custom op must also have a lowering for it.
 
     Raises:
         LegalizeError: Listing every offender, in nested bodies too, with the user's source line.
     """
-    claim = as_kinds(supported)
-    visits = walk(trace(f, args, {})[0])
-    offenders = [
-        (visit.node, kind)
-        for visit in visits
-        if claim and (kind := kind_of(visit.eqn)) and not kind.is_leaf and kind not in claim
-    ]
+    check(trace(f, args, {})[0], as_kinds(supported), backend)
+
+
+def check(jaxpr: AnyJaxpr, claim: frozenset[OpKind], backend: str) -> None:
+    """`legalize` for a program that is traced already."""
+    offenders, fixes = [], {}
+    for visit in walk(jaxpr):
+        kind = kind_of(visit.eqn)
+        if kind is None or kind.is_leaf:
+            continue
+        is_unclaimed = bool(claim) and kind not in claim
+        missing = _missing_common(visit.eqn)
+        if is_unclaimed or (missing and _lacks_native(visit.eqn, backend)):
+            offenders.append((visit.node, kind))
+            fixes[
+                missing or "Add these kinds to `supported`, or write the function without them."
+            ] = 0
     if offenders:
         lines = [
             f"Backend {backend!r} cannot run {len(offenders)} operation(s):",
             *(f"  {kind}: {node}" for node, kind in offenders),
-            "Add these kinds to `supported`, or write the function without them.",
+            *fixes,
         ]
         raise LegalizeError("\n".join(lines), offenders)
+
+
+def _missing_common(eqn: JaxprEqn) -> str | None:
+    if not isinstance(eqn.primitive, KernelPrimitive):
+        return None
+    return eqn.params["call"].kernel.missing_common(eqn.primitive.role)
+
+
+def _lacks_native(eqn: JaxprEqn, backend: str) -> bool:
+    """Of a backend that we know nothing about, only the claim can be asked."""
+    call, name = eqn.params["call"], backend.lower()
+    platform = (
+        NAMED_TARGETS[name].platform if name in NAMED_TARGETS else {"gpu": "cuda"}.get(name, name)
+    )
+    meant = {
+        each.name for each in BACKENDS.values() if name == each.name or platform == each.platform
+    }
+    natives = call.kernel.backends(call.role)
+    return not natives or (bool(meant) and meant.isdisjoint(natives))

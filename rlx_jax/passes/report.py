@@ -5,7 +5,7 @@ import dataclasses
 import html
 import os
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 from rlx_jax.ir.equations import Role
 from rlx_jax.ir.kinds import OpKind
@@ -25,13 +25,25 @@ class Entry:
     input: str
     """The type of the first input, such as `f32[8,128]`."""
     source: str | None
+    name: str = ""
+    """Its kind, or the name of a custom op."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Fusion:
+    """A kernel call that `fuse` made or extended, and from what."""
+
+    kind: OpKind
+    reason: str
+    source: str | None
 
 
 @dataclasses.dataclass(frozen=True)
 class NearMiss:
     """Code that resembles a kernel and does not run as one."""
 
-    kind: OpKind
+    kind: OpKind | None
+    """None for a whole function that is not fused."""
     reason: str
     source: str | None
 
@@ -46,7 +58,7 @@ class Report(Sequence[Entry]):
     device: str
     entries: list[Entry]
     near_misses: list[NearMiss]
-    fusions: list[Any] = dataclasses.field(default_factory=list)
+    fusions: list[Fusion] = dataclasses.field(default_factory=list)
 
     @overload
     def __getitem__(self, index: int) -> Entry: ...
@@ -80,13 +92,18 @@ class Report(Sequence[Entry]):
 
     def _rows(self) -> list[tuple[str, ...]]:
         return [
-            (str(count), e.kind, e.role, e.input, e.path, e.backend, _short(e.source), e.reason)
+            (str(count), e.name, e.role, e.input, e.path, e.backend, _short(e.source), e.reason)
             for e, count in collections.Counter(self.entries).items()
         ]
 
     def _notes(self) -> list[str]:
-        return [
-            f"No {miss.kind} kernel at {_short(miss.source)}: {miss.reason}"
+        fusions = [
+            f"{count} × {fusion.kind} at {_short(fusion.source)}: {fusion.reason}"
+            for fusion, count in collections.Counter(self.fusions).items()
+        ]
+        return fusions + [
+            f"No {f'{miss.kind} kernel' if miss.kind else 'fusion'} at {_short(miss.source)}: "
+            f"{miss.reason}"
             for miss in self.near_misses
         ]
 

@@ -11,6 +11,14 @@ from rlx_jax.ir.compat import AnyJaxpr
 from rlx_jax.primitives.call import merge, select
 
 
+def check_callable(f: Any) -> None:
+    if not callable(f):
+        raise TypeError(
+            f"Expected a function, but got {type(f).__name__}. Pass the function itself, without "
+            "calling it."
+        )
+
+
 def trace(
     f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[AnyJaxpr, list[Any]]:
@@ -21,11 +29,7 @@ def trace(
     `f` may itself hold arrays, as an NNX module does. It is then called on a traced copy, so one
     that updates its state can be traced, and is left as it was.
     """
-    if not callable(f):
-        raise TypeError(
-            f"Expected a function, but got {type(f).__name__}. Pass the function and then its "
-            "arguments, without calling it."
-        )
+    check_callable(f)
     if inspect.ismethod(f):
         f = jax.tree_util.Partial(f.__func__, f.__self__)
     leaves, tree = jax.tree.flatten((f, args, kwargs))

@@ -27,9 +27,11 @@ class Choice:
 
 @dataclasses.dataclass(frozen=True)
 class Refusal:
-    """Why `force_native` cannot be obeyed."""
+    """Why a call cannot run."""
 
     reason: str
+    fix: str | None = None
+    """What to do, where the cause is not `force_native`."""
 
 
 class Request(Protocol):

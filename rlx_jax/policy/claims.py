@@ -1,7 +1,7 @@
 """Which logical kernels go common, given the kinds that a backend claims to run."""
 
 from rlx_jax.ir.compat import AnyJaxpr
-from rlx_jax.ir.equations import kind_of
+from rlx_jax.ir.equations import KernelPrimitive
 from rlx_jax.ir.kinds import KindNames, OpKind, as_kind, as_kinds
 from rlx_jax.ir.walk import walk
 from rlx_jax.policy.config import DispatchConfig, policy_for
@@ -27,8 +27,11 @@ def should_lower_to_common(
     A kind with no common body never does. Under `prefer_native`, an empty claim is no claim.
     """
     kind, claim = as_kind(kind), as_kinds(supported)
-    if kind not in _with_common_body:
-        return False
+    return kind in _with_common_body and prefers_common(kind, claim, config)
+
+
+def prefers_common(kind: OpKind, claim: frozenset[OpKind], config: DispatchConfig) -> bool:
+    """The same, for a call that is known to have a common body."""
     policy = policy_for(config, kind)
     if policy == "prefer_native":
         return bool(claim) and kind not in claim
@@ -40,5 +43,6 @@ def logical_kinds_in_graph(
 ) -> list[OpKind]:
     """The kinds in `jaxpr`, nested bodies included, that would go common: once each, in order."""
     claim = as_kinds(supported)
-    kinds = dict.fromkeys(kind_of(visit.eqn) for visit in walk(jaxpr, enter_opaque=True))
-    return [kind for kind in kinds if kind and should_lower_to_common(kind, claim, config)]
+    primitives = (visit.eqn.primitive for visit in walk(jaxpr, enter_opaque=True))
+    kinds = dict.fromkeys(p.kind for p in primitives if isinstance(p, KernelPrimitive))
+    return [kind for kind in kinds if should_lower_to_common(kind, claim, config)]

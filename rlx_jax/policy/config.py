@@ -5,7 +5,7 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Iterator
-from typing import Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 import jax
 
@@ -79,6 +79,9 @@ class Scope:
     interpret: Interpreter | None = None
     only: str | None = None
     """The one native backend that may be chosen."""
+    implicit: bool = False
+    """Whether a pass made the call out of plain code. The general `force_native` does not refuse
+    such a call, since the code would have run."""
 
 
 # A user context is thread-local and part of jit's cache key, so jitted functions follow it.
@@ -88,6 +91,11 @@ _scope = jax.make_user_context(Scope(DispatchConfig.from_env()))
 def current_scope() -> Scope:
     """The innermost `dispatch` block of this thread, or the environment's default."""
     return _scope.value
+
+
+def in_scope(scope: Scope) -> contextlib.AbstractContextManager[Any]:
+    """Makes `scope` the current one."""
+    return _scope(scope)
 
 
 @contextlib.contextmanager
@@ -130,5 +138,5 @@ def only_backend(name: str, required_for: OpKind | None = None) -> Iterator[None
     if required_for and policy_for(config, required_for) == "prefer_native":
         forced = config.force_native | {required_for}
         config = DispatchConfig(config.policy, config.force_common, forced)
-    with _scope(Scope(config, scope.interpret, name)):
+    with _scope(dataclasses.replace(scope, config=config, only=name)):
         yield

@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rlx_jax.ir.kinds import OpKind
+from rlx_jax.lowering.common import plain
 from rlx_jax.lowering.common.attention import loops
 from rlx_jax.lowering.common.attention.operands import Operands, Options
 from rlx_jax.lowering.common.numerics import accumulator
@@ -47,6 +48,7 @@ _attention = define(
         differentiable=functools.partial(loops.forward, reversible=True),
         backward_kinds=(OpKind.ATTENTION_BACKWARD, OpKind.ATTENTION_BACKWARD_ALL),
         alias=_OP,
+        decomposed=plain.attention,
     )
 )
 

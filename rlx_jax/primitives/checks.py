@@ -97,6 +97,17 @@ def result_dtype(op: str, dtype: DTypeLike | None, first: Array) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(dtype)
 
 
+def axis(op: str, value: Any, x: Array) -> int:
+    """A non-negative axis of `x`."""
+    value = integer(op, "axis", value)
+    if not -x.ndim <= value < x.ndim:
+        raise ValueError(
+            f"{op}: axis {value} is out of range for shape {x.shape}, which has {x.ndim} "
+            "dimension(s). Axes count from 0, and -1 is the last."
+        )
+    return value % x.ndim
+
+
 def channel_axis(op: str, axis: Any, x: Array) -> int:
     """A non-negative channel axis, which cannot be the batch axis."""
     axis = integer(op, "channel_axis", axis)

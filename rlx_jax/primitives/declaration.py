@@ -1,10 +1,14 @@
 """What a logical kernel declares about itself."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+import importlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, ClassVar, cast
 
-from rlx_jax.ir.kinds import OpKind
+from rlx_jax.ir.equations import Role
+from rlx_jax.ir.kinds import OpCaps, OpKind
+from rlx_jax.lowering.contract import Native
+from rlx_jax.primitives.signature import Signature, fit, parse
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -18,7 +22,7 @@ class Declaration:
     """The common body, which is the kernel's meaning."""
     backward: Callable[..., Any] | None = None
     """A common backward that uses the residuals. Without one, JAX differentiates the body."""
-    natives: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    natives: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """For each backend, a module of `rlx_jax.lowering.<backend>`. It is imported on first use.
 
     `"module:NAME"` stands for an object in the module.
@@ -36,7 +40,49 @@ class Declaration:
     """A linear kernel has one operand, saves nothing for its backward, and must declare one."""
     alias: str | None = None
     """The public function's name, where that is not the kind's."""
+    decomposed: Callable[..., Any] | None = None
+    """The outputs in the fewest and simplest kinds, for a backend that lacks this one, if `forward`
+    is not that. A FUSED kind's may call other kernels."""
+
+    native_dtypes: ClassVar[tuple[str, ...] | None] = ("float32", "bfloat16", "float16")
+    """None leaves it to each native."""
 
     @property
     def name(self) -> str:
         return self.alias or self.kind.value
+
+    @property
+    def label(self) -> str:
+        """What reports call it."""
+        return f"{self.kind} {self.alias}" if self.kind == OpKind.CUSTOM else self.kind.value
+
+    @property
+    def caps(self) -> OpCaps:
+        return self.kind.caps
+
+    # A custom op, which may lack much of the above, answers what follows in its own way.
+
+    def dimensions(self, operands: Sequence[Any], attrs: dict[str, Any]) -> Signature:
+        """The signature of a call on these arrays."""
+        text = self.signature if isinstance(self.signature, str) else self.signature(**attrs)
+        return fit(parse(text), [None if array is None else array.shape for array in operands])
+
+    def result_types(self, operands: Sequence[Any], attrs: dict[str, Any]) -> list[Any] | None:
+        """The types of the outputs and residuals, or None to find them by tracing `forward`."""
+        return None
+
+    def backends(self, role: Role) -> Collection[str]:
+        """Those with a native for this role."""
+        return self.natives
+
+    def native(self, backend: str) -> Native:
+        path, _, name = self.natives[backend].partition(":")
+        module = importlib.import_module(f"rlx_jax.lowering.{backend}.{path}")
+        return cast(Native, getattr(module, name) if name else module)
+
+    def missing_common(self, role: Role) -> str | None:
+        """If there is no common body for this role, how to supply a lowering."""
+        return None
+
+    def check_differentiable(self) -> None:
+        """Raises if the kernel has no derivative."""

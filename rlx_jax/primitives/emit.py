@@ -21,7 +21,7 @@ from rlx_jax.policy.choice import COMMON, Choice, Refusal
 from rlx_jax.policy.targets import Target, describe, platform_of
 from rlx_jax.primitives.call import Call, select
 from rlx_jax.primitives.programs import Program, common_program, native_program, tracing_context
-from rlx_jax.primitives.selection import Site, forced_native_error
+from rlx_jax.primitives.selection import Site, refusal_error
 from rlx_jax.primitives.sharding import Placement
 from rlx_jax.primitives.signature import named_sizes
 
@@ -56,8 +56,12 @@ def _result_types(call: Call, types: tuple[_Type, ...], x64: bool) -> list[_Type
         if last.transposed:
             return select(types, last.wrt)
         return _result_types(call.replace(derivatives=tuple(inner)), types[: len(last.wrt)], x64)
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), tracing_context(call):
-        results = jax.eval_shape(common_program(call), *(jax.ShapeDtypeStruct(*t) for t in types))
+    operands = [jax.ShapeDtypeStruct(*t) for t in types]
+    if (results := call.kernel.result_types(operands, call.attrs)) is not None:
+        results = results[: None if call.saves else len(call.signature.outputs)]
+    else:
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), tracing_context(call):
+            results = jax.eval_shape(common_program(call), *operands)
     return [(result.shape, result.dtype) for result in results]
 
 
@@ -70,10 +74,10 @@ def lower(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) 
     )
     choice = site.select(_target(platform, ctx, site.placement.mesh))
     if isinstance(choice, Refusal):
-        raise forced_native_error([(Node(str(ctx.primitive)), call.kernel.kind, choice)])
+        raise refusal_error([(Node(str(ctx.primitive)), call.kernel.kind, choice)])
     if os.environ.get("RLX_DISPATCH_REPORT", "0") not in ("", "0"):
         print(
-            f"rlx: {call.kernel.kind} {call.role} {avals[0].str_short(True)}: "
+            f"rlx: {call.kernel.label} {call.role} {avals[0].str_short(True)}: "
             f"{choice.backend} ({choice.reason})",
             file=sys.stderr,
         )
@@ -88,7 +92,7 @@ def lower(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) 
     plain = [aval.update(manual_axis_type=ManualAxisType(), weak_type=False) for aval in avals]
     if choice.backend == "cudnn":
         ctx = ctx.replace(module_context=_knowing_its_device(ctx.module_context))
-    with tracing_context(call), _backend_context(choice):
+    with tracing_context(call), _backend_context(call, choice):
         return mlir.lower_fun(rounded)(ctx.replace(avals_in=plain), *args)
 
 
@@ -129,9 +133,9 @@ def _program(site: Site, choice: Choice) -> Program:
 
 
 @contextlib.contextmanager
-def _backend_context(choice: Choice) -> Iterator[None]:
+def _backend_context(call: Call, choice: Choice) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        if choice.backend != COMMON:
+        if choice.backend != COMMON and call.kernel.native_dtypes:
             stack.enter_context(jax.enable_x64(False))  # Pallas needs 32-bit indices.
         if choice.backend == "triton" and not choice.interpreted:
             # Users can do nothing about this warning. Filters are global, hence the lock.

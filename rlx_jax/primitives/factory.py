@@ -17,33 +17,36 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import ad, batching, mlir
 
 from rlx_jax.ir.equations import KernelPrimitive, Role
-from rlx_jax.ir.kinds import OpKind
+from rlx_jax.ir.kinds import OpCaps
 from rlx_jax.policy.claims import register_logical_kernel
 from rlx_jax.policy.config import current_scope
 from rlx_jax.primitives import emit
 from rlx_jax.primitives.call import Call, Derivative, Mask, merge, select
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.sharding import shard_like, vary_together
-from rlx_jax.primitives.signature import fit, has_batch, parse
+from rlx_jax.primitives.signature import has_batch
 
 KERNELS: dict[str, Declaration] = {}
 _primitives: dict[tuple[Declaration, Role], KernelPrimitive] = {}
 
 
-def define(kernel: Declaration) -> Callable[..., Any]:
-    """Registers a kernel, and returns `apply(*operands, **attrs)`.
+def define(kernel: Declaration, *, listed: bool = True) -> Callable[..., Any]:
+    """Registers a kernel, and returns `apply` for it.
 
-    Operands are arrays or None. Attributes are static and hashable.
+    A kernel that only a pass or a user makes is not `listed` among the library's ops.
     """
-    KERNELS[kernel.name] = kernel
-    register_logical_kernel(kernel.kind)
+    if listed:
+        KERNELS[kernel.name] = kernel
+        register_logical_kernel(kernel.kind)
     for role in get_args(Role):
-        _primitives[kernel, role] = _primitive(kernel.kind, role)
-    return functools.partial(_apply, kernel)
+        _primitives[kernel, role] = _primitive(kernel, role)
+    return functools.partial(apply, kernel)
 
 
-def _primitive(kind: OpKind, role: Role) -> KernelPrimitive:
-    primitive = KernelPrimitive(kind, role)
+def _primitive(kernel: Declaration, role: Role) -> KernelPrimitive:
+    # A derivative has other operands and results, so only what forbids a rewrite carries over.
+    kept = ~OpCaps.NONE if role == "forward" else OpCaps.FUSION_BOUNDARY | OpCaps.NONDETERMINISTIC
+    primitive = KernelPrimitive(kernel.kind, role, kernel.caps & kept)
     primitive.def_impl(_run_eagerly)
     primitive.def_abstract_eval(emit.abstract_eval)
     ad.primitive_jvps[primitive] = _forward_jvp if role == "forward" else _derivative_jvp
@@ -55,10 +58,10 @@ def _primitive(kind: OpKind, role: Role) -> KernelPrimitive:
     return primitive
 
 
-def _apply(kernel: Declaration, *operands: Array | None, **attrs: Any) -> Any:
+def apply(kernel: Declaration, /, *operands: Array | None, **attrs: Any) -> Any:
+    """Calls a kernel. Operands are arrays or None. Attributes are static and hashable."""
     arrays = vary_together([operand for operand in operands if operand is not None])
-    text = kernel.signature if isinstance(kernel.signature, str) else kernel.signature(**attrs)
-    signature = fit(parse(text), [None if array is None else array.shape for array in operands])
+    signature = kernel.dimensions(operands, attrs)
     first = signature.operands[0]
     call = Call(
         kernel,
@@ -125,6 +128,18 @@ def _zeros(arrays: Sequence[Array]) -> list[Any]:
     return [ad.Zero(jax.typeof(array).to_tangent_aval()) for array in arrays]
 
 
+def _tangents(call: Call, inputs: Sequence[Any]) -> list[Any]:
+    """A program gives integer zeros for an integer output's tangent, and JAX wants none."""
+    return [
+        t if jnp.issubdtype(t.dtype, jnp.inexact) else _zeros([t])[0] for t in _bind(call, inputs)
+    ]
+
+
+def _instantiated(tangent: Any, primal: Array) -> Array:
+    is_real = jnp.issubdtype(primal.dtype, jnp.inexact)
+    return ad.instantiate_zeros(tangent) if is_real else jnp.zeros_like(primal)
+
+
 def _forward_jvp(
     operands: Sequence[Array], tangents: Sequence[Any], *, call: Call
 ) -> tuple[list[Array], list[Any]]:
@@ -132,6 +147,7 @@ def _forward_jvp(
     if not any(wrt):
         results = _bind(call, operands)
         return results, _zeros(results)
+    call.kernel.check_differentiable()
     count = len(call.signature.outputs)
     results = _bind(call.replace(saves=True), operands)
     residuals = [checkpoint_name(r, f"{call.kernel.name}_residuals") for r in results[count:]]
@@ -145,7 +161,7 @@ def _forward_jvp(
         derivatives=(Derivative(wrt),),
         vmaps=tuple(tuple(inputs(on, [True] * len(residuals), on)) for on in call.vmaps),
     )
-    tangents_out = _bind(tangent, inputs(operands, residuals, tangents))
+    tangents_out = _tangents(tangent, inputs(operands, residuals, tangents))
     if call.saves:
         return results, tangents_out + _zeros(residuals)
     return results[:count], tangents_out
@@ -159,12 +175,13 @@ def _derivative_jvp(
     if not any(wrt):
         return results, _zeros(results)
     if not any(wrt[:fixed]):  # It is linear in what varies.
-        return results, _bind(call, [*inputs[:fixed], *map(ad.instantiate_zeros, tangents[fixed:])])
+        linear = map(_instantiated, tangents[fixed:], inputs[fixed:])
+        return results, _tangents(call, [*inputs[:fixed], *linear])
     higher = call.replace(
         derivatives=(*call.derivatives, Derivative(wrt)),
         vmaps=tuple((*mapped, *select(mapped, wrt)) for mapped in call.vmaps),
     )
-    return results, _bind(higher, [*inputs, *select(tangents, wrt)])
+    return results, _tangents(higher, [*inputs, *select(tangents, wrt)])
 
 
 def _transpose(cotangents: Sequence[Any], *inputs: Any, call: Call) -> list[Array | None]:

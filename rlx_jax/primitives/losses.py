@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rlx_jax.ir.kinds import OpKind
-from rlx_jax.lowering.common import cross_entropy
+from rlx_jax.lowering.common import cross_entropy, plain
 from rlx_jax.lowering.common import linear_cross_entropy as projected
 from rlx_jax.lowering.common.cross_entropy import IGNORED, INVALID
 from rlx_jax.primitives import checks
@@ -25,6 +25,7 @@ _soft = define(
         cross_entropy.forward,
         cross_entropy.backward,
         _NATIVES,
+        decomposed=plain.cross_entropy,
     )
 )
 
@@ -37,6 +38,7 @@ _integer = define(
         _NATIVES,
         backward_kinds=(OpKind.SOFTMAX_CROSS_ENTROPY_BACKWARD,),
         alias="softmax_cross_entropy_with_integer_labels",
+        decomposed=plain.cross_entropy,
     )
 )
 
@@ -48,6 +50,7 @@ _linear = define(
         projected.backward,
         dict.fromkeys(_NATIVES, "linear_cross_entropy"),
         differentiable=projected.differentiable,
+        decomposed=plain.linear_cross_entropy,
     )
 )
 
@@ -189,13 +192,17 @@ def linear_cross_entropy(
             f"{op}: kernel must be [D, V] with V > 0 for hidden [..., D], but got {kernel.shape} "
             f"and {hidden.shape}. For an embedding table, pass embedding.T."
         )
-    return _linear(
-        hidden.astype(jnp.promote_types(hidden.dtype, kernel.dtype)),
-        kernel,
-        checks.weight(op, "bias", bias, kernel.shape[1]),
-        _integer_labels(op, labels, hidden.shape[:-1], ignore_index),
-        softcap=checks.softcap(op, logit_softcap),
-    )
+    bias = checks.weight(op, "bias", bias, kernel.shape[1])
+    labels = _integer_labels(op, labels, hidden.shape[:-1], ignore_index)
+    return projected_loss(hidden, kernel, bias, labels, checks.softcap(op, logit_softcap))
+
+
+def projected_loss(
+    hidden: Array, kernel: Array, bias: Array | None, labels: Array, softcap: float | None
+) -> Array:
+    """The kernel of `linear_cross_entropy`, for labels that are in its own code already."""
+    hidden = hidden.astype(jnp.promote_types(hidden.dtype, kernel.dtype))
+    return _linear(hidden, kernel, bias, labels, softcap=softcap)
 
 
 def _integer_labels(op: str, labels: ArrayLike, shape: tuple[Any, ...], ignore_index: int) -> Array:

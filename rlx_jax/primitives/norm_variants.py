@@ -9,10 +9,12 @@ from jax.typing import ArrayLike
 
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common.norm_variants import ADAPTIVE, RESIDUAL
-from rlx_jax.lowering.common.row_norm import RowNorm
+from rlx_jax.lowering.common.numerics import accumulator
+from rlx_jax.lowering.common.row_norm import RowNorm, scaled
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import define
+from rlx_jax.primitives.factory import apply, define
+from rlx_jax.primitives.norms import LAYER_NORM, RMS_NORM
 from rlx_jax.primitives.sharding import broadcast_over_batch
 
 _BACKENDS: tuple[str, ...] = ("xla_cpu", "triton", "mosaic_tpu")
@@ -23,11 +25,28 @@ def _residual_signature(*, spec: RowNorm) -> str:
     return f"{rows}, {rows}, features, features -> {rows}, {rows} | {rows}{stats}"
 
 
+def plain_norm(x: Array, scale: Array | None, bias: Array | None, *, spec: RowNorm) -> Array:
+    """The RMS or layer norm kernel, as `spec` says."""
+    return apply(LAYER_NORM if spec.center else RMS_NORM, x, scale, bias, spec=spec)
+
+
+def _add_then_norm(x: Array, residual: Array, *weights: Any, spec: RowNorm) -> tuple[Array, Array]:
+    dtype, wide = jnp.result_type(x, residual), accumulator(x, residual)
+    total = x.astype(wide) + residual.astype(wide)
+    normalised = total if dtype == jnp.float16 else total.astype(dtype)  # Float16 may overflow.
+    return plain_norm(normalised, *weights, spec=spec), total.astype(dtype)
+
+
 def _define_residual(kind: OpKind, name: str) -> Callable[..., Any]:
-    natives = dict.fromkeys(_BACKENDS, "row_norm:RESIDUAL")
     return define(
         Declaration(
-            kind, _residual_signature, RESIDUAL.forward, RESIDUAL.backward, natives, alias=name
+            kind,
+            _residual_signature,
+            RESIDUAL.forward,
+            RESIDUAL.backward,
+            dict.fromkeys(_BACKENDS, "row_norm:RESIDUAL"),
+            alias=name,
+            decomposed=_add_then_norm,
         )
     )
 
@@ -36,10 +55,24 @@ _residual_rms_norm = _define_residual(OpKind.FUSED_RESIDUAL_RMS_NORM, "residual_
 _residual_layer_norm = _define_residual(OpKind.FUSED_RESIDUAL_LN, "residual_layer_norm")
 
 
+def summing_norm(*operands: Array | None, spec: RowNorm) -> tuple[Array, Array]:
+    """The residual kernel for `spec`, on `(x, residual, scale, bias)`."""
+    return (_residual_layer_norm if spec.center else _residual_rms_norm)(*operands, spec=spec)
+
+
 def _adaptive_signature(*, spec: RowNorm, row_rank: int) -> str:
     rows = " ".join(["...", *(f"rows{axis}*" for axis in range(row_rank))])
     stats = ", ".join([rows] * (1 + spec.center))
     return f"{rows} features, ... features, ... features -> {rows} features | {stats}"
+
+
+def _norm_then_modulate(
+    x: Array, scale: Array, shift: Array, *, spec: RowNorm, row_rank: int
+) -> Array:
+    wide = accumulator(x, scale, shift, spec.dtype)
+    y = plain_norm(x, None, None, spec=RowNorm(spec.center, spec.epsilon, wide))
+    scale, shift = (jnp.expand_dims(w, range(-1 - row_rank, -1)) for w in (scale, shift))
+    return (scaled(y, scale, spec) + shift.astype(wide)).astype(spec.dtype)
 
 
 _ada_layer_norm = define(
@@ -50,6 +83,7 @@ _ada_layer_norm = define(
         ADAPTIVE.backward,
         dict.fromkeys(_BACKENDS, "row_norm:ADAPTIVE"),
         backward_kinds=(OpKind.ADA_LAYER_NORM_BACKWARD,),
+        decomposed=_norm_then_modulate,
     )
 )
 
@@ -67,8 +101,7 @@ def _residual_norm(
     residual = checks.broadcast(op, "residual", residual, x.shape)
     spec = RowNorm(center, checks.number(op, "epsilon", epsilon, least=0), x.dtype)
     scale, bias = (checks.weight(op, name, value, x.shape[-1]) for name, value in weights.items())
-    kernel = _residual_layer_norm if center else _residual_rms_norm
-    return kernel(x, residual, scale, bias, spec=spec)
+    return summing_norm(x, residual, scale, bias, spec=spec)
 
 
 def residual_rms_norm(
@@ -130,15 +163,16 @@ def ada_layer_norm(
     }
     for name, weight in weights.items():
         checks.broadcasts(op, name, weight, x.shape)
+    epsilon = checks.number(op, "epsilon", epsilon, least=0)
+    return modulated_norm(x, *weights.values(), spec=RowNorm(not rms, epsilon, x.dtype, 1.0))
+
+
+def modulated_norm(x: Array, *weights: Array, spec: RowNorm) -> Array:
+    """The adaptive kernel, for a scale and a shift that broadcast to `x`."""
     # Samples end at the last axis on which a weight varies. The axes after it are rows.
-    leading = jnp.broadcast_shapes(*(w.shape for w in weights.values()), (1,) * x.ndim)[:-1]
+    leading = jnp.broadcast_shapes(*(w.shape for w in weights), (1,) * x.ndim)[:-1]
     samples = max((axis + 1 for axis, size in enumerate(leading) if size != 1), default=0)
     rows = tuple(range(samples, x.ndim - 1))
     shape = (*x.shape[:samples], *[1] * len(rows), x.shape[-1])
-    scale, shift = (
-        broadcast_over_batch(w, shape, x, samples).squeeze(rows) for w in weights.values()
-    )
-    spec = RowNorm(
-        not rms, checks.number(op, "epsilon", epsilon, least=0), x.dtype, scale_offset=1.0
-    )
+    scale, shift = (broadcast_over_batch(w, shape, x, samples).squeeze(rows) for w in weights)
     return _ada_layer_norm(x, scale, shift, spec=spec, row_rank=len(rows))

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import group_norm as common_group_norm
-from rlx_jax.lowering.common import row_norm
+from rlx_jax.lowering.common import plain, row_norm
 from rlx_jax.lowering.common.numerics import ACTIVATIONS
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
@@ -16,31 +16,31 @@ from rlx_jax.primitives.factory import define
 
 _ROW_NATIVES: dict[str, str] = dict.fromkeys(("xla_cpu", "triton", "mosaic_tpu"), "row_norm")
 
-_rms_norm = define(
-    Declaration(
-        OpKind.RMS_NORM,
-        "... features, features, features -> ... features | ...",
-        row_norm.forward,
-        row_norm.backward,
-        _ROW_NATIVES,
-        backward_kinds=(
-            OpKind.RMS_NORM_BACKWARD_INPUT,
-            OpKind.RMS_NORM_BACKWARD_GAMMA,
-            OpKind.RMS_NORM_BACKWARD_BETA,
-        ),
-    )
+RMS_NORM = Declaration(
+    OpKind.RMS_NORM,
+    "... features, features, features -> ... features | ...",
+    row_norm.forward,
+    row_norm.backward,
+    _ROW_NATIVES,
+    backward_kinds=(
+        OpKind.RMS_NORM_BACKWARD_INPUT,
+        OpKind.RMS_NORM_BACKWARD_GAMMA,
+        OpKind.RMS_NORM_BACKWARD_BETA,
+    ),
+    decomposed=plain.row_norm,
 )
+_rms_norm = define(RMS_NORM)
 
-_layer_norm = define(
-    Declaration(
-        OpKind.LAYER_NORM,
-        "... features, features, features -> ... features | ..., ...",
-        row_norm.forward,
-        row_norm.backward,
-        _ROW_NATIVES,
-        backward_kinds=(OpKind.LAYER_NORM_BACKWARD_INPUT, OpKind.LAYER_NORM_BACKWARD_GAMMA),
-    )
+LAYER_NORM = Declaration(
+    OpKind.LAYER_NORM,
+    "... features, features, features -> ... features | ..., ...",
+    row_norm.forward,
+    row_norm.backward,
+    _ROW_NATIVES,
+    backward_kinds=(OpKind.LAYER_NORM_BACKWARD_INPUT, OpKind.LAYER_NORM_BACKWARD_GAMMA),
+    decomposed=plain.row_norm,
 )
+_layer_norm = define(LAYER_NORM)
 
 
 def _group_norm_signature(*, spec: common_group_norm.GroupNorm) -> str:
@@ -48,20 +48,20 @@ def _group_norm_signature(*, spec: common_group_norm.GroupNorm) -> str:
     return f"{image}, channels, channels -> {image} | ... groups, ... groups"
 
 
-_group_norm = define(
-    Declaration(
-        OpKind.GROUP_NORM,
-        _group_norm_signature,
-        common_group_norm.forward,
-        common_group_norm.backward,
-        dict.fromkeys(("xla_cpu", "triton", "mosaic_tpu"), "group_norm"),
-        backward_kinds=(
-            OpKind.GROUP_NORM_BACKWARD_INPUT,
-            OpKind.GROUP_NORM_BACKWARD_GAMMA,
-            OpKind.GROUP_NORM_BACKWARD_BETA,
-        ),
-    )
+GROUP_NORM = Declaration(
+    OpKind.GROUP_NORM,
+    _group_norm_signature,
+    common_group_norm.forward,
+    common_group_norm.backward,
+    dict.fromkeys(("xla_cpu", "triton", "mosaic_tpu"), "group_norm"),
+    backward_kinds=(
+        OpKind.GROUP_NORM_BACKWARD_INPUT,
+        OpKind.GROUP_NORM_BACKWARD_GAMMA,
+        OpKind.GROUP_NORM_BACKWARD_BETA,
+    ),
+    decomposed=plain.group_norm,
 )
+_group_norm = define(GROUP_NORM)
 
 
 def _weights(

@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from rlx_jax.lowering.contract import Launch, Native
+from rlx_jax.policy.config import in_scope
 from rlx_jax.primitives.call import Call, Derivative, Mask, merge, select
 
 Program = Callable[..., list[Array]]
@@ -19,6 +22,7 @@ Program = Callable[..., list[Array]]
 def tracing_context(call: Call) -> Iterator[None]:
     """The settings under which a program is traced, whatever they are by the time of lowering."""
     with (
+        in_scope(call.scope),
         jax.default_matmul_precision(call.precision),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
@@ -102,6 +106,12 @@ def _with_fresh_residuals(call: Call, backward: Callable[..., Any]) -> Program:
     return program
 
 
+def as_cotangent(cotangent: Any, output: Array) -> Any:
+    """JAX wants an empty one for an output that is not a real or complex number."""
+    is_inexact = jnp.issubdtype(output.dtype, jnp.inexact)
+    return cotangent if is_inexact else np.zeros(output.shape, jax.dtypes.float0)
+
+
 def _differentiate(function: Program, step: Derivative, ignored: int) -> Program:
     def program(*inputs: Array) -> list[Array]:
         primals, linear = inputs[: len(step.wrt)], list(inputs[len(step.wrt) + ignored :])
@@ -111,8 +121,10 @@ def _differentiate(function: Program, step: Derivative, ignored: int) -> Program
             return function(*merge(primals, values, step.wrt))
 
         if step.transposed:
-            return list(jax.vjp(restricted, *varied)[1](linear))
-        return jax.jvp(restricted, varied, linear)[1]
+            outputs, pull_back = jax.vjp(restricted, *varied)
+            return list(pull_back(list(map(as_cotangent, linear, outputs))))
+        pairs = zip(*jax.jvp(restricted, varied, linear), strict=True)
+        return [jnp.zeros_like(y) if t.dtype == jax.dtypes.float0 else t for y, t in pairs]
 
     return program
 

@@ -1,10 +1,9 @@
 """Which lowering a call gets. `explain` and the real lowering both ask here."""
 
 import dataclasses
-import importlib
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jax.core import ShapedArray
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.ir.walk import Node
 from rlx_jax.lowering.contract import Launch, Native
-from rlx_jax.policy.backends import Backend
+from rlx_jax.policy.backends import BACKENDS, Backend
 from rlx_jax.policy.choice import COMMON, Choice, Refusal, choose
 from rlx_jax.policy.config import policy_for
 from rlx_jax.policy.errors import LegalizeError
@@ -21,8 +20,6 @@ from rlx_jax.policy.targets import Target
 from rlx_jax.primitives.call import Call
 from rlx_jax.primitives.sharding import Placement
 from rlx_jax.primitives.signature import is_parallel, named_sizes
-
-_NATIVE_DTYPES = ("float32", "bfloat16", "float16")
 
 
 @dataclasses.dataclass
@@ -39,16 +36,33 @@ class Site:
         self.placement = Placement.of(self.call, self.avals_in)
 
     def select(self, target: Target) -> Choice | Refusal:
-        call = self.call
+        call, kernel = self.call, self.call.kernel
         if call.role == "tangent" or len(call.derivatives) > 1:
-            return Choice(COMMON, "tangents and higher derivatives use the common body", target)
-        own_kinds = call.kernel.backward_kinds if call.role == "backward" else ()
-        policy = policy_for(call.scope.config, *own_kinds, call.kernel.kind)
-        return choose(self, policy, target, call.scope)
+            choice = Choice(COMMON, "tangents and higher derivatives use the common body", target)
+            fix = kernel.missing_common("tangent")
+            return Refusal(choice.reason, fix) if fix else choice
+        kinds = *(kernel.backward_kinds if call.role == "backward" else ()), kernel.kind
+        policy = policy_for(call.scope.config, *kinds)
+        if fix := kernel.missing_common(call.role):
+            choice = choose(self, "prefer_native", target, call.scope)
+            is_native = isinstance(choice, Choice) and choice.backend != COMMON
+            return choice if is_native else Refusal(choice.reason, fix)
+        choice = choose(self, policy, target, call.scope)
+        if isinstance(choice, Refusal):
+            unasked = call.scope.implicit and call.scope.config.force_native.isdisjoint(kinds)
+            left_out = set(self.backends) != set(kernel.natives)  # A native has no backward.
+            return Choice(COMMON, choice.reason, target) if unasked or left_out else choice
+        return choice if choice.backend == COMMON else self._with_remark(choice)
+
+    def _with_remark(self, choice: Choice) -> Choice:
+        remark = self._ask(BACKENDS[choice.backend], "remark", choice.target)
+        return (
+            dataclasses.replace(choice, reason=f"{choice.reason}; {remark}") if remark else choice
+        )
 
     @property
     def backends(self) -> Collection[str]:
-        return self.call.kernel.natives
+        return self.call.kernel.backends(self.call.role)
 
     @property
     def is_empty(self) -> bool:
@@ -57,9 +71,7 @@ class Site:
         return any(is_parallel(dim) and size == 0 for dim, size in sizes)
 
     def native(self, backend: str) -> Native:
-        path, _, name = self.call.kernel.natives[backend].partition(":")
-        module = importlib.import_module(f"rlx_jax.lowering.{backend}.{path}")
-        return cast(Native, getattr(module, name) if name else module)
+        return self.call.kernel.native(backend)
 
     def launch(self, target: Target, interpret: bool = False) -> Launch:
         call = self.call
@@ -74,9 +86,10 @@ class Site:
         if obstacle := self.placement.obstacle(self.device_count):
             return obstacle
         floats = [aval.dtype for aval in avals if jnp.issubdtype(aval.dtype, jnp.inexact)]
+        allowed = self.call.kernel.native_dtypes
         for dtype in (avals[0].dtype, *floats):
-            if dtype.name not in _NATIVE_DTYPES:
-                return f"takes {', '.join(_NATIVE_DTYPES)}, not {dtype.name}"
+            if allowed and dtype.name not in allowed:
+                return f"takes {', '.join(allowed)}, not {dtype.name}"
         sizes = [math.prod(shape) for shapes in self._shard_shapes() for shape in shapes]
         if backend.element_limit and max(sizes) >= backend.element_limit:
             return f"an array of {max(sizes):,} elements is too large for 32-bit offsets"
@@ -118,12 +131,15 @@ class Site:
         return answer(self.launch(target), *operands, **call.attrs)
 
 
-def forced_native_error(refused: Sequence[tuple[Node, OpKind, Refusal]]) -> LegalizeError:
-    """The error for calls that `force_native` binds and no native can run."""
-    lines = [f"  {kind} ({node}): {refusal.reason}" for node, kind, refusal in refused]
+def refusal_error(refused: Sequence[tuple[Node, OpKind, Refusal]]) -> LegalizeError:
+    """The error for calls that need a native, where none can run."""
+    forced = "Use prefer_native and no implementation=, or list these kinds in force_common."
+    fixes = dict.fromkeys(refusal.fix or forced for _, _, refusal in refused)
     message = [
-        "force_native or implementation= asks for a native kernel, but none can run:",
-        *lines,
-        "Use prefer_native and no implementation=, or list these kinds in force_common.",
+        "force_native or implementation= asks for a native kernel, but none can run:"
+        if forced in fixes
+        else "No lowering can run these calls:",
+        *(f"  {kind} ({node}): {refusal.reason}" for node, kind, refusal in refused),
+        *fixes,
     ]
     return LegalizeError("\n".join(message), [(node, kind) for node, kind, _ in refused])

@@ -30,9 +30,9 @@ def parse(text: str) -> Signature:
     outputs, _, residuals = results.partition("|")
 
     def arrays(part: str) -> tuple[Dims, ...]:
-        return tuple(tuple(array.split()) for array in part.split(",")) if part.strip() else ()
+        return tuple(tuple(array.split()) for array in part.split(","))
 
-    return Signature(arrays(operands), arrays(outputs), arrays(residuals))
+    return Signature(arrays(operands), arrays(outputs), arrays(residuals) if residuals else ())
 
 
 def fit(signature: Signature, shapes: Sequence[tuple[Any, ...] | None]) -> Signature:

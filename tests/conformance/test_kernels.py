@@ -89,7 +89,8 @@ def test_values_and_gradients(kind, case, backend, dtype):
         alone, result, gradients = jax.jit(both_forwards)(*args)
 
     is_loss = "cross_entropy" in kind
-    assert alone.dtype == result.dtype == ("float32" if is_loss and "16" in dtype else dtype)
+    is_widened = (is_loss or kind == "fft") and "16" in dtype
+    assert alone.dtype == result.dtype == ("float32" if is_widened else dtype)
     assert [g.dtype for g in jax.tree.leaves(gradients)] == [
         o.dtype for o in jax.tree.leaves(operands)
     ]

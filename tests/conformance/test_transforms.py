@@ -173,7 +173,7 @@ def test_symbolic_batch_goes_common(kind):
     assert_close(exported.call(cotangent, *operands), want)
 
 
-SAVE_NOTHING = ("resize_nearest_2x", "rope", "swiglu", "gaussian_splat_prepare")
+SAVE_NOTHING = ("resize_nearest_2x", "rope", "swiglu", "fft", "reduce", "gaussian_splat_prepare")
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KERNELS if kind not in SAVE_NOTHING])

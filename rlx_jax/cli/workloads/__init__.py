@@ -1,9 +1,13 @@
 """What `compare` measures and `compile` compiles, for each kernel."""
 
-from rlx_jax.cli.workloads import attention, norms, splats, transformer
+from rlx_jax.cli.workloads import arrays, attention, norms, splats, transformer
 from rlx_jax.policy.targets import Target
 
-FAMILIES = norms.FAMILIES | transformer.FAMILIES | attention.FAMILIES | splats.FAMILIES
+FAMILIES = {
+    name: family
+    for module in (norms, transformer, attention, arrays, splats)
+    for name, family in module.FAMILIES.items()
+}
 
 
 def training_dtype(target: Target) -> str:

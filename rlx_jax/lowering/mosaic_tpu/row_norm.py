@@ -1,5 +1,6 @@
 """RMS and layer norm on blocks of whole rows."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,6 +8,8 @@ from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 
 from rlx_jax.lowering.common import row_norm as formulas
+from rlx_jax.lowering.common.chains import ARITHMETIC, Chain
+from rlx_jax.lowering.common.epilogue import Finished
 from rlx_jax.lowering.common.norm_variants import Adaptive, Residual
 from rlx_jax.lowering.common.row_norm import Gradients, RowNorm, Stats
 from rlx_jax.lowering.contract import Launch
@@ -68,17 +71,24 @@ def forward(
     *,
     spec: RowNorm,
     addend: Array | None = None,
+    epilogue: Chain | None = None,
+    sides: Sequence[Array] = (),
 ) -> tuple[Any, Stats]:
-    """With an `addend`, it normalises `x + addend` and returns that sum as a second output."""
+    """With an `addend`, it normalises `x + addend` and returns that sum as a second output.
+
+    An `epilogue` takes the result and the `sides`, which are vectors or of the shape of `x`.
+    """
 
     def kernel(x_ref: Any, addend_ref: Any, scale_ref: Any, bias_ref: Any, *refs: Any) -> None:
-        y_ref, total_ref, stat_refs = refs
+        side_refs, y_ref, total_ref, stat_refs = refs
         x = x_ref[...].astype(jnp.float32)
         if addend_ref is not None:
             total_ref[...] = total = (x + load(addend_ref)).astype(total_ref.dtype)
             x = total.astype(jnp.float32)
         stats = formulas.statistics(lambda f: f(x).mean(1, keepdims=True), spec)
         y = formulas.output(x, stats, load(scale_ref), load(bias_ref), spec)
+        if epilogue is not None:
+            y = epilogue.on_chip(y, *map(load, side_refs))
         y_ref[...] = y.astype(y_ref.dtype)
         for ref, stat in zip(stat_refs, stats, strict=False):
             ref[...] = stat.T
@@ -87,9 +97,15 @@ def forward(
     y, total, stats = blocks.launch_kernel(
         launch,
         kernel,
-        [rows.matrix(x), rows.matrix(addend), rows.weight(scale), rows.weight(bias)],
         [
-            rows.new_matrix(spec.dtype),
+            rows.matrix(x),
+            rows.matrix(addend),
+            rows.weight(scale),
+            rows.weight(bias),
+            [rows.matrix(side) if side.ndim > 1 else rows.weight(side) for side in sides],
+        ],
+        [
+            rows.new_matrix((epilogue or spec).dtype),
             None if addend is None else rows.new_matrix(jnp.result_type(x, addend)),
             [rows.new_stat()] * (1 + spec.center) * launch.training,
         ],
@@ -156,3 +172,4 @@ def _adaptive_drawback(
 
 RESIDUAL = Residual(forward, backward, fuses=True, refusal=refusal, drawback=drawback)
 ADAPTIVE = Adaptive(forward, backward, refusal=refusal, drawback=_adaptive_drawback)
+FINISHED = Finished(forward, backward, ARITHMETIC, refusal=refusal, drawback=drawback)

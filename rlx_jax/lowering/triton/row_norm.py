@@ -1,7 +1,7 @@
 """RMS and layer norm. A row that fits in registers is read once; a wider one is read in pieces."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,6 +9,8 @@ from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 
 from rlx_jax.lowering.common import row_norm as formulas
+from rlx_jax.lowering.common.chains import ARITHMETIC, Chain
+from rlx_jax.lowering.common.epilogue import Finished
 from rlx_jax.lowering.common.norm_variants import Adaptive, Residual
 from rlx_jax.lowering.common.row_norm import Gradients, RowNorm, Stats
 from rlx_jax.lowering.contract import Launch
@@ -56,7 +58,7 @@ def _per_row(refs: Any, tile: Tile) -> list[Array]:
     return [tiles.load_line(ref, tile.rows)[:, None] for ref in refs]
 
 
-def drawback(launch: Launch, x: Any, *weights: Any, spec: RowNorm) -> str | None:
+def drawback(launch: Launch, x: Any, *weights: Any, spec: RowNorm, **attrs: Any) -> str | None:
     if not launch.training and not spec.center and x.shape[-1] <= _WIDEST_FORWARD:
         return "without a backward, XLA's RMS norm is already one kernel that reads x once"
     return None
@@ -70,14 +72,19 @@ def forward(
     *,
     spec: RowNorm,
     addend: Array | None = None,
+    epilogue: Chain | None = None,
+    sides: Sequence[Array] = (),
 ) -> tuple[Any, Stats]:
-    """With an `addend`, it normalises `x + addend` and returns that sum as a second output."""
+    """With an `addend`, it normalises `x + addend` and returns that sum as a second output.
+
+    An `epilogue` takes the result and the `sides`, which are vectors or of the shape of `x`.
+    """
     flat = x.reshape(-1, x.shape[-1])
     rows, features = flat.shape
-    tiling = _Tiling.of(launch, flat, _WIDEST_FORWARD)
+    tiling = _Tiling.of(launch, flat, _WIDEST_FORWARD if epilogue is None else TILE_ELEMENTS)
 
     def kernel(x_ref: Any, addend_ref: Any, weight_refs: Any, *refs: Any) -> None:
-        y_ref, total_ref, stat_refs = refs
+        side_refs, y_ref, total_ref, stat_refs = refs
 
         def load(tile: Tile) -> Array:
             if addend_ref is None:
@@ -101,7 +108,11 @@ def forward(
         def write(piece: Any) -> None:
             tile = tiling.tile(block, piece)
             values, weights = read(tile), (_weight(ref, tile) for ref in weight_refs)
-            tile.store(y_ref, formulas.output(values, stats, *weights, spec=spec))
+            y = formulas.output(values, stats, *weights, spec=spec)
+            if epilogue is not None:
+                others = (tile.load(r) if r.ndim > 1 else _weight(r, tile) for r in side_refs)
+                y = epilogue.on_chip(y, *others)
+            tile.store(y_ref, y)
             if total_ref is not None:
                 tile.store(total_ref, values)
 
@@ -117,8 +128,8 @@ def forward(
     y, total, stats = tiles.launch_kernel(
         launch,
         kernel,
-        [flat, _as_rows(addend), [scale, bias]],
-        [ShapeDtypeStruct(flat.shape, spec.dtype), total_type, stat_types],
+        [flat, _as_rows(addend), [scale, bias], [_as_rows(s) if s.ndim > 1 else s for s in sides]],
+        [ShapeDtypeStruct(flat.shape, (epilogue or spec).dtype), total_type, stat_types],
         name=f"{spec.name}_forward",
         programs=tiling.blocks,
         warps=tiling.warps,
@@ -220,3 +231,4 @@ def backward(
 
 RESIDUAL = Residual(forward, backward, fuses=True)
 ADAPTIVE = Adaptive(forward, backward)
+FINISHED = Finished(forward, backward, ARITHMETIC | {"expm1", "sin", "cos"}, drawback=drawback)

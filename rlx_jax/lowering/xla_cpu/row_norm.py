@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.lowering.common import row_norm as formulas
+from rlx_jax.lowering.common.epilogue import Finished
 from rlx_jax.lowering.common.norm_variants import Adaptive, Residual
 from rlx_jax.lowering.common.numerics import moments
 from rlx_jax.lowering.common.row_norm import Gradients, RowNorm, Stats
@@ -80,3 +81,4 @@ def backward(
 
 RESIDUAL = Residual(forward, backward)
 ADAPTIVE = Adaptive(forward, backward)
+FINISHED = Finished(forward, backward)

@@ -1,0 +1,95 @@
+"""Kernels in the fewest kinds of operation: no loops, branches, slices or gathers.
+
+They are for backends that claim little, and make no effort to save time or memory.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rlx_jax.lowering.common import row_norm as rows
+from rlx_jax.lowering.common.attention import masking
+from rlx_jax.lowering.common.attention.operands import (
+    DIMS,
+    SCORES,
+    Operands,
+    Options,
+    arrange,
+    finite_padding,
+    unpadded,
+)
+from rlx_jax.lowering.common.attention.passes import forward_results
+from rlx_jax.lowering.common.cross_entropy import checked_loss
+from rlx_jax.lowering.common.group_norm import GroupNorm
+from rlx_jax.lowering.common.numerics import accumulator, activate
+
+
+def row_norm(x: Array, scale: Array | None, bias: Array | None, *, spec: rows.RowNorm) -> Array:
+    wide = x.astype(accumulator(x, scale, bias, spec.dtype))
+    stats = rows.statistics(lambda f: f(wide).mean(-1, keepdims=True), spec)
+    return rows.output(wide, stats, scale, bias, spec).astype(spec.dtype)
+
+
+def group_norm(x: Array, scale: Array | None, bias: Array | None, *, spec: GroupNorm) -> Array:
+    wide = accumulator(x, scale, bias, spec.dtype)
+    grouped = x.astype(wide).reshape(*x.shape[:-1], spec.groups, x.shape[-1] // spec.groups)
+    axes, norm = (*range(-2 - spec.spatial_rank, -2), -1), rows.RowNorm(True, spec.epsilon, wide)
+    stats = rows.statistics(lambda f: f(grouped).mean(axes, keepdims=True), norm)
+    y = rows.scaled(rows.normalized(grouped, stats).reshape(x.shape), scale, norm)
+    return activate(spec.activation, y if bias is None else y + bias).astype(spec.dtype)
+
+
+def _shifted(scores: Array) -> tuple[Array, Array, Array]:
+    """The scores less their largest, that one, and the sum of their exponentials."""
+    top = lax.stop_gradient(scores).max(-1, keepdims=True)
+    top = jnp.maximum(top, jnp.finfo(scores.dtype).min)
+    return scores - top, top, jnp.exp(scores - top).sum(-1, keepdims=True)
+
+
+def cross_entropy(logits: Array, labels: Array) -> Array:
+    is_soft, classes = labels.ndim == logits.ndim, logits.shape[-1]
+    wide = accumulator(logits, labels if is_soft else None)
+    weights = labels if is_soft else jnp.arange(classes, dtype=jnp.int32) == labels[..., None]
+    shifted, _, total = _shifted(logits.astype(wide))
+    is_idle = (weights == 0) & (shifted == -jnp.inf)
+    surprise = jnp.log(jnp.where(total == 0, 1.0, total)) - jnp.where(is_idle, 0.0, shifted)
+    loss = (weights.astype(wide) * surprise).sum(-1)
+    return loss if is_soft else checked_loss(loss, labels, classes)
+
+
+def linear_cross_entropy(
+    hidden: Array, kernel: Array, bias: Array | None, labels: Array, *, softcap: float | None
+) -> Array:
+    hidden = jnp.where(labels[..., None] >= 0, hidden, 0)
+    wide = accumulator(hidden)
+    logits = jnp.dot(hidden, kernel.astype(hidden.dtype), preferred_element_type=wide)
+    logits = logits if bias is None else logits + bias.astype(wide)
+    return cross_entropy(softcap * jnp.tanh(logits / softcap) if softcap else logits, labels)
+
+
+def attention(*operands: Any, options: Options) -> Any:
+    call = Operands(*operands)
+    clean, wide, sizes = call.cleaned(), accumulator(call.query), call.sizes
+    scores = jnp.einsum("btkgh,bskh->bkgts", clean.query, clean.key, preferred_element_type=wide)
+    scores = scores * options.scale
+    if options.softcap:
+        scores = options.softcap * jnp.tanh(scores / options.softcap)
+    if call.bias is not None:
+        scores = scores + call.bias.astype(wide)
+
+    pairs = zip(call[3:], DIMS[3:], strict=True)
+    spread = Operands(*call[:3], *(None if a is None else arrange(a, d, SCORES) for a, d in pairs))
+    queries, keys = (jnp.arange(sizes[dim], dtype=jnp.int32) for dim in "ts")
+    visible = masking.visible(spread, options, queries[:, None], keys)
+    shifted, top, total = _shifted(
+        scores if visible is None else jnp.where(visible, scores, -jnp.inf)
+    )
+    is_empty = total == 0
+    weights = jnp.where(is_empty, 1.0, jnp.exp(shifted)) / jnp.where(is_empty, sizes["s"], total)
+
+    value = finite_padding(call.value, call.key_lengths).astype(wide)
+    output = unpadded(jnp.einsum("bkgts,bske->btkge", weights, value), call.query_lengths)
+    return forward_results(
+        options, (output.astype(call.query.dtype), top.squeeze(-1), total.squeeze(-1))
+    )[0]

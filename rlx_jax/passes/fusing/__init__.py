@@ -1,0 +1,1 @@
+"""Patterns that join a kernel and its neighbours into one."""

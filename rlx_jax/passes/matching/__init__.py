@@ -1,0 +1,1 @@
+"""What the rewriting passes share: a program as a graph, terms over it, and the driver."""

@@ -1,0 +1,163 @@
+"""Values that are known while tracing, worked out in NumPy when someone asks.
+
+JAX would compile a program for each. Arrays keep size 1 along the axes on which they repeat.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jax.extend.core import JaxprEqn
+
+_LARGEST = 2**28
+
+
+def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
+    if a.dtype.kind == "f":
+        return a / b
+    return (a - np.fmod(a, b)) // b if b.all() else None  # XLA rounds towards zero.
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("exp", "log", "log1p", "sqrt", "square", "abs")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tanh", "floor", "ceil", "sign")},
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "rem": lambda a, b: np.fmod(a, b) if b.all() else None,
+    "pow": np.power,
+    "neg": np.negative,
+    "max": np.maximum,
+    "min": np.minimum,
+    "rsqrt": lambda a: 1 / np.sqrt(a),
+    "logistic": lambda a: 1 / (1 + np.exp(-a)),
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "not": np.invert,
+    "select_n": lambda which, *cases: np.choose(which.astype(np.intp), cases),
+    "pvary": lambda a: a,
+    "stop_gradient": lambda a: a,
+}
+# The one parameter that each of these depends on, beside its result's type.
+_PARAMETERS = {
+    "iota": "dimension",
+    "integer_pow": "y",
+    "broadcast_in_dim": "broadcast_dimensions",
+    "transpose": "permutation",
+    "reshape": "dimensions",
+    "squeeze": None,
+    "convert_element_type": None,
+}
+
+
+@dataclasses.dataclass(eq=False)
+class Known:
+    """A constant. Within one `Constants`, equal expressions are one object."""
+
+    shape: tuple[int, ...]
+    is_uniform: bool
+    compute: Callable[[], np.ndarray | None]
+    facts: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    """For patterns to remember what they found out about it."""
+
+    @functools.cached_property
+    def array(self) -> np.ndarray | None:
+        """It broadcasts to `shape`. None if it is too large, or NumPy and XLA could disagree."""
+        with np.errstate(all="ignore"):
+            return self.compute()
+
+
+def _is_plain(aval: Any) -> bool:
+    dtype = getattr(aval, "dtype", None)
+    is_real = isinstance(dtype, np.dtype) and (dtype.kind in "biuf" or dtype == jnp.bfloat16)
+    return is_real and all(isinstance(size, int) and size for size in aval.shape)
+
+
+class Constants:
+    """The constants of one program."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Any, Known] = {}
+
+    def given(self, value: Any, aval: Any) -> Known | None:
+        """For a literal or a captured array. Float arrays are data, and are not fetched."""
+        if isinstance(value, Tracer) or not _is_plain(aval):
+            return None
+        if aval.size > 1 and isinstance(value, jax.Array) and aval.dtype.kind not in "biu":
+            return None
+        if not getattr(value, "is_fully_addressable", True):
+            return None
+        key = (repr(value), aval.dtype) if isinstance(value, int | float) else (id(value),)
+        known = Known(aval.shape, aval.size == 1, lambda: np.asarray(value).astype(aval.dtype))
+        return self._seen.setdefault(key, known)
+
+    def derived(self, eqn: JaxprEqn, operands: Sequence[Known]) -> Known | None:
+        """For the result of an equation whose operands are all constants."""
+        name = eqn.primitive.name
+        if name not in _FUNCTIONS and name not in _PARAMETERS:
+            return None
+        aval: Any = eqn.outvars[0].aval
+        if not _is_plain(aval) or eqn.params.get("out_dtype") not in (None, aval.dtype):
+            return None
+        option = eqn.params.get(_PARAMETERS.get(name) or "")
+        key = (name, option, aval.shape, aval.dtype, *operands)
+        if key not in self._seen:
+            is_uniform = aval.size == 1 or (name != "iota" and all(o.is_uniform for o in operands))
+            compute = functools.partial(_evaluate, name, option, operands, aval.shape, aval.dtype)
+            self._seen[key] = Known(aval.shape, is_uniform, compute)
+        return self._seen[key]
+
+
+def _evaluate(
+    name: str, option: Any, operands: Sequence[Known], shape: tuple[int, ...], dtype: np.dtype
+) -> np.ndarray | None:
+    arrays: list[Any] = [operand.array for operand in operands]
+    if any(array is None for array in arrays):
+        return None
+    if name in ("iota", "broadcast_in_dim", "transpose", "reshape", "squeeze"):
+        return _moved(name, option, operands, shape, dtype)
+    if math.prod(np.broadcast_shapes(*(array.shape for array in arrays))) > _LARGEST:
+        return None
+    is_float = [jnp.issubdtype(array.dtype, jnp.floating) for array in arrays]
+    wide = [a.astype(np.float64) if f else a for a, f in zip(arrays, is_float, strict=True)]
+    if name == "convert_element_type":
+        limits = np.iinfo(dtype) if is_float[0] and dtype.kind in "iu" else None
+        fits = not limits or ((wide[0] > limits.min - 1) & (wide[0] < limits.max)).all()
+        result = wide[0] if fits else None
+    else:
+        result = wide[0] ** option if name == "integer_pow" else _FUNCTIONS[name](*wide)
+    return None if result is None else np.asarray(result).astype(dtype)
+
+
+def _moved(
+    name: str, option: Any, operands: Sequence[Known], shape: tuple[int, ...], dtype: np.dtype
+) -> np.ndarray | None:
+    if name == "iota":
+        sizes = [size if axis == option else 1 for axis, size in enumerate(shape)]
+        return np.arange(shape[option]).astype(dtype).reshape(sizes)
+    array: Any = operands[0].array
+    if array.size == 1:
+        return array.reshape(())
+    if name == "transpose":
+        return array.transpose(option)
+    if name == "broadcast_in_dim":
+        own = dict(zip(option, array.shape, strict=True))
+        ordered = array.transpose(np.argsort(option))
+        return ordered.reshape([own.get(axis, 1) for axis in range(len(shape))])
+    if math.prod(shape) > _LARGEST:
+        return None
+    full = np.broadcast_to(array, operands[0].shape)
+    return (full if option is None else full.transpose(option)).reshape(shape)

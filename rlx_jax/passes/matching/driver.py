@@ -1,0 +1,121 @@
+"""Running patterns over a program: finding the rewrites, and judging whether each may be made."""
+
+from collections.abc import Iterable, Iterator
+
+import jax.numpy as jnp
+
+from rlx_jax.ir.compat import AnyJaxpr
+from rlx_jax.passes.marks import Mark, is_differentiated
+from rlx_jax.passes.matching.emission import emitted, hiding
+from rlx_jax.passes.matching.graph import Graph, Node, Value, is_plain_call
+from rlx_jax.passes.matching.layouts import Unaligned
+from rlx_jax.passes.matching.replacements import traced
+from rlx_jax.passes.matching.rewrites import Miss, Pattern, Rewrite, leaves
+from rlx_jax.passes.matching.terms import is_float, moved, precision
+
+
+def rewritten(jaxpr: AnyJaxpr, *patterns: Pattern) -> AnyJaxpr:
+    """`jaxpr` after one sweep of the patterns; itself, if they have nothing to say."""
+    graph = Graph(jaxpr)
+    accepted: list[tuple[Rewrite, AnyJaxpr]] = []
+    taken: set[Node] = set()
+    misses: dict[Node, Mark] = {}
+    for candidate in _candidates(graph, patterns, taken):
+        if isinstance(candidate, Miss):
+            misses[candidate.anchor] = candidate.mark
+            continue
+        cone = _cone(candidate.root, leaves(candidate.operands))
+        if not taken.isdisjoint(cone) or any(map(_is_in_derivative, cone)):
+            continue
+        outcome = _objection(candidate, cone) or _replacement(candidate)
+        if not isinstance(outcome, str):
+            accepted.append((candidate, outcome))
+            taken.update(node for node in cone if node is candidate.root or not moved(node))
+        elif candidate.anchor and candidate.mark:
+            misses[candidate.anchor] = Mark("near_miss", candidate.mark.kind, outcome)
+    left = {n: mark for n, mark in misses.items() if n not in taken and not _is_in_derivative(n)}
+    return emitted(graph, accepted, left)
+
+
+def substituted(graph: Graph, rewrites: Iterable[Rewrite]) -> AnyJaxpr:
+    """The graph's jaxpr after rewrites that are right wherever they stand."""
+    return emitted(graph, [(rewrite, traced(rewrite)) for rewrite in rewrites], {})
+
+
+def _candidates(
+    graph: Graph, patterns: Iterable[Pattern], taken: set[Node]
+) -> Iterator[Rewrite | Miss]:
+    for node in graph.nodes:
+        for pattern in patterns:
+            try:
+                for candidate in () if node in taken else pattern(node):
+                    if candidate is not None:
+                        yield candidate
+                    if node in taken:
+                        break
+            except Unaligned:
+                continue
+
+
+def _is_in_derivative(node: Node) -> bool:
+    return any(is_differentiated(each.eqn) for each in (*node.ancestors, node))
+
+
+def _cone(root: Node, stops: Iterable[Value]) -> set[Node]:
+    """The nodes between a root and its leaves. Uniform constants belong to nobody."""
+    cone, pending, ends = {root}, [root], set(stops)
+    while pending:
+        for value in pending.pop().inputs:
+            is_shared = value.known and (value.known.is_uniform or not is_float(value))
+            if value.node and value.node not in cone and value not in ends and not is_shared:
+                cone.add(value.node)
+                pending.append(value.node)
+    return cone
+
+
+def _objection(rewrite: Rewrite, cone: set[Node]) -> str | None:
+    """Patterns look through these things, so that there is one place that judges them."""
+    inputs = leaves(rewrite.operands)
+    reached = [*rewrite.root.ancestors, *(call for v in inputs for call in hiding(v))]
+    if not all(is_plain_call(call.eqn) for call in reached):
+        return "part of it is inside a function with a custom derivative"
+    kept = {*rewrite.root.outputs, *rewrite.also}
+    ends = [*inputs[: rewrite.data], *kept]
+    least = min(precision(v.aval.dtype) for v in ends if jnp.issubdtype(v.aval.dtype, jnp.floating))
+    for node in sorted(cone, key=lambda node: node.position):
+        for value in node.outputs:
+            if value in kept or value.known or not jnp.issubdtype(value.aval.dtype, jnp.floating):
+                continue
+            if precision(value.aval.dtype) < least:
+                return f"it rounds to {value.aval.dtype} on the way"
+            if (value.is_result or not cone.issuperset(value.users)) and not _is_view(
+                value, inputs
+            ):
+                return "one of its intermediate results is used elsewhere"
+    if not rewrite.keeps_steps:
+        essential = _cone(rewrite.root, [*inputs, *rewrite.shifts])
+        if any(node.op == "stop_gradient" for node in essential):
+            return "a stop_gradient changes its derivative"
+    return None
+
+
+def _is_view(value: Value, inputs: list[Value]) -> bool:
+    """Of a leaf. Such a value costs nothing to keep."""
+    while value not in inputs and value.node and (step := moved(value.node)):
+        value = step[0]
+    return value in inputs
+
+
+def _replacement(rewrite: Rewrite) -> AnyJaxpr | str:
+    wanted = [value.aval for value in (*rewrite.root.outputs, *rewrite.also)]
+    try:
+        replacement = traced(rewrite)
+    except Exception as error:  # JAX does not export the class, and has no way to ask first.
+        if type(error).__name__ != "ShardingTypeError":
+            raise
+        return "its arrays are sharded along axes that the kernel would have to merge or split"
+    if [(a.shape, a.dtype, a.mat) for a in replacement.out_avals] != [
+        (a.shape, a.dtype, a.mat) for a in wanted
+    ]:
+        return "the kernel's result would have another type"
+    return replacement

@@ -1,0 +1,80 @@
+"""Tracing the code that takes the place of a match."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from rlx_jax.ir.compat import AnyJaxpr
+from rlx_jax.passes.matching import layouts
+from rlx_jax.passes.matching.rewrites import Operand, Rewrite, leaves
+from rlx_jax.policy.config import current_scope, in_scope
+
+
+def traced(rewrite: Rewrite) -> AnyJaxpr:
+    """A jaxpr with no constants, from the rewrite's leaves to the values that it replaces."""
+    wanted = tuple(value.aval for value in (*rewrite.root.outputs, *rewrite.also))
+    is_double = getattr(wanted[0], "dtype", None) == np.float64
+
+    def view(operand: Any) -> Any:
+        if not isinstance(operand, Operand):
+            return None if operand is None else ()
+        is_widened = is_double and jnp.issubdtype(operand.term.dtype, jnp.floating)
+        dtype = wanted[0].dtype if is_widened else operand.dtype or operand.term.dtype
+        return operand.term.layout, tuple(operand.shape), dtype
+
+    options = tuple(rewrite.options.items())
+    function = _function(rewrite.build, options, tuple(map(view, rewrite.operands)), wanted)
+    call = rewrite.host and rewrite.host.eqn.params["call"]
+    with (
+        rewrite.root.eqn.ctx.manager,
+        in_scope(call.scope if call else dataclasses.replace(current_scope(), implicit=True)),
+        jax.default_matmul_precision(call.precision if call else None),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        avals = [value.aval for value in leaves(rewrite.operands)]
+        closed = jax.make_jaxpr(function)(*avals)
+        # A body cannot gain constants, but a call in it can hold them.
+        return jax.make_jaxpr(jax.jit(function))(*avals) if closed.consts else closed
+
+
+@functools.lru_cache(maxsize=1024)
+def _function(
+    build: Callable[..., Any], options: Any, views: tuple[Any, ...], wanted: tuple[Any, ...]
+) -> Callable[..., list[Array]]:
+    """One object for equal rewrites, so that JAX's cache of traces serves them."""
+
+    def replacement(*arrays: Array) -> list[Array]:
+        given = iter(arrays)
+        operands = [None if view is None else _operand(next(given), *view) for view in views]
+        results = jax.tree.leaves(build(*operands, **dict(options)))
+        return [_conformed(*pair) for pair in zip(results, wanted, strict=True)]
+
+    return replacement
+
+
+def _operand(array: Array, *view: Any) -> Array:
+    if not view:
+        return array
+    layout, shape, dtype = view
+    return layouts.arrange(jnp.asarray(array).astype(dtype), layout, shape)
+
+
+def _conformed(result: Any, aval: Any) -> Array:
+    if jnp.shape(result) != aval.shape:
+        result = lax.reshape(result, aval.shape)
+    own = jax.typeof(result)
+    if (own.dtype, own.weak_type) != (aval.dtype, aval.weak_type):
+        options = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
+        result = lax.convert_element_type_p.bind(result, **options)
+    if missing := aval.mat.varying - own.mat.varying:
+        result = lax.pcast(result, tuple(sorted(missing)), to="varying")
+    if aval.sharding.mesh.explicit_axes and own.sharding.spec != aval.sharding.spec:
+        result = jax.reshard(result, aval.sharding)
+    return result

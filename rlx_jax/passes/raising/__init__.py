@@ -1,0 +1,1 @@
+"""Patterns that find a kernel in plain code."""

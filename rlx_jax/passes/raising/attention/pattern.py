@@ -1,0 +1,206 @@
+"""From the product with the values back to the queries and keys."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+
+from rlx_jax.ir.kinds import OpKind
+from rlx_jax.passes.marks import Mark
+from rlx_jax.passes.matching import layouts, products
+from rlx_jax.passes.matching.graph import Node, Value
+from rlx_jax.passes.matching.layouts import Digit, Layout
+from rlx_jax.passes.matching.products import Vectors
+from rlx_jax.passes.matching.rewrites import Miss, Operand, Rewrite, attempt
+from rlx_jax.passes.matching.terms import Term, is_cast, is_float, moved, term
+from rlx_jax.passes.raising.attention import masks
+from rlx_jax.passes.raising.attention.replacement import Form, attend
+from rlx_jax.passes.raising.attention.scores import Scores, readings
+from rlx_jax.passes.raising.softmax import Softmax, softmax
+
+_KIND = OpKind.ATTENTION
+_RAISED = Mark("raised", _KIND, "raised from a product, a softmax and a product")
+_LARGEST_HEAD = 256
+
+
+def match(node: Node) -> Iterator[Rewrite | Miss | None]:
+    if node.op != "dot_general" or not all(map(is_float, (*node.inputs, *node.outputs))):
+        return
+    for side, value in enumerate(node.inputs):
+        weights = term(value)
+        if found := softmax(weights):
+            logits = found.logits.along(weights.inner.layout)
+            for scores in readings(Scores(logits)):
+                yield attempt(_rewrite, node, side, found, scores)
+        elif _comes_from_attention(weights):
+            yield Miss(_KIND, node, "the weights change after the softmax, as they do in dropout")
+
+
+def _comes_from_attention(weights: Term, depth: int = 3) -> bool:
+    if found := softmax(weights):
+        return any(readings(Scores(found.logits)))
+    args = weights.args_if("mul", "div", "select_n") if depth else []
+    return any(_comes_from_attention(arg, depth - 1) for arg in args)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Axes:
+    """The digits of the weights' frame, by the kernel's axis that each belongs to."""
+
+    batch: list[Digit]
+    queries: Digit
+    heads: list[Digit]
+    group: list[Digit]
+    keys: Digit
+
+    @property
+    def others(self) -> list[Digit]:
+        return self.batch + self.heads + self.group
+
+
+def _size(digits: list[Digit]) -> int:
+    return math.prod(size for size, _ in digits)
+
+
+def _rewrite(dot: Node, side: int, found: Softmax, scores: Scores) -> Rewrite:
+    weights, frame = term(dot.inputs[side]).inner, layouts.axes_of(dot.inputs[side].aval.shape)
+    batch, contracted, free = products.roles(dot, side)
+    keys = frame[contracted[0]] if len(contracted) == 1 else (0, 0)
+    row = layouts.compose([keys], weights.layout) if keys[0] == found.sums.count else ((2, 0),)
+    if layouts.repeats(row) or not layouts.is_constant(layouts.compose(row, found.sums.groups)):
+        raise Miss(_KIND, dot, "its softmax is not over the axis of the keys")
+    if scores.flaw or not math.isfinite(scores.scale):
+        raise Miss(_KIND, dot, scores.flaw or "its scale is not finite")
+    query, key = sorted(products.operands(scores.product), key=lambda v: v.varies(keys))
+    if query.varies(keys) or any(factor.varies(keys) for factor, _ in scores.factors):
+        raise Miss(_KIND, dot, "its queries or their scale differ from key to key")
+    if query.size > max(_LARGEST_HEAD, keys[0]):
+        raise Miss(_KIND, dot, f"{keys[0]} keys of size {query.size} are faster as two products")
+    value = _values(dot, side)
+    axes = _axes(frame, batch + free, keys, (query, key, value), scores)
+
+    dtype = jnp.result_type(query.dtype, key.dtype, value.dtype, _dtype_in_use(dot.outputs[0]))
+    rows = [axes.batch, [axes.queries], axes.heads + axes.group]
+    columns = [axes.batch, [keys], axes.heads]
+    operands = [
+        Operand(v.along(sum(dims, [])), (*map(_size, dims), v.size), dtype)  # noqa: RUF017
+        for v, dims in ((query, rows), (key, columns), (value, columns))
+    ]
+    operands += [_compact(factor, [*rows, []]) for factor, _ in scores.factors]
+    band, biases, conditions, fill = _masking(dot, scores, axes)
+    planes = [axes.batch, axes.heads + axes.group, [axes.queries], [keys]]
+    operands += [_compact(t, planes) for t, _ in biases + conditions]
+    form = Form(
+        scale=scores.scale,
+        softcap=scores.softcap,
+        signs=tuple(sign for _, sign in scores.factors),
+        weights=tuple(weight for _, weight in biases),
+        keeps=tuple(keeps for _, keeps in conditions),
+        band=band,
+        nan_if_empty=fill == -math.inf,
+        precision=products.matmul_precision(dot, scores.product.node),
+        layout=_result_layout(dot, side, sum(rows, []), value.size),  # noqa: RUF017
+        shape=dot.outputs[0].aval.shape,
+    )
+    options = {"form": form}
+    return Rewrite(dot, attend, operands, options, _RAISED, shifts=found.shifts, data=3, anchor=dot)
+
+
+def _values(dot: Node, side: int) -> Vectors:
+    """The other operand, in the frame of the weights."""
+    value, shape = dot.inputs[1 - side], dot.inputs[side].aval.shape
+    ours, theirs = products.roles(dot, side), products.roles(dot, 1 - side)
+    axes = layouts.axes_of(value.aval.shape)
+    partner = dict(zip(ours[0] + ours[1], theirs[0] + theirs[1], strict=True))
+    positions = [axes[partner[a]] if a in partner else (size, 0) for a, size in enumerate(shape)]
+    return Vectors.of(value, tuple(positions), [axes[axis] for axis in theirs[2]])
+
+
+def _axes(
+    frame: list[Digit], rest: list[int], keys: Digit, vectors: tuple[Vectors, ...], scores: Scores
+) -> _Axes:
+    """Any assignment in which keys do not vary along queries or groups gives the right result.
+
+    This one follows the order in which the queries are stored, and so seldom needs a transpose.
+    """
+    query, key, value = vectors
+
+    def is_shared(digit: Digit) -> bool:
+        return not key.varies(digit) and not value.varies(digit)
+
+    def likeness(axis: int) -> tuple[Any, ...]:
+        terms = [mask.term for mask in scores.masks]
+        return any(t.varies(frame[axis]) for t in terms), frame[axis][0], axis
+
+    shared = [axis for axis in rest if is_shared(frame[axis]) and frame[axis][0] > 1]
+    queries = frame[max(shared, key=likeness)] if shared else (1, 0)
+    digits = []
+    for size, stride in (frame[axis] for axis in rest if frame[axis] != queries):
+        parts = [count for count, _ in key.layout((size, stride))]  # A repeated head has two.
+        digits += [(count, stride * step) for count, step in layouts.axes_of(parts)]
+
+    def stored(digit: Digit) -> int:
+        return max((stride for _, stride in query.layout(digit)), default=0)
+
+    digits.sort(key=stored, reverse=True)
+    own, group = [d for d in digits if not is_shared(d)], list(filter(is_shared, digits))
+    has_heads = len(own) > 1 or (own and stored(own[0]) < stored(queries))
+    split = len(own) - bool(has_heads)
+    return _Axes(own[:split], queries, own[split:], group, keys)
+
+
+def _masking(dot: Node, scores: Scores, axes: _Axes) -> tuple[Any, list[Any], list[Any], float]:
+    """The band, the biases and conditions beside it, and what a row with no key is filled with."""
+    queries, keys = axes.queries, axes.keys
+    bands, biases, conditions = [], [], []
+    for mask in scores.masks:
+        for t, keeps in masks.conditions(mask.term, mask.keeps):
+            band = masks.band(t, keeps, queries, keys, axes.others)
+            bands.append(band) if band else conditions.append((t, keeps))
+    for t, weight in scores.biases:
+        is_alone = weight >= 1 and len(scores.biases) == 1 and not scores.masks
+        band = masks.band(t, True, queries, keys, axes.others) if is_alone else None
+        bands.append(band) if band else biases.append((t, weight))
+    band = (max(b[0] for b in bands), min(b[1] for b in bands)) if bands else None
+    if band and not masks.fills_every_row(band, queries[0], keys[0]):
+        raise Miss(_KIND, dot, "its masks leave some queries no key")
+
+    # With a variable mask a row may hide every key, and its weights then depend on the fills.
+    fills = {mask.fill for mask in scores.masks} if conditions else {0.0}
+    if len(fills) > 1:
+        raise Miss(_KIND, dot, "its masks fill with different values")
+    if conditions and any(not mask.is_last and mask.fill > -1e30 for mask in scores.masks):
+        raise Miss(_KIND, dot, "a bias is added to the scores that its mask has filled")
+    return band, biases, conditions, fills.pop()
+
+
+def _compact(t: Term, dims: list[list[Digit]]) -> Operand:
+    """With size 1 along the axes on which it does not vary."""
+    kept = [digits if t.varies(*digits) else [] for digits in dims]
+    return Operand(t.along(digit for digits in kept for digit in digits), tuple(map(_size, kept)))
+
+
+def _dtype_in_use(value: Value) -> Any:
+    """A product may accumulate in float32 only to be rounded at once."""
+    while (user := value.sole_user) and (is_cast(user) or moved(user)):
+        if is_cast(user):
+            return min(value.aval.dtype, user.outputs[0].aval.dtype, key=lambda d: d.itemsize)
+        value = user.outputs[0]
+    return value.aval.dtype
+
+
+def _result_layout(dot: Node, side: int, rows: list[Digit], size: int) -> Layout:
+    """Where each element of the product lies in the kernel's result, whose digits are `rows`."""
+    places = zip(rows, layouts.axes_of([*(count for count, _ in rows), size]), strict=False)
+    ordered = sorted(places, key=lambda pair: -pair[0][1])
+    frame = layouts.axes_of(dot.inputs[side].aval.shape)
+
+    def within(axes: list[int]) -> list[Digit]:
+        spans = [(frame[axis][1], math.prod(frame[axis])) for axis in axes]
+        return [place for low, high in spans for (_, step), place in ordered if low <= step < high]
+
+    batch, _, free = products.roles(dot, side)
+    inner = [(size, 1), *within(free)] if side else [*within(free), (size, 1)]
+    return layouts.canonical(within(batch) + inner)

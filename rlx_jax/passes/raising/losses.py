@@ -1,0 +1,139 @@
+"""Softmax cross-entropy, as optax writes it and as people do with `log_softmax`."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rlx_jax.ir.kinds import OpKind
+from rlx_jax.passes.marks import Mark
+from rlx_jax.passes.matching import layouts
+from rlx_jax.passes.matching.graph import Node
+from rlx_jax.passes.matching.rewrites import Miss, Operand, Rewrite, attempt
+from rlx_jax.passes.matching.terms import Reduction, Term, is_float, term
+from rlx_jax.passes.raising.softmax import Softmax, log_softmax, logsumexp
+from rlx_jax.primitives.losses import (
+    softmax_cross_entropy,
+    softmax_cross_entropy_with_integer_labels,
+)
+
+_INTEGER = Mark(
+    "raised", OpKind.SOFTMAX_CROSS_ENTROPY_WITH_LOGITS, "raised from a plain cross-entropy"
+)
+_SOFT = _INTEGER._replace(kind=OpKind.SOFTMAX_CROSS_ENTROPY)
+
+
+def match(node: Node) -> Iterator[Rewrite | Miss | None]:
+    if node.op not in ("sub", "gather", "reduce_sum") or not is_float(node.outputs[0]):
+        return
+    if node.op == "sub":
+        first, second = term(node.outputs[0]).args_if("sub") or (None, None)
+        if first and second:
+            yield attempt(_difference, node, first, second, 1)
+            yield attempt(_difference, node, second, first, -1)
+    elif is_float(node.inputs[0]):
+        yield attempt(_picked if node.op == "gather" else _weighted, node)
+
+
+def _picks_from_rows(node: Node) -> bool:
+    """Whether a gather takes one entry from each row, as `take_along_axis` does."""
+    numbers, shape = node.eqn.params["dimension_numbers"], node.inputs[0].aval.shape
+    batch, own = list(numbers.operand_batching_dims), list(numbers.start_indices_batching_dims)
+    return (
+        tuple(numbers.start_index_map) == (len(shape) - 1,)
+        and all(size == 1 for size in node.eqn.params["slice_sizes"])
+        and all(size == 1 or axis in batch for axis, size in enumerate(shape[:-1]))
+        and (batch, own) == (sorted(batch), sorted(own))
+        and node.inputs[1].aval.size == math.prod(shape[:-1])
+    )
+
+
+def _check_classes(found: Softmax, shape: tuple[int, ...], anchor: Node, mark: Any) -> None:
+    if found.sums.groups != layouts.reduced(shape, [len(shape) - 1]):
+        raise Miss(mark.kind, anchor, "its softmax is not over the last axis")
+
+
+def _difference(root: Node, total: Term, picked: Term, sign: int) -> Rewrite | None:
+    """`logsumexp(logits) - logits[label]`."""
+    gather = picked.node
+    if picked.op != "gather" or not is_float(gather.inputs[0]) or not _picks_from_rows(gather):
+        return None
+    shape = gather.inputs[0].aval.shape
+    if picked.inner.layout != layouts.whole(picked.size) or picked.size != math.prod(shape[:-1]):
+        return None
+    found = logsumexp(total.along(layouts.reduced(shape, [len(shape) - 1])))
+    if found is None or found.logits != term(gather.inputs[0]):
+        return None
+    return _indexed(root, gather, found, sign)
+
+
+def _picked(gather: Node) -> Rewrite | None:
+    """`log_softmax(logits)[label]`."""
+    found = log_softmax(term(gather.inputs[0])) if _picks_from_rows(gather) else None
+    return found and _indexed(gather, gather, found, -1)
+
+
+def _indexed(root: Node, gather: Node, found: Softmax, sign: int) -> Rewrite:
+    """The labels are the gather's own indices, so a negative one has wrapped as it did before."""
+    shape, params = gather.inputs[0].aval.shape, gather.eqn.params
+    _check_classes(found, shape, root, _INTEGER)
+    fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    if fills and not math.isnan(params["fill_value"]):
+        raise Miss(OpKind.SOFTMAX_CROSS_ENTROPY_WITH_LOGITS, root, "its gather has a fill value")
+    operands = [Operand(found.logits, shape), Operand(term(gather.inputs[1]), shape[:-1])]
+    options = {"sign": sign, "fills": fills}
+    return Rewrite(
+        root, _with_indices, operands, options, _INTEGER, shifts=found.shifts, anchor=root
+    )
+
+
+def _with_indices(logits: Array, labels: Array, *, sign: int, fills: bool) -> Array:
+    labels = labels.astype(jnp.promote_types(labels.dtype, jnp.int32))
+    clipped = jnp.clip(labels, 0, logits.shape[-1] - 1)
+    loss = softmax_cross_entropy_with_integer_labels(logits, clipped)
+    loss = jnp.where(clipped == labels, loss, jnp.nan) if fills else loss
+    return loss if sign == 1 else -loss
+
+
+def _weighted(root: Node) -> Rewrite | None:
+    """`sum(labels * log_softmax(logits))`."""
+    sums = Reduction.of(root)
+    shape = sums.shape
+    for labels, logarithms in sums.operand.either_way("mul"):
+        if (found := log_softmax(logarithms)) and len(shape) - 1 in sums.axes:
+            _check_classes(found, shape, root, _SOFT)
+            classes = _one_hot(labels, shape)
+            target = Operand(classes, shape[:-1]) if classes else Operand(labels, shape)
+            return Rewrite(
+                root,
+                _with_weights,
+                [Operand(found.logits, shape), target],
+                {"axes": sums.axes[:-1]},
+                _INTEGER if classes else _SOFT,
+                shifts=found.shifts,
+                anchor=root,
+            )
+    return None
+
+
+def _one_hot(labels: Term, shape: tuple[int, ...]) -> Term | None:
+    """The class of each row, if the labels compare it with an `arange`."""
+    rows, classes = (math.prod(shape[:-1]), shape[-1]), (shape[-1], 1)
+    for test in labels.args_if("convert_element_type"):
+        for index, steps in test.either_way("eq"):
+            if steps.op != "iota" or steps.layout != layouts.broadcast(shape[-1:], shape):
+                continue
+            is_arange = steps.value.aval.shape[steps.node.eqn.params["dimension"]] == shape[-1]
+            if is_arange and index.dtype == jnp.int32 and not index.varies(classes):
+                return index.along([rows])
+    return None
+
+
+def _with_weights(logits: Array, labels: Array, *, axes: tuple[int, ...]) -> Array:
+    if labels.ndim == logits.ndim:
+        return -softmax_cross_entropy(logits, labels).sum(axes)
+    # `one_hot` gives a row of zeros for a class that does not exist.
+    labels = jnp.where((labels >= 0) & (labels < logits.shape[-1]), labels, -1)
+    return -softmax_cross_entropy_with_integer_labels(logits, labels, ignore_index=-1).sum(axes)

@@ -1,0 +1,127 @@
+"""Registering ops by name, and calling them."""
+
+import numbers
+import warnings
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+from jax.typing import ArrayLike
+
+from rlx_jax.ir.kinds import OpCaps
+from rlx_jax.policy.backends import BACKENDS
+from rlx_jax.primitives.custom import results
+from rlx_jax.primitives.custom.declaration import CustomKernel, CustomOp, Native, Options, declare
+from rlx_jax.primitives.factory import apply, define
+
+_registered: dict[str, CustomKernel] = {}
+
+
+def register_op(
+    name: str,
+    *,
+    num_inputs: int,
+    common: Callable[..., Any] | None = None,
+    infer_shape: Callable[..., Any] | None = None,
+    vjp: Callable[..., Any] | None = None,
+    native: Mapping[str, Native] | None = None,
+    caps: OpCaps = OpCaps.NONE,
+) -> None:
+    """Makes `custom_op(name, ...)` a kernel, with every transform, dispatch, `explain` and fusion.
+
+    Registering a name again replaces the op, with a warning. Functions that are already traced keep
+    the old one.
+
+    Args:
+        name: Its name in calls and reports.
+        num_inputs: How many arrays it takes.
+        common: `common(*inputs, **attrs)` gives the outputs, in jnp. It runs wherever no native
+            does, and JAX differentiates it if there is no `vjp`.
+        infer_shape: `infer_shape(*types, **attrs)` gives a `jax.ShapeDtypeStruct` for each output.
+            By default they come from tracing `common`, or else a native.
+        vjp: `vjp(inputs, outputs, cotangents, **attrs)` gives a gradient or None for each input.
+            `inputs` is a tuple, and the other two have the structure of the op's result.
+        native: A `Native` for each of some backends: "xla_cpu", "triton" or "mosaic_tpu".
+        caps: What the passes may assume of it, such as `OpCaps.ELEMENTWISE`.
+
+    >>> register_op("twice", num_inputs=1, common=lambda x: 2 * x)
+    >>> custom_op("twice", jnp.arange(2.0)).tolist()
+    [0.0, 2.0]
+    """
+
+    def require(holds: bool, rule: str, got: Any) -> None:
+        if not holds:
+            raise TypeError(f"register_op: {rule}, but got {got!r}.")
+
+    require(isinstance(name, str) and bool(name), "name must be a non-empty string", name)
+    is_count = isinstance(num_inputs, numbers.Integral) and num_inputs >= 1
+    require(is_count, "num_inputs must be an integer of at least 1", num_inputs)
+    require(isinstance(caps, OpCaps), "caps must be rlx.OpCaps flags, joined with |", caps)
+    for role, f in {"common": common, "infer_shape": infer_shape, "vjp": vjp}.items():
+        require(f is None or callable(f), f"{role} must be a function or None", f)
+    require(isinstance(native, Mapping | None), "native must be {backend: rlx.Native}", native)
+    for backend, lowering in (native or {}).items():
+        if backend not in BACKENDS:
+            raise ValueError(
+                f"register_op: a native's backend must be one of {tuple(BACKENDS)}, but got "
+                f"{backend!r}. Pass a body that runs anywhere as common=."
+            )
+        is_native = isinstance(lowering, Native) and callable(lowering.forward)
+        require(is_native, f"native[{backend!r}] must be an rlx.Native(forward)", lowering)
+    if name in _registered:
+        warnings.warn(f"The custom op {name!r} is registered again, and replaced.", stacklevel=2)
+    op = CustomOp(name, int(num_inputs), common, infer_shape, vjp, dict(native or {}), caps)
+    _registered[name] = kernel = declare(op)
+    define(kernel, listed=False)
+
+
+def custom_op(name: str, /, *inputs: ArrayLike, **attrs: Any) -> Any:
+    """Calls a registered op. `attrs` are static and hashable, and reach each of its functions."""
+    return _call(name, inputs, attrs, None)
+
+
+def custom_op_packed(
+    name: str, /, *inputs: ArrayLike, out_shape: ShapeDtypeStruct, **attrs: Any
+) -> Array:
+    """`custom_op` with one output, whose type the caller gives: several results in one buffer."""
+    if not results.is_type(out_shape):
+        raise TypeError(
+            f"{name}: out_shape must be a jax.ShapeDtypeStruct, but got {out_shape!r}. Pass "
+            "jax.ShapeDtypeStruct(shape, dtype)."
+        )
+    out_shape = results.declared(name, out_shape)
+    return _call(name, inputs, attrs, (out_shape.shape, out_shape.dtype))
+
+
+def _call(name: str, inputs: tuple[Any, ...], attrs: dict[str, Any], packed: Any) -> Any:
+    if not isinstance(name, str) or name not in _registered:
+        close = get_close_matches(str(name), _registered, n=1)
+        fix = f"Did you mean {close[0]!r}?" if close else "Call rlx.register_op first."
+        raise ValueError(f"No custom op is registered as {name!r}. {fix}")
+    kernel = _registered[name]
+    if len(inputs) != kernel.op.num_inputs:
+        raise TypeError(
+            f"{name}: the op was registered with num_inputs={kernel.op.num_inputs}, but got "
+            f"{len(inputs)} input(s). Pass arrays by position and attributes by keyword."
+        )
+    for key, value in attrs.items():
+        if not _is_static(value):
+            raise TypeError(
+                f"{name}: attributes must be static and hashable, but {key} is {value!r}. Pass an "
+                "array as an input, and a list as a tuple."
+            )
+    items = tuple((key, type(value), value) for key, value in sorted(attrs.items()))
+    arrays, options = [jnp.asarray(x) for x in inputs], Options(items, packed)
+    tree = jax.tree.structure(kernel.op.output_types(arrays, options))
+    return tree.unflatten(jax.tree.leaves(apply(kernel, *arrays, options=options)))
+
+
+def _is_static(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))

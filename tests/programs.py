@@ -1,0 +1,269 @@
+"""Plain JAX programs that `fuse` should change, and others like them that it must leave alone."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import linen as nn
+from jax import lax
+from jax.lax import stop_gradient
+from support import normal
+
+X, IMAGE = normal(2, 6, 16), normal(2, 4, 6, 8)
+W, B = normal(16, seed=1), normal(16, seed=2)
+Q, K, V = (normal(2, 6, 4, 8, seed=seed) for seed in range(3))
+MASK = normal(2, 1, 6, 6) > -0.5
+MASK[0, 0, 2] = False
+CAUSAL = np.tril(np.ones((6, 6), bool))
+LABELS = np.arange(12).reshape(2, 6) % 10
+HEAD = normal(16, 10) / 4
+INTEGER, LINEAR = "softmax_cross_entropy_with_logits", "linear_cross_entropy"
+
+
+def mean(x, axis=-1):
+    return jnp.mean(x, axis, keepdims=True)
+
+
+def rms(x):
+    return x * lax.rsqrt(mean(x**2) + 1e-3)
+
+
+def layer(x):
+    centred = x - mean(x)
+    return centred / jnp.sqrt(mean(jnp.square(centred)) + 1e-3)
+
+
+def group(x):
+    grouped = x.reshape(*x.shape[:-1], 2, -1)
+    centred = grouped - mean(grouped, (1, 2, 4))
+    return (centred * lax.rsqrt(grouped.var((1, 2, 4), keepdims=True) + 1e-3)).reshape(x.shape)
+
+
+def linen(module, x, **kwargs):
+    """A Linen layer as a function of its input and of random parameters."""
+    leaves, tree = jax.tree.flatten(jax.eval_shape(module.init, jax.random.key(0), x))
+    weights = [normal(*a.shape, dtype=a.dtype, seed=i) for i, a in enumerate(leaves)]
+    return (lambda x, *weights: module.apply(tree.unflatten(weights), x, **kwargs)), (x, *weights)
+
+
+def attend(q, k, v, adjust=lambda scores: scores, softmax=jax.nn.softmax):
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / np.sqrt(q.shape[-1])
+    return jnp.einsum("bhqk,bkhd->bqhd", softmax(adjust(scores)), v)
+
+
+def attention(adjust=lambda scores: scores, **options):
+    return functools.partial(attend, adjust=adjust, **options), (Q, K, V)
+
+
+def heads_first(q, k, v):
+    q, k, v = (a.swapaxes(1, 2) for a in (q, k.repeat(2, 2), v.repeat(2, 2)))
+    scores = q @ k.swapaxes(-1, -2) * 0.3 + jnp.triu(jnp.full((6, 6), -jnp.inf), 1)
+    return jax.nn.softmax(scores) @ v
+
+
+def own_softmax(scores):
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def pre_norm(x, y, w):
+    x = x + y
+    return x + jnp.tanh(rms(x) * w @ jnp.eye(16))
+
+
+def picked(logits, labels=LABELS, **options):
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], -1, **options)
+
+
+def doubled(x):
+    return x.repeat(2, 1).repeat(2, 2)
+
+
+def half(*arrays):
+    return tuple(array.astype(jnp.bfloat16) for array in arrays)
+
+
+def in_float32(x, w):
+    return w * rms(x.astype(jnp.float32)).astype(x.dtype)
+
+
+integer_loss = optax.softmax_cross_entropy_with_integer_labels
+dpa = jax.nn.dot_product_attention
+FEW = K[:, :, :2], V[:, :, :2]
+SCALE = normal(2, 1, 16, seed=3)
+
+# Name: (the kernels that it becomes, the function, its arguments).
+RAISED = {
+    "rms, rsqrt": ("rms_norm", lambda x, w: rms(x) * w, (X, W)),
+    "rms, scale first": ("rms_norm", lambda x, w: w * x / jnp.sqrt(1e-3 + mean(x * x)), (X, W)),
+    "rms, 1 + scale": ("rms_norm", lambda x, w: (1 + w) * rms(x), (X, W)),
+    "rms, a power": ("rms_norm", lambda x: ((x**2.0).mean(-1) + 0.1)[..., None] ** -0.5 * x, (X,)),
+    "rms, a sum": ("rms_norm", lambda x: 1 / jnp.sqrt((x * x).sum() * (1 / 16)) * x, (W,)),
+    "rms, in float32": ("rms_norm", in_float32, half(X, W)),
+    "rms of rms": ("rms_norm rms_norm", lambda x, w: rms(rms(x) * w) * w, (X, W)),
+    "rms, jitted": ("rms_norm", lambda x, w: jax.jit(rms)(x) * w, (X, W)),
+    "layer": ("layer_norm", lambda x, w, b: b + layer(x) * w, (X, W, B)),
+    "layer, jnp.var": (
+        "layer_norm",
+        lambda x: (x - mean(x)) / jnp.sqrt(x.var(-1, keepdims=True) + 0.1),
+        (X,),
+    ),
+    "layer, standardize": ("layer_norm", jax.nn.standardize, (X,)),
+    "group": ("group_norm", lambda x, w: group(x) * w, (IMAGE, W[:8])),
+    "Linen RMSNorm": ("rms_norm", *linen(nn.RMSNorm(), X)),
+    "Linen LayerNorm": ("layer_norm", *linen(nn.LayerNorm(), X)),
+    "Linen, no bias": ("layer_norm", *linen(nn.LayerNorm(use_bias=False), X)),
+    "Linen, no scale": ("layer_norm", *linen(nn.LayerNorm(use_scale=False), X)),
+    "Linen, two passes": ("layer_norm", *linen(nn.LayerNorm(use_fast_variance=False), X)),
+    "Linen, bfloat16": ("layer_norm", *linen(nn.LayerNorm(dtype=jnp.bfloat16), *half(X))),
+    "Linen, feature_axes": ("layer_norm", *linen(nn.LayerNorm(feature_axes=(1, 2)), X)),
+    "Linen GroupNorm": ("group_norm", *linen(nn.GroupNorm(2), IMAGE)),
+    "Linen, one group": ("group_norm", *linen(nn.GroupNorm(1, use_fast_variance=False), IMAGE)),
+    "Linen, groups of one": ("group_norm", *linen(nn.GroupNorm(None, group_size=1), X[:1])),
+    **{
+        f"group, {act}": ("group_norm", lambda x, act=act: getattr(nn, act)(group(x)), (IMAGE,))
+        for act in ("silu", "relu", "gelu")
+    },
+    "pre-norm block": ("fused_residual_rms_norm", pre_norm, (X, X[::-1], W)),
+    "post-norm": ("fused_residual_ln", lambda x, y: layer(x + y), (X, X[::-1])),
+    "sum read first": (
+        "fused_residual_ln",
+        lambda x, y: layer(s := x + y) * jnp.cos(s).mean((0, 1)),
+        (X, X[::-1]),
+    ),
+    "modulation": ("ada_layer_norm", lambda x, s, t: layer(x) * (1 + s) + t, (X, SCALE, -SCALE)),
+    "weights and modulation": (
+        "ada_layer_norm",
+        lambda x, w, s: (rms(x) * w + w) * (1 + s),
+        (X, W, SCALE),
+    ),
+    "epilogue": ("layer_norm", lambda x, y: jax.nn.gelu(layer(x)) * y, (X, X[::-1])),
+    "swiglu": ("fused_swiglu", lambda a, b: jax.nn.silu(a) * b, (X, X[::-1])),
+    "swiglu, reversed": ("fused_swiglu", lambda a, b: b * a * jax.nn.sigmoid(a), (X, X[::-1])),
+    "swiglu, exp": ("fused_swiglu", lambda a, b: a / (1 + jnp.exp(-a)) * b, (X, X[::-1])),
+    "repeat": ("resize_nearest_2x", doubled, (IMAGE,)),
+    "repeat, NCHW": ("resize_nearest_2x", lambda x: x.repeat(2, 3).repeat(2, 2), (IMAGE,)),
+    "image.resize": (
+        "resize_nearest_2x",
+        lambda x: jax.image.resize(x, (2, 8, 12, 8), "nearest"),
+        (IMAGE,),
+    ),
+    "resize, then norm": ("resize_nearest_2x group_norm", lambda x: group(doubled(x)), (IMAGE,)),
+    "two resizes": ("transform_region", lambda x: doubled(doubled(x)), (IMAGE,)),
+    "jax.nn": ("attention", dpa, (Q, K, V)),
+    "jax.nn, causal, grouped": ("attention", lambda *a: dpa(*a, is_causal=True), (Q, *FEW)),
+    "jax.nn, bfloat16": ("attention", lambda *a: dpa(*a, is_causal=True), half(Q, K, V)),
+    "jax.nn, one key head": ("attention", dpa, (Q[0], K[0, :5, :1], V[0, :5, :1])),
+    "jax.nn, one query": ("attention", dpa, (Q[:, :1], *FEW)),
+    "jax.nn, everything": (
+        "attention",
+        lambda *a: dpa(*a, MASK, local_window_size=(2, 1), key_value_seq_lengths=np.array([6, 4])),
+        (Q, *FEW, normal(1, 4, 6, 6)),
+    ),
+    "Flax": ("attention", lambda *a: nn.dot_product_attention(*a, mask=MASK * 1.0), (Q, K, V)),
+    "Linen layer": (
+        "attention",
+        *linen(nn.MultiHeadAttention(2, use_bias=False), X / 8, mask=CAUSAL),
+    ),
+    "einsum": ("attention", *attention()),
+    "einsum, causal": ("attention", *attention(lambda s: jnp.where(CAUSAL, s, -jnp.inf))),
+    "einsum, mask == 0": ("attention", *attention(lambda s: jnp.where(MASK * 1 == 0, -1e9, s))),
+    "einsum, capped": ("attention", *attention(lambda s: 2 * jnp.tanh(s / 2) - CAUSAL * 3.0)),
+    "einsum, own softmax": ("attention", *attention(softmax=own_softmax)),
+    "einsum, learnt scale": (
+        "attention",
+        lambda q, k, v, t: attend(q, k, v, lambda s: s * t),
+        (Q, K, V, normal(4, 1, 1)),
+    ),
+    "heads first": ("attention", heads_first, (Q, *FEW)),
+    "one head": ("attention", lambda q, k: jax.nn.softmax(q @ k.T) @ k, (X[0] / 4, X[1, :5])),
+    "optax": (INTEGER, lambda x: integer_loss(x, LABELS), (X,)),
+    "optax, one row": (INTEGER, lambda x: integer_loss(x, LABELS[:1]), (X[:1],)),
+    "optax, label -1": (INTEGER, lambda x: integer_loss(x, LABELS - 1), (X,)),
+    "optax, soft": ("softmax_cross_entropy", optax.softmax_cross_entropy, (X, abs(X))),
+    "one-hot": (
+        INTEGER,
+        lambda x: optax.softmax_cross_entropy(x, jax.nn.one_hot(LABELS * 2 - 1, 16)),
+        (X,),
+    ),
+    "log_softmax": (INTEGER, picked, (X,)),
+    "log_softmax, clipped": (INTEGER, lambda x: picked(x, LABELS * 3, mode="clip"), (X,)),
+    "projection": (LINEAR, lambda x, w: integer_loss(x @ w, LABELS), (X, HEAD)),
+    "tied, with a bias": (LINEAR, lambda x, e, b: picked(x @ e.T + b), (X, HEAD.T, B[:10])),
+    "capped and shifted": (
+        LINEAR,
+        lambda x, w: integer_loss((3 * jnp.tanh(x @ w / 3))[:, :-1], LABELS[:, 1:]),
+        (X, HEAD),
+    ),
+}
+
+
+def _with_rstd(x):
+    rstd = lax.rsqrt(mean(x**2) + 1e-3)
+    return x * rstd + rstd
+
+
+def _with_weights(q, k, v):
+    weights = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k))
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, v) * weights.max()
+
+
+def _rms_with(radicand):
+    return lambda x: x * lax.rsqrt(radicand(x)), (X,)
+
+
+SQUARE = X[:, :, :6]
+
+# Name: (words of the near miss, or None if there is to be none; the function, its arguments).
+LEFT_ALONE = {
+    "another axis": ("axes [1]", *_rms_with(lambda x: mean(x**2, 1) + 1e-3)),
+    "two axes": ("axes [1, 2]", *_rms_with(lambda x: mean(x**2, (1, 2)) + 1e-3)),
+    "no keepdims": ("line up", lambda x: x * lax.rsqrt((x**2).mean(-1) + 1), (SQUARE[0],)),
+    "a sum": ("by 1", *_rms_with(lambda x: (x**2).sum(-1, keepdims=True) + 1e-3)),
+    "unbiased": ("by 15", lambda x: (x - mean(x)) / x.std(-1, ddof=1, keepdims=True), (X,)),
+    "epsilon outside": ("outside", lambda x: x / (jnp.sqrt(mean(x**2)) + 0.1), (X,)),
+    "epsilon inside": ("inside the mean", *_rms_with(lambda x: mean(x**2 + 0.1))),
+    "epsilon as a floor": ("not a variance", *_rms_with(lambda x: jnp.maximum(mean(x**2), 1))),
+    "epsilon varies": ("not a constant", lambda x, e: x / jnp.sqrt(mean(x**2) + e**2), (X, W)),
+    "stopped variance": ("stop_gradient", *_rms_with(lambda x: stop_gradient(mean(x**2)) + 1)),
+    "stopped rstd": ("stop_gradient", lambda x: x * stop_gradient(lax.rsqrt(mean(x**2))), (X,)),
+    "stopped input": ("not those of", *_rms_with(lambda x: mean(stop_gradient(x) ** 2) + 1)),
+    "stopped mean": ("stop_gradient", lambda x: rms(x - stop_gradient(mean(x))), (X,)),
+    "another's mean": ("own mean", lambda x, y: rms(x - mean(y)), (X, X[::-1])),
+    "another's variance": ("not those of", lambda x, y: x / jnp.sqrt(mean(y**2)), (X, X[::-1])),
+    "not centred": ("not those of", lambda x: x / jnp.sqrt(x.var(-1, keepdims=True)), (X,)),
+    "rstd is read": ("used elsewhere", _with_rstd, (X,)),
+    "rounded": ("rounds to", *_rms_with(lambda x: mean(x**2).astype("f2").astype("f4") + 1)),
+    "times the root": (None, lambda x: x * jnp.sqrt(mean(x**2) + 1e-3), (X,)),
+    "fourth powers": (None, *_rms_with(lambda x: mean(x**4) + 1e-3)),
+    "instance norm": ("axes [1, 2]", *linen(nn.InstanceNorm(), IMAGE)),
+    "another's sigmoid": (None, lambda a, b: a * jax.nn.sigmoid(b) * 2, (X, X[::-1])),
+    "stopped gate": ("stop_gradient", lambda a: a * stop_gradient(nn.sigmoid(a)) * a[::-1], (X,)),
+    "plain chain": (None, lambda x: jnp.tanh(x * 2 + 1) * x, (X,)),
+    "tile": (None, lambda x: jnp.tile(x, (1, 2, 2, 1)), (IMAGE,)),
+    "one axis doubled": (None, lambda x: x.repeat(2, 1), (IMAGE,)),
+    "bilinear": (None, lambda x: jax.image.resize(x, (2, 8, 12, 8), "linear"), (IMAGE,)),
+    "softmax over queries": ("not over", *attention(softmax=lambda s: jax.nn.softmax(s, 2))),
+    "a mild fill": ("fills", *attention(lambda s: jnp.where(MASK, s, -5.0))),
+    "two fills": (
+        "different values",
+        *attention(lambda s: jnp.where(MASK, jnp.where(CAUSAL, s, -1e9), -1e12)),
+    ),
+    "dropout": ("dropout", *attention(softmax=lambda s: jax.nn.softmax(s) * MASK)),
+    "stopped scores": ("stop_gradient", *attention(stop_gradient)),
+    "weights are read": ("used elsewhere", _with_weights, (Q, K, V)),
+    "loss over rows": (
+        "last axis",
+        lambda x: jnp.take_along_axis(jax.nn.log_softmax(x, 1), LABELS[..., None], -1),
+        (X,),
+    ),
+    "another's logsumexp": (
+        None,
+        lambda x, y: (
+            jax.nn.logsumexp(y, -1) - jnp.take_along_axis(x, LABELS[..., None], -1)[..., 0]
+        ),
+        (X, X[::-1]),
+    ),
+}
