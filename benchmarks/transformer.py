@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import llama
 import numpy as np
-from finetune_llama import on_rlx
+from finetune_llama import by_hand
 from flax import nnx
 
 from rlx_jax.cli.timing import keep_freed_memory, race, speedup
@@ -62,7 +62,7 @@ def block(dtype: str) -> None:
     stock = llama.Block(llama.Config(0, 512, 1408, 1, 8, 8), nnx.Rngs(0))
     stock = jax.tree.map(lambda array: array.astype(dtype), stock)
     x, cotangent = jax.random.normal(jax.random.key(0), (2, 1, 2048, 512), jnp.dtype(dtype))
-    f, models = training_pass(llama.Block.__call__), {"stock": stock, "rlx": on_rlx(stock)}
+    f, models = training_pass(llama.Block.__call__), {"stock": stock, "rlx": by_hand(stock)}
     title = f"training_pass, Llama block {list(x.shape)}"
     report(title, {name: (f, ([model, x], cotangent)) for name, model in models.items()})
 

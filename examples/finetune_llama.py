@@ -29,9 +29,9 @@ TEXT = Path(__file__).parent / "data" / "alice.txt"
 Model = TypeVar("Model", bound=nnx.Module)
 
 
-def on_rlx(stock: Model) -> Model:
-    """`accelerate` replaces the layers. The functions that the model calls are replaced by name."""
-    model = rlx.accelerate(stock)
+def by_hand(stock: Model) -> Model:
+    """A copy that calls rlx ops in place of its own functions, and so needs no fusion."""
+    model = rlx.accelerate(stock, fuse=False)
     for _, module in nnx.iter_modules(model):
         if isinstance(module, llama.Attention):
             module.attend, module.rope = rlx.dot_product_attention, rlx.rope
@@ -93,7 +93,7 @@ def draw_batches(tokens: list[int], steps: int, batch: int, length: int) -> np.n
 
 def fine_tune(stock: llama.Llama, batches: np.ndarray, learning_rate: float) -> dict[str, Run]:
     """The two runs take turns, so that both meet the same machine."""
-    models = {"stock": stock, "rlx": on_rlx(stock)}
+    models = {"stock": stock, "rlx": by_hand(stock)}
     runs = {
         name: Run.start(model, learning_rate, batches[0])
         for name, model in track(models.items(), "Compiling")

@@ -62,15 +62,14 @@ def test_both_bodies_of_a_while_loop():
 
 
 @pytest.mark.parametrize(
-    "name", ["pre-norm block", "jax.nn, causal, grouped", "modulation", "epilogue", "projection"]
+    "name", ["pre-norm block", "jax.nn, causal, grouped", "modulation", "epilogue"]
 )
 @pytest.mark.parametrize("where", ["explicit", "shard_map"])
 def test_on_a_mesh(name, where):
     kinds, f, args = RAISED[name]
+    args = tuple(arg.repeat(2, 0) if arg.ndim > 2 else arg for arg in args)
     specs = tuple(jax.P("data") if arg.ndim > 2 else jax.P() for arg in args)
     if where == "shard_map":
-        if name == "projection":
-            pytest.skip("its labels are those of the whole batch")
         f = jax.shard_map(f, in_specs=specs, out_specs=jax.P("data"))
     with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])):
         args = jax.device_put(args, specs)

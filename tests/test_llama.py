@@ -24,8 +24,12 @@ def test_the_accelerated_model_is_the_same_model():
     step = jax.jit(jax.value_and_grad(llama.loss))
     assert_close(jax.tree.leaves(step(fast, TOKENS)), jax.tree.leaves(step(stock, TOKENS)), 1e-4)
     assert llama.generate(fast, [1, 2], 6) == llama.generate(stock, [1, 2], 6)
-    for device, backend in [("cpu", "xla_cpu"), ("t4", "common")]:
-        assert [e.backend for e in rlx.explain(step, fast, TOKENS, device=device)] == [backend] * 10
+    report = rlx.explain(step, fast, TOKENS)
+    block = ["attention", "fused_residual_rms_norm", "fused_swiglu", "fused_residual_rms_norm"]
+    assert [fusion.kind for fusion in report.fusions] == block * 2
+    assert [entry.kind for entry in report if entry.role == "forward"] == ["rms_norm", *block * 2]
+    assert not report.near_misses
+    assert {entry.backend for entry in rlx.explain(step, fast, TOKENS, device="t4")} == {"common"}
 
 
 def test_loading_a_folder(tmp_path):

@@ -11,7 +11,7 @@ from rlx_jax.ir.compat import AnyJaxpr
 from rlx_jax.ir.equations import caps_of
 from rlx_jax.ir.kinds import OpCaps
 from rlx_jax.passes.matching.driver import substituted
-from rlx_jax.passes.matching.graph import Graph, Node, Value
+from rlx_jax.passes.matching.graph import Graph, Node, Value, graph_of
 from rlx_jax.passes.matching.rewrites import Rewrite
 from rlx_jax.passes.matching.terms import moved
 
@@ -20,7 +20,7 @@ _LARGEST = 4096  # Elements. A larger table is cheaper to compute than to keep i
 
 def fold_constants(jaxpr: AnyJaxpr, *, tables: bool = False) -> AnyJaxpr:
     """Folds CONST_FOLDABLE kinds that give one number, and with `tables` small arrays too."""
-    graph = Graph(jaxpr)
+    graph = graph_of(jaxpr)
     return substituted(graph, _folds(graph, tables))
 
 

@@ -8,6 +8,7 @@ from rlx_jax.passes.folding import fold_constants
 from rlx_jax.passes.fusing import epilogues, projection, regions, residuals, weights
 from rlx_jax.passes.marks import Mark, is_differentiated, marked, marks_of
 from rlx_jax.passes.matching.driver import rewritten
+from rlx_jax.passes.matching.graph import workspace
 from rlx_jax.passes.nesting import Pass, in_bodies
 from rlx_jax.passes.raising import attention, gating, losses, norms, resize
 
@@ -64,8 +65,8 @@ PIPELINE: tuple[Pass, ...] = (
     fuse_residuals,
     fuse_epilogues,
     form_regions,
-    fold_constants,
     merge_duplicates,
+    fold_constants,
     note_derivatives,
 )
 
@@ -78,4 +79,5 @@ def fuse_body(jaxpr: AnyJaxpr) -> AnyJaxpr:
 
 def fuse_program(jaxpr: AnyJaxpr) -> AnyJaxpr:
     """Tables are folded last of all, since a folded mask could no longer be seen to be causal."""
-    return fold_constants(fuse_body(jaxpr), tables=True)
+    with workspace():
+        return fold_constants(fuse_body(jaxpr), tables=True)

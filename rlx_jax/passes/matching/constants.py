@@ -100,7 +100,8 @@ class Constants:
             return None
         if not getattr(value, "is_fully_addressable", True):
             return None
-        key = (repr(value), aval.dtype) if isinstance(value, int | float) else (id(value),)
+        is_cheap = not aval.shape and not isinstance(value, jax.Array)
+        key = (np.asarray(value).tobytes(), type(value), aval.dtype) if is_cheap else (id(value),)
         known = Known(aval.shape, aval.size == 1, lambda: np.asarray(value).astype(aval.dtype))
         return self._seen.setdefault(key, known)
 

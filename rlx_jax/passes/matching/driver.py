@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from rlx_jax.ir.compat import AnyJaxpr
 from rlx_jax.passes.marks import Mark, is_differentiated
 from rlx_jax.passes.matching.emission import emitted, hiding
-from rlx_jax.passes.matching.graph import Graph, Node, Value, is_plain_call
+from rlx_jax.passes.matching.graph import Graph, Node, Value, graph_of, is_plain_call
 from rlx_jax.passes.matching.layouts import Unaligned
 from rlx_jax.passes.matching.replacements import traced
 from rlx_jax.passes.matching.rewrites import Miss, Pattern, Rewrite, leaves
@@ -16,7 +16,7 @@ from rlx_jax.passes.matching.terms import is_float, moved, precision
 
 def rewritten(jaxpr: AnyJaxpr, *patterns: Pattern) -> AnyJaxpr:
     """`jaxpr` after one sweep of the patterns; itself, if they have nothing to say."""
-    graph = Graph(jaxpr)
+    graph = graph_of(jaxpr)
     accepted: list[tuple[Rewrite, AnyJaxpr]] = []
     taken: set[Node] = set()
     misses: dict[Node, Mark] = {}

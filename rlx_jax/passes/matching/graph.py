@@ -4,7 +4,10 @@ jnp wraps much of what it does in `jit`, so patterns have to see through calls. 
 here: a call stays one in the rewritten program unless a rewrite reaches into it.
 """
 
+import contextlib
+import contextvars
 import dataclasses
+import gc
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -126,6 +129,33 @@ class Graph:
                 for value in dict.fromkeys(node.inputs):
                     value.users.append(node)
         return live[::-1]
+
+
+_recent: contextvars.ContextVar[list[Graph] | None] = contextvars.ContextVar("graph", default=None)
+
+
+def graph_of(jaxpr: AnyJaxpr) -> Graph:
+    """In a `workspace`, a pass that follows one that changed nothing gets the same graph."""
+    recent = _recent.get()
+    if recent is None:
+        return Graph(jaxpr)
+    if not recent or recent[0].jaxpr is not jaxpr:
+        recent[:] = [Graph(jaxpr)]
+    return recent[0]
+
+
+@contextlib.contextmanager
+def workspace() -> Iterator[None]:
+    """For a run of passes. It also holds off the garbage collector, which would otherwise take
+    most of their time: their many short-lived nodes set off scans of the whole heap."""
+    token, was_collecting = _recent.set([]), gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        _recent.reset(token)
+        if was_collecting:
+            gc.enable()
 
 
 def _leaves(nodes: Sequence[Node]) -> Iterator[Node]:
