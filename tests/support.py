@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
 
 import rlx_jax as rlx
 from rlx_jax.ir.compat import has_pallas_triton
@@ -45,6 +46,16 @@ def on_backend(name):
         only_backend(name),
     ):
         yield
+
+
+def native_calls(backend, f, *args):
+    """Lowers `f` for a backend's device, and counts its kernels."""
+    target = BACKENDS[backend].interpreted_as
+    device = AbstractDevice(target.device_kind, 1, "gpu" if backend == "triton" else "tpu")
+    mesh = AbstractMesh((), (), abstract_device=device)
+    with rlx.dispatch("force_native"), jax.sharding.use_abstract_mesh(mesh):
+        text = jax.jit(f).trace(*args).lower(lowering_platforms=(target.platform,)).as_text()
+    return text.count("xla.gpu.triton" if backend == "triton" else "tpu_custom_call")
 
 
 def runnable(natives):

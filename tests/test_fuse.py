@@ -14,6 +14,7 @@ from support import (
     assert_close,
     assert_same_function,
     kinds_of,
+    native_calls,
     on_backend,
     primitives_of,
     run_once,
@@ -237,6 +238,31 @@ def test_epilogues_on_each_backend(backend, dtype):
         assert (entry.backend, "XLA runs" in entry.reason) == (backend, False)
         assert primitives_of(rlx.fuse(f), *args) == {"rlx_layer_norm"}
         assert_same_function(rlx.fuse(f), f, *args)
+
+
+@pytest.mark.parametrize("backend", ["triton", "mosaic_tpu"])
+@pytest.mark.parametrize("x64", [False, True])
+def test_every_step_that_a_kernel_claims_lowers_for_its_device(backend, x64):
+    functions = [jnp.sqrt, lax.rsqrt, jnp.exp, lax.exp2, jnp.log, jnp.log1p, jnp.tanh, lax.logistic]
+    functions += [jnp.floor, jnp.ceil, jnp.sign, jnp.abs, jnp.negative, jnp.square, jax.nn.relu]
+    functions += [jnp.sin, jnp.cos, jnp.expm1] * (backend == "triton")
+
+    def unary(x):
+        return functools.reduce(lambda y, f: f(y), functions, rlx.layer_norm(x))
+
+    def binary(x):
+        y = rlx.layer_norm(x)
+        test = ((y > 0) & (y <= 1)) | ~((y < 2) | (y >= 3)) | (y == x) | (y != 4)
+        z = jnp.where(test, y**3, y**1.5) / jnp.maximum(y, 1) - jnp.minimum(y, x)
+        return z * test + y.astype(jnp.int32).astype(y.dtype)
+
+    x = np.tile(X, 8).astype(jnp.bfloat16)
+    with jax.enable_x64(x64):
+        for f in map(rlx.fuse, (unary, binary)):
+            assert primitives_of(f, x) == {"rlx_layer_norm"}
+            with on_backend(backend):
+                assert "XLA runs" not in rlx.explain(f, x)[0].reason
+            assert native_calls(backend, f, x) == 1
 
 
 def test_an_epilogue_that_a_kernel_lacks_follows_it():

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.core import eval_jaxpr
 from jax.experimental import pallas as pl
 from jax.extend.core import JaxprEqn
 from jax.sharding import ManualAxisType
@@ -75,4 +76,4 @@ def adopted(launch: Launch, backend: str, f: Callable[[], Any]) -> Any:
 
     closed, types = jax.make_jaxpr(f, return_shape=True)()
     closed = visit(closed)
-    return jax.tree.structure(types).unflatten(jax.core.eval_jaxpr(closed.jaxpr, closed.consts))
+    return jax.tree.structure(types).unflatten(eval_jaxpr(closed.jaxpr, closed.consts))

@@ -7,12 +7,12 @@ import pytest
 from cases import CASES, is_splat
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Literal
-from jax.sharding import AbstractDevice, AbstractMesh
 from support import (
     assert_close,
     backends_used,
     in_float64,
     like,
+    native_calls,
     on_backend,
     param,
     runnable,
@@ -20,7 +20,6 @@ from support import (
     with_gradients,
 )
 
-import rlx_jax as rlx
 from rlx_jax.ir.equations import KernelPrimitive
 from rlx_jax.policy.backends import BACKENDS
 from rlx_jax.primitives.factory import KERNELS
@@ -104,16 +103,9 @@ def test_values_and_gradients(kind, case, backend, dtype):
 )
 def test_natives_lower_for_their_device(kind, case, backend, dtype):
     """The interpreters accept much that Triton and Mosaic do not."""
-    x64 = case is CASES[kind][0]
-    target = BACKENDS[backend].interpreted_as
-    device = AbstractDevice(target.device_kind, 1, "gpu" if backend == "triton" else "tpu")
-    mesh = AbstractMesh((), (), abstract_device=device)
-    with rlx.dispatch("force_native"), jax.sharding.use_abstract_mesh(mesh), jax.enable_x64(x64):
-        traced = jax.jit(with_gradients(case.functions(kind)[0])).trace(
-            *arguments(kind, case, dtype)
-        )
-        text = traced.lower(lowering_platforms=(target.platform,)).as_text()
-    assert text.count("xla.gpu.triton" if backend == "triton" else "tpu_custom_call") >= 2
+    with jax.enable_x64(case is CASES[kind][0]):
+        f = with_gradients(case.functions(kind)[0])
+        assert native_calls(backend, f, *arguments(kind, case, dtype)) >= 2
 
 
 @pytest.mark.extended

@@ -34,7 +34,18 @@ def _rms_norm(dtype: str, shape: Shape) -> Workload:
     return Workload(str(list(shape)), norm_types(dtype, shape, 1), rlx.rms_norm, stock, pytorch)
 
 
-def _layer_norm(dtype: str, shape: Shape) -> Workload:
+def _with_epilogue(dtype: str, shape: Shape) -> Workload:
+    def stock(x: Array, scale: Array, bias: Array, other: Array) -> Array:
+        return nn.gelu(flax_norm(nn.LayerNorm, x, scale, bias)) * other
+
+    types = *norm_types(dtype, shape, 2), *norm_types(dtype, shape, 0)
+    return Workload(f"{list(shape)} + epilogue", types, rlx.fuse(stock), stock, None)
+
+
+def _layer_norm(dtype: str, shape: Shape, epilogue: bool = False) -> Workload:
+    if epilogue:
+        return _with_epilogue(dtype, shape)
+
     def pytorch(torch: Any, x: Any, *weights: Any) -> Any:
         return torch.nn.functional.layer_norm(
             x, shape[-1:], *(w.to(x.dtype) for w in weights), 1e-6
@@ -89,9 +100,13 @@ _ROW_SIZES: dict[str, Any] = {
     ),
 }
 
+_EPILOGUES = tuple({"shape": shape, "epilogue": True} for shape in ((8192, 4096), (1025, 9000)))
+
 FAMILIES = {
     "rms_norm": Family(_rms_norm, **_ROW_SIZES),
-    "layer_norm": Family(_layer_norm, **_ROW_SIZES),
+    "layer_norm": Family(
+        _layer_norm, **_ROW_SIZES | {"awkward": _ROW_SIZES["awkward"] + _EPILOGUES}
+    ),
     "group_norm": Family(
         _group_norm,
         small={"shape": (2, 8, 8, 64)},

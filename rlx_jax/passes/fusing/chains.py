@@ -97,7 +97,9 @@ def step_of(node: Node, operands: tuple[int | Constant, ...]) -> Step:
         return Step(jax.nn.relu, jax.nn.relu, operands)
     if call := node.call:
         return Step(_Kernel(call), _Body(call), operands)
-    params = node.eqn.params | ({"sharding": None} if "sharding" in node.eqn.params else {})
+    params: dict[str, Any] = node.eqn.params | (
+        {"sharding": None} if "sharding" in node.eqn.params else {}
+    )
     bound = _Bound(node.eqn.primitive, tuple(sorted(params.items())))
     if is_cast(node) or node.op == "stop_gradient":
         return Step(bound, _unchanged, operands)
