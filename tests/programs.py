@@ -119,6 +119,7 @@ RAISED = {
     "Linen, two passes": ("layer_norm", *linen(nn.LayerNorm(use_fast_variance=False), X)),
     "Linen, bfloat16": ("layer_norm", *linen(nn.LayerNorm(dtype=jnp.bfloat16), *half(X))),
     "Linen, feature_axes": ("layer_norm", *linen(nn.LayerNorm(feature_axes=(1, 2)), X)),
+    "Linen, two axes": ("layer_norm", *linen(nn.LayerNorm(reduction_axes=(-2, -1)), X)),
     "Linen GroupNorm": ("group_norm", *linen(nn.GroupNorm(2), IMAGE)),
     "Linen, one group": ("group_norm", *linen(nn.GroupNorm(1, use_fast_variance=False), IMAGE)),
     "Linen, groups of one": ("group_norm", *linen(nn.GroupNorm(None, group_size=1), X[:1])),
@@ -170,6 +171,15 @@ RAISED = {
     "einsum": ("attention", *attention()),
     "einsum, causal": ("attention", *attention(lambda s: jnp.where(CAUSAL, s, -jnp.inf))),
     "einsum, mask == 0": ("attention", *attention(lambda s: jnp.where(MASK * 1 == 0, -1e9, s))),
+    "einsum, bfloat16 fill": (
+        "attention",
+        lambda q, k: jax.nn.softmax(jnp.where(CAUSAL, q @ k.T, -1e4)) @ k,
+        half(X[0] / 4, X[1]),
+    ),
+    "einsum, a slope and a fill": (
+        "attention",
+        *attention(lambda s: jnp.where(CAUSAL, s + np.arange(6.0), -1e4)),
+    ),
     "einsum, capped": ("attention", *attention(lambda s: 2 * jnp.tanh(s / 2) - CAUSAL * 3.0)),
     "einsum, own softmax": ("attention", *attention(softmax=own_softmax)),
     "einsum, learnt scale": (
@@ -182,6 +192,7 @@ RAISED = {
     "optax": (INTEGER, lambda x: integer_loss(x, LABELS), (X,)),
     "optax, one row": (INTEGER, lambda x: integer_loss(x, LABELS[:1]), (X[:1],)),
     "optax, label -1": (INTEGER, lambda x: integer_loss(x, LABELS - 1), (X,)),
+    "optax, uint8": (INTEGER, lambda x: integer_loss(x, LABELS.astype("u1")), (X,)),
     "optax, soft": ("softmax_cross_entropy", optax.softmax_cross_entropy, (X, abs(X))),
     "one-hot": (
         INTEGER,
@@ -214,12 +225,21 @@ def _rms_with(radicand):
     return lambda x: x * lax.rsqrt(radicand(x)), (X,)
 
 
+def _stopped_and_reused(x):
+    variance = stop_gradient(mean(x**2)) + 1
+    return x / jnp.sqrt(variance) * variance
+
+
+def _padded_on_the_left(q, k, v, padding):
+    return attend(q, k, v, lambda s: jnp.where(CAUSAL, s, -1e4) + stop_gradient(padding))
+
+
 SQUARE = X[:, :, :6]
 
 # Name: (words of the near miss, or None if there is to be none; the function, its arguments).
 LEFT_ALONE = {
     "another axis": ("axes [1]", *_rms_with(lambda x: mean(x**2, 1) + 1e-3)),
-    "two axes": ("axes [1, 2]", *_rms_with(lambda x: mean(x**2, (1, 2)) + 1e-3)),
+    "two axes": ("axes [0, 2]", *_rms_with(lambda x: mean(x**2, (0, 2)) + 1e-3)),
     "no keepdims": ("line up", lambda x: x * lax.rsqrt((x**2).mean(-1) + 1), (SQUARE[0],)),
     "a sum": ("by 1", *_rms_with(lambda x: (x**2).sum(-1, keepdims=True) + 1e-3)),
     "unbiased": ("by 15", lambda x: (x - mean(x)) / x.std(-1, ddof=1, keepdims=True), (X,)),
@@ -229,6 +249,12 @@ LEFT_ALONE = {
     "epsilon varies": ("not a constant", lambda x, e: x / jnp.sqrt(mean(x**2) + e**2), (X, W)),
     "stopped variance": ("stop_gradient", *_rms_with(lambda x: stop_gradient(mean(x**2)) + 1)),
     "stopped rstd": ("stop_gradient", lambda x: x * stop_gradient(lax.rsqrt(mean(x**2))), (X,)),
+    "stopped and reused": ("stop_gradient", _stopped_and_reused, (X,)),
+    "stopped gate, twice": (
+        "stop_gradient",
+        lambda a: a * (g := stop_gradient(nn.sigmoid(a))) * g,
+        (X,),
+    ),
     "stopped input": ("not those of", *_rms_with(lambda x: mean(stop_gradient(x) ** 2) + 1)),
     "stopped mean": ("stop_gradient", lambda x: rms(x - stop_gradient(mean(x))), (X,)),
     "another's mean": ("own mean", lambda x, y: rms(x - mean(y)), (X, X[::-1])),
@@ -250,6 +276,16 @@ LEFT_ALONE = {
     "two fills": (
         "different values",
         *attention(lambda s: jnp.where(MASK, jnp.where(CAUSAL, s, -1e9), -1e12)),
+    ),
+    "a bias as low as the fill": (
+        "outweigh",
+        _padded_on_the_left,
+        (Q, K, V, np.float32([-1e4, -1e4, 0, 0, 0, 0])),
+    ),
+    "a bias on empty rows": (
+        "has filled",
+        lambda q, k, v, b: attend(q, k, v, lambda s: jnp.where(MASK, s, -1e38) + b),
+        (Q, K, V, normal(6, 6)),
     ),
     "dropout": ("dropout", *attention(softmax=lambda s: jax.nn.softmax(s) * MASK)),
     "stopped scores": ("stop_gradient", *attention(stop_gradient)),

@@ -144,3 +144,39 @@ def test_linen():
     assert kinds_of(step(model), *args) == ["rms_norm", "fused_residual_ln"]
     assert kinds_of(step(rlx.accelerate(model, fuse=False)), *args) == ["layer_norm"]
     assert_close(run_once(step(model), *args), run_once(step(stock), *args), 1e-4)
+
+
+class Hooked(nnx.Module):
+    def __call__(self, x, hook):
+        return hook(rms(x))
+
+
+def test_an_argument_may_keep_what_it_is_given():
+    def step(x):
+        seen = []
+        rlx.accelerate(Hooked())(x, seen.append)
+        rlx.accelerate(Hooked())(x, lambda y: seen.append(2 * y))
+        return sum(seen)
+
+    assert_close(run_once(step, X), 3 * rms(X))
+    assert all("may hold state" in miss.reason for miss in rlx.explain(step, X).near_misses)
+    for hook in (jax.nn.relu, jax.nn.gelu, jnp.tanh, lambda y: y + 1):
+        assert kinds_of(lambda x, hook=hook: rlx.accelerate(Hooked())(x, hook), X) == ["rms_norm"]
+
+
+def test_an_interceptor_may_keep_what_it_sees():
+    variables = LinenStateful().init(jax.random.key(0), X, False)
+
+    def outputs(model, x):
+        seen = []
+
+        def keep(method, args, kwargs, context):
+            seen.append(method(*args, **kwargs))
+            return seen[-1]
+
+        with nn.intercept_methods(keep):
+            model.apply(variables, x, False)
+        return seen[-1]
+
+    models = rlx.accelerate(LinenStateful()), LinenStateful()
+    assert_close(*(run_once(lambda x, m=m: outputs(m, x), X) for m in models), 1e-4)

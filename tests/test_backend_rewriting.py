@@ -124,3 +124,38 @@ def test_a_program_with_nothing_to_lower_comes_back_itself():
 
 def test_xla_gets_its_reductions_as_they_are():
     assert reduced_axes(rlx.fuse(lambda x: x.sum(0) + rlx.reduce(x, "max", 0)), X) == [(-3,)] * 2
+
+
+def test_a_custom_derivative_is_never_lost_in_silence():
+    def loss(x):
+        return (jax.nn.softplus(x) + jax.nn.relu6(x) + jax.lax.clamp(0.0, x, 1.0)).sum()
+
+    x = np.float32([-1, 0, 1, 6])
+    assert_close(rlx.rewrite_for_backend(jax.grad(loss), BASIC)(x), jax.grad(loss)(x))
+    rewritten = rlx.rewrite_for_backend(loss, BASIC)
+    rlx.legalize(rewritten, x, supported=BASIC)
+    assert_close(run_once(jax.vmap(rewritten), x[None])[0], loss(x))
+    with pytest.raises(TypeError, match="removed the custom derivative"):
+        jax.grad(rewritten)(x)
+
+    def clamp(x):
+        return jax.lax.clamp(0.0, x, 1.0)
+
+    assert_same_function(rlx.rewrite_for_backend(clamp, BASIC), clamp, x)
+
+
+def test_transformed_reductions_are_lowered_too():
+    f = with_gradients(jax.vmap(lambda x: rlx.reduce(x, "max", 0)))
+    rewritten = rlx.rewrite_for_backend(f, BASIC)
+    assert set(reduced_axes(rewritten, X[:, 0], X)) == {(-1,)}
+    assert_close(run_once(rewritten, X[:, 0], X), run_once(f, X[:, 0], X))
+
+
+def test_on_an_explicit_mesh():
+    def f(x):
+        gram = jnp.einsum("btd,bte->de", x, rlx.rms_norm(x), out_sharding=jax.P())
+        return gram * x.max((0, 1))
+
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])):
+        x = jax.device_put(X, jax.P(None, "data"))
+        assert_close(run_once(rlx.rewrite_for_backend(f, BASIC), x), run_once(f, x), 1e-4)

@@ -97,6 +97,25 @@ def test_dispatch_and_the_report():
 def test_attributes_keep_their_types():
     f = op(common=lambda x, value: x * 0 + isinstance(value, float))
     assert [float(f(1.0, value=value)) for value in (1, 1.0, True)] == [0, 1, 0]
+    f = op(common=lambda x, pair: jnp.copysign(x, pair[0]))
+    assert [float(f(1.0, pair=(zero, 1))) for zero in (0.0, -0.0)] == [1, -1]
+
+
+def test_a_python_number_stays_weak():
+    half = X.astype(jnp.bfloat16)
+    assert op(2, common=jnp.multiply)(half, 2.0).dtype == jnp.bfloat16
+    assert_close(
+        op(2, common=lambda x, a: x.astype("f4") * a)(half, 1.001), half.astype("f8") * 1.001
+    )
+
+
+@pytest.mark.triton
+def test_a_pallas_kernel_inside_shard_map():
+    f = jax.shard_map(op(native={"triton": PALLAS}), out_specs=jax.P("data"))
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh), rlx.dispatch(interpret="triton"):
+        got = run_once(jax.grad(lambda x: f(x).sum()), jax.device_put(X, jax.P("data")))
+    assert_close(got, 3 * X**2)
 
 
 def test_several_outputs_and_integers():
@@ -159,7 +178,9 @@ def test_bad_calls():
 def test_an_op_with_no_lowering_for_the_backend():
     f = op(native={"mosaic_tpu": PALLAS})
     rlx.legalize(f, X, backend="v5e")
+    on_gpu = op(native={"triton": PALLAS})
     for refused in (
+        lambda: rlx.legalize(on_gpu, X, backend="t4"),
         lambda: f(X),
         lambda: rlx.explain(f, X, device="h100"),
         lambda: rlx.legalize(f, X, backend="triton"),
@@ -187,7 +208,7 @@ def test_no_derivative_is_an_error_and_not_zeros():
 )
 def test_its_capabilities_decide_what_fuses(caps, kinds):
     def clipped(inputs, output, cotangent):
-        return jnp.clip(cotangent, -0.5, 0.5), cotangent.sum(range(cotangent.ndim - inputs[1].ndim))
+        return jnp.clip(cotangent, -0.5, 0.5), cotangent.sum((0, 1))
 
     snake = op(2, common=lambda x, w: x + jnp.tanh(x * w) ** 2, vjp=clipped, caps=caps)
 
@@ -199,6 +220,36 @@ def test_its_capabilities_decide_what_fuses(caps, kinds):
     assert "XLA runs" not in report[0].reason
     with rlx.dispatch(interpret=INTERPRETER):
         assert_same_function(rlx.fuse(f), f, X, W)
+
+
+def test_an_epilogue_sees_its_own_types():
+    f = op(2, common=lambda x, w: x * w[None, None] + x.dtype.itemsize, caps=ELEMENTWISE)
+
+    def block(x, w):
+        return f(rlx.layer_norm(x), w)
+
+    args = X.astype(jnp.bfloat16), W.astype(jnp.bfloat16)
+    with rlx.dispatch(interpret=INTERPRETER):
+        (entry,) = rlx.explain(rlx.fuse(block), *args)
+        assert "XLA runs" not in entry.reason
+        assert_same_function(rlx.fuse(block), block, *args)
+        assert_same_function(
+            *(jax.vmap(g, (0, None)) for g in (rlx.fuse(block), block)), args[0][None], args[1]
+        )
+
+
+def test_a_backward_that_clips_is_neither_merged_nor_rewritten_away():
+    f = op(common=cube, vjp=lambda inputs, output, g: jnp.clip(g, -0.5, 0.5))
+
+    def twice(x):
+        return f(x) + f(x)
+
+    assert_same_function(rlx.fuse(twice), twice, X)
+    assert_same_function(rlx.rewrite_for_backend(twice, ["binary", "custom_fn"]), twice, X)
+    basic = rlx.rewrite_for_backend(twice, ["binary"])
+    assert_close(basic(X), 2 * cube(X))
+    with pytest.raises(TypeError, match="Rewrite the differentiated function"):
+        jax.grad(lambda x: basic(x).sum())(X)
 
 
 def test_regions():

@@ -326,3 +326,44 @@ def test_symbolic_shapes_are_left_alone():
     types = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 6, 16"), jnp.float32)
     exported = jax.export.export(rlx.jit(lambda x: weighted(x + x[::-1], W)))(types)
     assert_close(exported.call(X), weighted(X + X[::-1], W))
+
+
+def test_a_folded_result_is_an_array():
+    def f(x):
+        return jnp.sqrt(2.0) + 1, jnp.arange(3.0) * 2
+
+    for got, want in zip(rlx.fuse(f)(X), f(X), strict=True):
+        assert (type(got), jax.typeof(got)) == (type(want), jax.typeof(want))
+
+
+def test_calls_with_a_backward_of_their_own_are_not_merged():
+    clipped = jax.custom_vjp(lambda x: x * 1)
+    clipped.defvjp(lambda x: (x * 1, None), lambda _, g: (jnp.clip(g, -0.5, 0.5),))
+    once = jax.jit(clipped)
+
+    def f(x):
+        return once(x) + once(x)
+
+    assert_same_function(rlx.fuse(f), f, X)
+
+
+def test_strict_promotion():
+    def f(x, y):
+        return layer(x.astype(y.dtype) + y)
+
+    with jax.numpy_dtype_promotion("strict"):
+        assert kinds_of(rlx.fuse(f), X.astype(jnp.bfloat16), X) == ["fused_residual_ln"]
+
+
+@pytest.mark.parametrize("backend", ["triton", "mosaic_tpu"])
+def test_an_epilogue_keeps_its_rounding(backend):
+    def f(x):
+        y = rlx.layer_norm(x)
+        return ((y - y.astype(jnp.bfloat16).astype(y.dtype)) * 256).astype(jnp.bfloat16)
+
+    y = layer(X.astype(np.float64)) * np.sqrt((X.var(-1) + 1e-3) / (X.var(-1) + 1e-6))[..., None]
+    with on_backend(backend):
+        assert primitives_of(rlx.fuse(f), X) == {"rlx_layer_norm"}
+        exact = {"xla_allow_excess_precision": False}
+        got = jax.jit(rlx.fuse(f), compiler_options=exact)(X)
+    np.testing.assert_allclose(got.astype("f4"), (y - y.astype(jnp.bfloat16)) * 256, atol=0.02)

@@ -73,6 +73,10 @@ def test_a_row_filled_with_minus_infinity_stays_nan():
     got, want = (run_once(g, Q, K, V, MASK) for g in (rlx.fuse(f), f))
     assert np.isnan(want).any()
     np.testing.assert_allclose(got, want, atol=1e-5)
+    got, want = (
+        run_once(jax.grad(lambda q, g=g: jnp.nansum(g(q, K, V, MASK))), Q) for g in (rlx.fuse(f), f)
+    )
+    np.testing.assert_allclose(got, want, atol=1e-4, equal_nan=False)
 
 
 @pytest.mark.parametrize("label", [-100, -16, -1, 16])

@@ -25,7 +25,7 @@ class KernelPrimitive(Primitive):
 _CALLS = "jit pjit closed_call core_call eval_jaxpr checkpoint remat remat2 shard_map"
 _ANNOTATIONS = (
     "name copy device_put reshard sharding_constraint layout_constraint optimization_barrier "
-    "pvary pcast"
+    "pvary pcast rlx_underivable"
 )
 _TRANSPARENT = frozenset(f"{_CALLS} {_ANNOTATIONS}".split())
 

@@ -13,7 +13,7 @@ from flax import linen as nn
 from rlx_jax._layers.pickling import pickled_through
 from rlx_jax.linen import attention, norms
 from rlx_jax.passes.pipeline import fuse_program
-from rlx_jax.passes.staging import has_tracer, staged_if_possible
+from rlx_jax.passes.staging import Untraceable, check_sealed, has_tracer, staged, staged_if_possible
 
 _KINDS = {method: kind for kind, method in norms.STOCK_CALLS.items()}
 _ENTRY_POINTS = ("apply", "init_with_output")
@@ -60,9 +60,21 @@ def _fused(apply: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not has_tracer((args, kwargs)):  # An eager call would gain less than tracing costs.
             return apply(self, *args, **kwargs)
-        return staged_if_possible(lambda a, k: apply(self, *a, **k), fuse_program, args, kwargs)
+        return staged_if_possible(
+            lambda a, k: apply(self, *a, **k), fuse_program, args, kwargs, stage=_staged
+        )
 
     return wrapper
+
+
+def _staged(f: Callable[..., Any], change: Any, *args: Any) -> Any:
+    # Flax has no public way to ask this, and an interceptor often keeps what it sees.
+    if any(
+        each is not _interceptor for each in getattr(nn.module, "_global_interceptor_stack", ())
+    ):
+        raise Untraceable("an interceptor is active")
+    check_sealed(args, lambda leaf: isinstance(getattr(leaf, "__self__", leaf), nn.Module))
+    return staged(f, change, *args)
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import ManualAxisType
 
 from rlx_jax.ir.compat import AnyJaxpr, has_pallas_triton, with_equations
+from rlx_jax.ir.plain_tracing import traced_plainly
 from rlx_jax.ir.walk import with_bodies
 from rlx_jax.lowering.contract import Launch
 
@@ -74,6 +75,6 @@ def adopted(launch: Launch, backend: str, f: Callable[[], Any]) -> Any:
     def visit(jaxpr: AnyJaxpr) -> AnyJaxpr:
         return with_equations(jaxpr, map(adopt, jaxpr.eqns))
 
-    closed, types = jax.make_jaxpr(f, return_shape=True)()
+    closed, types = traced_plainly(f)
     closed = visit(closed)
     return jax.tree.structure(types).unflatten(eval_jaxpr(closed.jaxpr, closed.consts))

@@ -12,7 +12,7 @@ from flax import nnx
 from rlx_jax._layers.pickling import pickled_through
 from rlx_jax.nnx.staging import is_object, staged_with_state
 from rlx_jax.passes.pipeline import fuse_program
-from rlx_jax.passes.staging import has_tracer, staged_if_possible
+from rlx_jax.passes.staging import check_sealed, has_tracer, staged_if_possible
 
 # The copies that are being traced. What they call on themselves is fused with the rest.
 _in_trace: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("copies", default=())
@@ -64,9 +64,14 @@ def _fused(method: Any) -> Callable[..., Any]:
 
         if any(self is copy for copy in _in_trace.get()) or not _is_transformed(self, args, kwargs):
             return call(self, args, kwargs)
-        return staged_if_possible(call, fuse_program, self, args, kwargs, stage=staged_with_state)
+        return staged_if_possible(call, fuse_program, self, args, kwargs, stage=_staged)
 
     return wrapper
+
+
+def _staged(f: Callable[..., Any], change: Any, *args: Any) -> Any:
+    check_sealed(args, is_object)
+    return staged_with_state(f, change, *args)
 
 
 def _is_transformed(model: nnx.Module, *arguments: Any) -> bool:

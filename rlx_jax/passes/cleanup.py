@@ -20,6 +20,20 @@ def is_pure(eqn: JaxprEqn) -> bool:
     return all(is_pure(inner) for body in sub_jaxprs(eqn) for inner in body.eqns)
 
 
+def _has_users_backward(eqn: JaxprEqn) -> bool:
+    """Two of those, each with its own cotangent, may differ from one with their sum."""
+    if isinstance(eqn.primitive, KernelPrimitive):
+        call = eqn.params["call"]
+        return call.kernel.has_users_backward(call.attrs)
+    inner = (inner for body in sub_jaxprs(eqn) for inner in body.eqns)
+    return eqn.primitive.name == "custom_vjp_call" or any(map(_has_users_backward, inner))
+
+
+def _may_merge(eqn: JaxprEqn) -> bool:
+    is_computation = kind_of(eqn) is not None or is_plain_call(eqn)
+    return is_computation and is_pure(eqn) and not _has_users_backward(eqn)
+
+
 def drop_dead_code(jaxpr: AnyJaxpr) -> AnyJaxpr:
     """Without the pure equations whose results nothing reads."""
     inner: Any = as_jaxpr(jaxpr)
@@ -48,7 +62,7 @@ def merge_duplicates(jaxpr: AnyJaxpr) -> AnyJaxpr:
             eqn = eqn.replace(invars=inputs)
         key = _key(eqn)
         twin = eqn if key is None else first.setdefault(key, eqn)
-        is_mergeable = twin is not eqn and (kind_of(eqn) or is_plain_call(eqn)) and is_pure(eqn)
+        is_mergeable = twin is not eqn and _may_merge(eqn)
         if is_mergeable and not any(isinstance(var, DropVar) for var in twin.outvars):
             names.update(zip(eqn.outvars, twin.outvars, strict=True))
         else:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import eval_jaxpr
@@ -15,14 +16,16 @@ from rlx_jax.ir.equations import KernelPrimitive, kind_of
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.passes.legalization import check
 from rlx_jax.passes.matching.driver import substituted
-from rlx_jax.passes.matching.graph import Graph, Node, is_jax_function
+from rlx_jax.passes.matching.graph import Graph, Node, has_plain_derivative
 from rlx_jax.passes.matching.rewrites import Rewrite
 from rlx_jax.passes.nesting import in_bodies
 from rlx_jax.passes.reductions import lower_reductions
 from rlx_jax.policy.claims import prefers_common
 from rlx_jax.primitives.call import Call
 from rlx_jax.primitives.declaration import Declaration
+from rlx_jax.primitives.factory import bind
 from rlx_jax.primitives.programs import common_program
+from rlx_jax.primitives.underivable import without_derivative
 
 Claim = frozenset[OpKind]
 
@@ -74,18 +77,25 @@ class _Decompose:
             return Rewrite(node, _as_matmul, node.inputs, {"params": tuple(eqn.params.items())})
         elif is_unclaimed and kind == OpKind.CLAMP:
             return Rewrite(node, _clamp, node.inputs, {})
-        elif is_unclaimed and is_jax_function(eqn):
-            body = (
-                _relu if node.op == "relu" else functools.partial(_called, eqn.params["call_jaxpr"])
-            )
-            return Rewrite(node, body, node.inputs, {})
+        elif is_unclaimed and node.op == "relu":
+            return Rewrite(node, _relu, node.inputs, {})
+        elif is_unclaimed and kind == OpKind.CUSTOM_FN and not eqn.effects:
+            options = {"body": eqn.params["call_jaxpr"], "is_exact": has_plain_derivative(eqn)}
+            return Rewrite(node, _called, node.inputs, options)
         return None
 
 
 def _kernel(*inputs: Array, call: Call) -> list[Array]:
-    return common_program(call.replace(kernel=_simplest(call.kernel, call.signature.residuals)))(
-        *inputs
+    program = common_program(call.replace(kernel=_simplest(call.kernel, call.signature.residuals)))
+    if call.derivatives or call.saves or not call.kernel.has_users_backward(call.attrs):
+        return program(*inputs)
+    # The body's own derivative rule would take the user's backward to be linear.
+    kept = jax.custom_vjp(program)
+    kept.defvjp(
+        lambda *inputs: jax.vjp(lambda *inputs: bind(call, inputs), *inputs),
+        lambda pull_back, cotangents: pull_back(cotangents),
     )
+    return kept(*inputs)
 
 
 @functools.cache
@@ -119,7 +129,9 @@ def _as_matmul(a: Array, b: Array, *, params: Any) -> Array:
 
 
 def _clamp(low: Array, x: Array, high: Array) -> Array:
-    return jnp.minimum(jnp.maximum(x, low), high)
+    """With JAX's derivative, which is 0 at the bounds."""
+    raised = jnp.where(x <= low, low, x)
+    return jnp.where(raised >= high, high, raised)
 
 
 def _relu(x: Array) -> Array:
@@ -127,5 +139,8 @@ def _relu(x: Array) -> Array:
     return lax.select(x <= 0, lax.full_like(x, 0), x)
 
 
-def _called(body: AnyJaxpr, *inputs: Array) -> list[Array]:
+def _called(*inputs: Array, body: AnyJaxpr, is_exact: bool) -> list[Array]:
+    if not is_exact:
+        name = body.jaxpr.debug_info.func_name
+        inputs = tuple(without_derivative(x, name) for x in inputs)
     return eval_jaxpr(body.jaxpr, body.consts, *inputs)

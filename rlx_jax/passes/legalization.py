@@ -14,6 +14,8 @@ from rlx_jax.policy.backends import BACKENDS
 from rlx_jax.policy.errors import LegalizeError
 from rlx_jax.policy.targets import NAMED_TARGETS
 
+_CLAIM_THEM = "Add these kinds to `supported`, or write the function without them."
+
 
 def legalize(
     f: Callable[..., Any], /, *args: Any, supported: KindNames = (), backend: str = "unnamed"
@@ -36,7 +38,7 @@ def legalize(
 
 def check(jaxpr: AnyJaxpr, claim: frozenset[OpKind], backend: str) -> None:
     """`legalize` for a program that is traced already."""
-    offenders, fixes = [], {}
+    offenders, lines, fixes = [], [], []
     for visit in walk(jaxpr):
         kind = kind_of(visit.eqn)
         if kind is None or kind.is_leaf:
@@ -45,16 +47,13 @@ def check(jaxpr: AnyJaxpr, claim: frozenset[OpKind], backend: str) -> None:
         missing = _missing_common(visit.eqn)
         if is_unclaimed or (missing and _lacks_native(visit.eqn, backend)):
             offenders.append((visit.node, kind))
-            fixes[
-                missing or "Add these kinds to `supported`, or write the function without them."
-            ] = 0
+            is_kernel = isinstance(visit.eqn.primitive, KernelPrimitive)
+            label = visit.eqn.params["call"].kernel.label if is_kernel else kind
+            lines.append(f"  {label}: {visit.node}")
+            fixes.append(missing or _CLAIM_THEM)
     if offenders:
-        lines = [
-            f"Backend {backend!r} cannot run {len(offenders)} operation(s):",
-            *(f"  {kind}: {node}" for node, kind in offenders),
-            *fixes,
-        ]
-        raise LegalizeError("\n".join(lines), offenders)
+        heading = f"Backend {backend!r} cannot run {len(offenders)} operation(s):"
+        raise LegalizeError("\n".join([heading, *lines, *dict.fromkeys(fixes)]), offenders)
 
 
 def _missing_common(eqn: JaxprEqn) -> str | None:
@@ -66,11 +65,8 @@ def _missing_common(eqn: JaxprEqn) -> str | None:
 def _lacks_native(eqn: JaxprEqn, backend: str) -> bool:
     """Of a backend that we know nothing about, only the claim can be asked."""
     call, name = eqn.params["call"], backend.lower()
-    platform = (
-        NAMED_TARGETS[name].platform if name in NAMED_TARGETS else {"gpu": "cuda"}.get(name, name)
-    )
-    meant = {
-        each.name for each in BACKENDS.values() if name == each.name or platform == each.platform
-    }
-    natives = call.kernel.backends(call.role)
-    return not natives or (bool(meant) and meant.isdisjoint(natives))
+    natives, target = call.kernel.backends(call.role), NAMED_TARGETS.get(name)
+    platform = target.platform if target else {"gpu": "cuda"}.get(name, name)
+    meant = [each for each in BACKENDS.values() if name == each.name or platform == each.platform]
+    runs = (each.name in natives and not (target and each.refusal(target)) for each in meant)
+    return not natives or (bool(meant) and not any(runs))

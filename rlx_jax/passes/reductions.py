@@ -14,6 +14,8 @@ from rlx_jax.passes.matching.graph import Graph, Node
 from rlx_jax.passes.matching.rewrites import Rewrite
 from rlx_jax.passes.matching.terms import is_float
 from rlx_jax.passes.nesting import in_bodies
+from rlx_jax.primitives.call import Call
+from rlx_jax.primitives.programs import common_program
 from rlx_jax.primitives.reductions import reduce
 
 
@@ -24,18 +26,26 @@ def lower_reductions(jaxpr: AnyJaxpr) -> AnyJaxpr:
 
 
 def _rewrite(node: Node) -> Rewrite | None:
-    if kind_of(node.eqn) != OpKind.REDUCE or ("call" in node.eqn.params and not node.call):
+    if kind_of(node.eqn) != OpKind.REDUCE:
         return None
-    params = node.call.attrs if node.call else node.eqn.params
-    axes = tuple(map(int, params["axes"]))
-    if axes == (node.inputs[0].aval.ndim - 1,):
+    call, params = node.eqn.params.get("call"), node.eqn.params
+    params, mapped = (call.attrs, len(call.vmaps)) if call else (params, 0)
+    axes = tuple(mapped + int(axis) for axis in params["axes"])
+    if axes == ((mapped + params["rank"] if call else node.inputs[0].aval.ndim) - 1,):
         return None
-    if node.call:
+    if call and call.derivatives:
+        return Rewrite(node, _common, node.inputs, {"call": call}, host=node)
+    if call:
         options = {"op": params["op"], "axes": axes, "widen": is_float(node.inputs[0])}
         return Rewrite(node, _kernel_by_rows, node.inputs, options, host=node)
     others = tuple((name, None) for name in params.keys() & {"out_sharding"})
     options = {"primitive": node.eqn.primitive, "axes": axes, "others": others}
     return Rewrite(node, _plain_by_rows, node.inputs, options)
+
+
+def _common(*inputs: Array, call: Call) -> list[Array]:
+    """A derivative becomes plain code, whose reductions the next round lowers."""
+    return common_program(call)(*inputs)
 
 
 def _plain_by_rows(x: Array, *, primitive: Any, axes: tuple[int, ...], others: Any) -> Array:

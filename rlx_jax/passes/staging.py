@@ -3,18 +3,24 @@
 The function is traced at every call, so it sees its closures and globals as they are then.
 """
 
+import dataclasses
 import enum
+import functools
+import inspect
 import numbers
 import operator
 import os
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer, eval_jaxpr
 
+from rlx_jax.ir.walk import is_library
 from rlx_jax.passes.marks import Mark
 from rlx_jax.passes.nesting import Pass
 
@@ -75,11 +81,39 @@ def staged(f: Callable[..., Any], change: Pass, *args: Any) -> Any:
         raise
     except Exception as error:
         raise Untraceable(f"tracing it raises {type(error).__name__}") from error
-    closed = change(closed)
-    results = iter(eval_jaxpr(closed.jaxpr, closed.consts, *arrays.values()))
+    with jax.numpy_dtype_promotion("standard"):
+        closed = change(closed)
+    results = map(_as_array, eval_jaxpr(closed.jaxpr, closed.consts, *arrays.values()))
     outputs, outline = traced
     traced.clear()
     return unflatten(outline, (next(results) if isinstance(o, Tracer) else o for o in outputs))
+
+
+def _as_array(result: Any) -> jax.Array:
+    """A result that was folded is a literal."""
+    return result if isinstance(result, jax.Array) else jnp.asarray(result)
+
+
+def check_sealed(tree: Any, is_safe: Callable[[Any], bool]) -> None:
+    """Refuses arguments through which traced arrays could get out, or state get in."""
+    for leaf in jax.tree.leaves(tree, is_safe):
+        if not is_safe(leaf) and not _is_sealed(leaf):
+            raise Untraceable(f"its {type(leaf).__name__} argument may hold state")
+
+
+def _is_sealed(value: Any, depth: int = 4) -> bool:
+    if isinstance(value, functools.partial):
+        parts = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, types.FunctionType) and not is_library(value.__code__.co_filename):
+        parts = list(inspect.getclosurevars(value).nonlocals.values())
+    elif isinstance(value, tuple | frozenset):
+        parts = list(value)
+    elif getattr(getattr(value, "__dataclass_params__", None), "frozen", False):
+        parts = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    else:
+        is_jax = type(value).__module__.startswith("jax")
+        return is_jax or isinstance(value, (*_INERT, types.FunctionType, types.NoneType, slice))
+    return depth > 0 and all(_is_sealed(part, depth - 1) for part in parts)
 
 
 def staged_if_possible(

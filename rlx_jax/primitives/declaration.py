@@ -84,5 +84,9 @@ class Declaration:
         """If there is no common body for this role, how to supply a lowering."""
         return None
 
+    def has_users_backward(self, attrs: dict[str, Any]) -> bool:
+        """Such a backward need not be linear, as one that clips is not."""
+        return "chain" in attrs and any(step.has_users_backward for step in attrs["chain"].steps)
+
     def check_differentiable(self) -> None:
         """Raises if the kernel has no derivative."""

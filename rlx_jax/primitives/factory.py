@@ -73,18 +73,19 @@ def apply(kernel: Declaration, /, *operands: Array | None, **attrs: Any) -> Any:
         mesh=jax.sharding.get_abstract_mesh(),
         precision=getattr(jax.config, "jax_default_matmul_precision", None),
     )
-    outputs = _bind(call, arrays)
+    outputs = bind(call, arrays)
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def _bind(call: Call, inputs: Sequence[Any]) -> list[Array]:
+def bind(call: Call, inputs: Sequence[Any]) -> list[Array]:
+    """Makes a call that is already described."""
     return _primitives[call.kernel, call.role].bind(*inputs, call=call)
 
 
 @functools.lru_cache(maxsize=512)
 def _jitted(call: Call) -> Callable[..., list[Array]]:
     def run(*inputs: Array) -> list[Array]:
-        return _bind(call, inputs)
+        return bind(call, inputs)
 
     run.__name__ = f"rlx_{call.kernel.name}_{call.role}"
     return jax.jit(run)
@@ -107,16 +108,16 @@ def _batch(
 ) -> tuple[list[Array], list[int | None]]:
     mapped = tuple(axis is not None for axis in axes)
     if not any(mapped):
-        outputs = _bind(call, inputs)
+        outputs = bind(call, inputs)
         return outputs, [None] * len(outputs)
     pairs = zip(inputs, axes, strict=True)
     inputs = [array if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in pairs]
     is_plain_forward = call.role == "forward" and not call.vmaps
     if is_plain_forward and mapped == tuple(map(has_batch, call.signature.operands)):
         # Only the data is mapped, which just makes the batch larger.
-        outputs = _bind(call.replace(batch_rank=call.batch_rank + 1), inputs)
+        outputs = bind(call.replace(batch_rank=call.batch_rank + 1), inputs)
     else:
-        outputs = _bind(call.replace(vmaps=(*call.vmaps, mapped)), inputs)
+        outputs = bind(call.replace(vmaps=(*call.vmaps, mapped)), inputs)
     return outputs, [0] * len(outputs)
 
 
@@ -131,7 +132,7 @@ def _zeros(arrays: Sequence[Array]) -> list[Any]:
 def _tangents(call: Call, inputs: Sequence[Any]) -> list[Any]:
     """A program gives integer zeros for an integer output's tangent, and JAX wants none."""
     return [
-        t if jnp.issubdtype(t.dtype, jnp.inexact) else _zeros([t])[0] for t in _bind(call, inputs)
+        t if jnp.issubdtype(t.dtype, jnp.inexact) else _zeros([t])[0] for t in bind(call, inputs)
     ]
 
 
@@ -145,11 +146,11 @@ def _forward_jvp(
 ) -> tuple[list[Array], list[Any]]:
     wrt = tuple(map(_is_live, tangents))
     if not any(wrt):
-        results = _bind(call, operands)
+        results = bind(call, operands)
         return results, _zeros(results)
     call.kernel.check_differentiable()
     count = len(call.signature.outputs)
-    results = _bind(call.replace(saves=True), operands)
+    results = bind(call.replace(saves=True), operands)
     residuals = [checkpoint_name(r, f"{call.kernel.name}_residuals") for r in results[count:]]
 
     def inputs(of_operands: Sequence[Any], of_residuals: list[Any], varied: Any) -> list[Any]:
@@ -170,7 +171,7 @@ def _forward_jvp(
 def _derivative_jvp(
     inputs: Sequence[Array], tangents: Sequence[Any], *, call: Call
 ) -> tuple[list[Array], list[Any]]:
-    results, fixed = _bind(call, inputs), call.fixed_inputs
+    results, fixed = bind(call, inputs), call.fixed_inputs
     wrt = tuple(_is_live(t) and i not in call.residual_inputs for i, t in enumerate(tangents))
     if not any(wrt):
         return results, _zeros(results)
@@ -198,7 +199,7 @@ def _transpose(cotangents: Sequence[Any], *inputs: Any, call: Call) -> list[Arra
         derivatives=(*inner, Derivative(last.wrt, not last.transposed)),
         vmaps=tuple(mapped[:fixed] + (True,) * len(cotangents) for mapped in call.vmaps),
     )
-    results = _bind(transposed, [*inputs[:fixed], *map(ad.instantiate_zeros, cotangents)])
+    results = bind(transposed, [*inputs[:fixed], *map(ad.instantiate_zeros, cotangents)])
 
     gradients = []
     for index, result in select(enumerate(results, fixed), unknown[fixed:]):

@@ -14,7 +14,7 @@ ARITHMETIC = frozenset(
         "tanh logistic floor ceil eq ne lt le gt ge and or not select_n convert_element_type "
         "broadcast_in_dim float32 int32 bool"
     ).split()
-)
+) | {"rounding to bfloat16"}
 """The primitives and dtypes that every Pallas backend has."""
 
 
@@ -41,6 +41,7 @@ class Step:
     """The same inside a kernel, where every floating-point value is float32."""
     operands: tuple[int | Constant, ...]
     """An index counts the chain's inputs, and then its steps' results."""
+    has_users_backward: bool = False
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -26,7 +26,6 @@ def by_rows(
     x: Array,
     axes: Iterable[int],
     *,
-    keepdims: bool = False,
     at_once: bool = False,
 ) -> Array:
     """Reduces `axes` with a function that only reduces the last one.
@@ -37,7 +36,7 @@ def by_rows(
     axes, result = normalized_axes(axes, x.ndim), x
     for group in [axes] if at_once and axes else [(axis,) for axis in reversed(axes)]:
         result = reduce_rows(_as_rows(result, group))
-    return result.reshape(kept_shape(x, axes)) if keepdims else result
+    return result
 
 
 def _as_rows(x: Array, axes: Sequence[int]) -> Array:

@@ -231,4 +231,5 @@ def backward(
 
 RESIDUAL = Residual(forward, backward, fuses=True)
 ADAPTIVE = Adaptive(forward, backward)
-FINISHED = Finished(forward, backward, ARITHMETIC | {"expm1", "sin", "cos"}, drawback=drawback)
+_HAS = ARITHMETIC | {"expm1", "sin", "cos", "rounding to float16"}
+FINISHED = Finished(forward, backward, _HAS, drawback=drawback)

@@ -1,7 +1,6 @@
 """Finding runs of steps that the table lets fuse, and turning one into a `Chain`."""
 
 import dataclasses
-import functools
 import heapq
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,20 +8,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
 
 from rlx_jax.ir.equations import KernelPrimitive, caps_of
 from rlx_jax.ir.kinds import OpCaps
-from rlx_jax.ir.walk import walk
-from rlx_jax.lowering.common.chains import Chain, Constant, Step, on_chip_dtype
+from rlx_jax.lowering.common.chains import Chain, Constant, Step
+from rlx_jax.passes.fusing.on_chip import Body, Bound, widened
 from rlx_jax.passes.matching import layouts
 from rlx_jax.passes.matching.graph import Node, Value
 from rlx_jax.passes.matching.rewrites import is_pinned
-from rlx_jax.passes.matching.terms import Term, is_cast, scalar, term
+from rlx_jax.passes.matching.terms import Term, scalar, term
 from rlx_jax.policy.config import DispatchConfig, Scope, in_scope
 from rlx_jax.primitives.call import Call
 from rlx_jax.primitives.factory import apply
-from rlx_jax.primitives.programs import common_program
 
 _LONGEST = 32
 _APART = OpCaps.FUSION_BOUNDARY | OpCaps.NONDETERMINISTIC
@@ -38,6 +35,8 @@ def may_join(node: Node, flag: OpCaps) -> bool:
     # A kernel in a chain runs as its common body, which it must have and the policy must allow.
     call = node.call
     if not call or is_pinned(call) or call.kernel.missing_common("forward"):
+        return False
+    if any(jnp.issubdtype(value.aval.dtype, jax.dtypes.extended) for value in node.inputs):
         return False
     is_forced = call.scope.config.policy == "force_native" and call.kernel.natives
     return not is_forced and not getattr(call.attrs.get("options"), "packed", None)
@@ -96,47 +95,10 @@ def step_of(node: Node, operands: tuple[int | Constant, ...]) -> Step:
     if node.op == "relu":
         return Step(jax.nn.relu, jax.nn.relu, operands)
     if call := node.call:
-        return Step(_Kernel(call), _Body(call), operands)
-    params: dict[str, Any] = node.eqn.params | (
-        {"sharding": None} if "sharding" in node.eqn.params else {}
-    )
-    bound = _Bound(node.eqn.primitive, tuple(sorted(params.items())))
-    if is_cast(node) or node.op == "stop_gradient":
-        return Step(bound, _unchanged, operands)
-    if node.op == "convert_element_type":
-        wide = params | {"new_dtype": on_chip_dtype(params["new_dtype"])}
-        return Step(bound, _Bound(node.eqn.primitive, tuple(sorted(wide.items()))), operands)
-    return Step(bound, bound, operands)
-
-
-@functools.lru_cache(maxsize=256)
-def with_needs(chain: Chain, shape: tuple[int, ...], inputs: int) -> Chain:
-    """The chain, knowing what a kernel must have to run it on that many float32 inputs."""
-    closed = jax.make_jaxpr(chain.on_chip)(*[jax.ShapeDtypeStruct(shape, jnp.float32)] * inputs)
-    needs = {"captured arrays"} if closed.consts else set()
-    for visit in walk(closed):
-        eqn: Any = visit.eqn
-        needs.update(var.aval.dtype.name for var in eqn.outvars)
-        if eqn.primitive.name not in ("jit", "custom_jvp_call"):
-            needs.add(eqn.primitive.name)
-        if any(atom.aval.shape not in ((), shape) for atom in eqn.invars):
-            needs.add("arrays of other shapes")
-        if getattr(eqn.params.get("jaxpr"), "consts", ()):
-            needs.add("captured arrays")
-    return dataclasses.replace(chain, needs=frozenset(needs))
-
-
-def _unchanged(x: Array) -> Array:
-    return x
-
-
-@dataclasses.dataclass(frozen=True)
-class _Bound:
-    primitive: Primitive
-    params: tuple[tuple[str, Any], ...]
-
-    def __call__(self, *operands: Array) -> Array:
-        return self.primitive.bind(*operands, **dict(self.params))
+        types = tuple(jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in node.inputs)
+        has_users_backward = call.kernel.has_users_backward(call.attrs)
+        return Step(_Kernel(call, types), Body(call, types), operands, has_users_backward)
+    return Step(Bound.of(node.eqn), widened(node.eqn), operands)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,17 +106,21 @@ class _Kernel:
     """Keeps the kernel's derivatives, and lowers it to what XLA can fuse with the other steps."""
 
     call: Call
+    types: tuple[jax.ShapeDtypeStruct, ...]
 
     def __call__(self, *operands: Array) -> Array:
+        rank = max(own.ndim for own in self.types)
+        if OpCaps.ELEMENTWISE in self.call.kernel.caps:
+            if operands[0].ndim > rank:
+                return jax.vmap(self)(*operands)
+            operands = tuple(map(_unbroadcast, operands, self.types))
         is_common = self.call.scope.config.policy == "force_common"
         config = DispatchConfig("force_common" if is_common else "prefer_native")
         with in_scope(Scope(config, only="xla_cpu")):
             return apply(self.call.kernel, *self.call.operands(operands), **self.call.attrs)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Body:
-    call: Call
-
-    def __call__(self, *operands: Array) -> Array:
-        return common_program(self.call)(*operands)[0]
+def _unbroadcast(array: Array, own: jax.ShapeDtypeStruct) -> Array:
+    """A chain broadcasts every value, and a user's functions may rely on an input's own shape."""
+    kept = (slice(1) if size == 1 else slice(None) for size in own.shape)
+    return array[(*[0] * (array.ndim - own.ndim), *kept)]

@@ -14,6 +14,7 @@ from rlx_jax.ir.kinds import OpCaps
 from rlx_jax.lowering.common.chains import Chain
 from rlx_jax.lowering.common.numerics import ACTIVATIONS
 from rlx_jax.passes.fusing import chains
+from rlx_jax.passes.fusing.on_chip import with_needs
 from rlx_jax.passes.marks import Mark
 from rlx_jax.passes.matching import layouts
 from rlx_jax.passes.matching.graph import Graph, Node, Value
@@ -51,7 +52,7 @@ def _epilogue(norm: Node, call: Call, y: Value, members: list[Node]) -> Rewrite 
     sides: list[Any] = [_side(item, shape, has_kernel) for item in inputs]
     if not all(sides) or (has_kernel and shape != y.aval.shape):
         return None
-    chain = chains.with_needs(chain, shape, 1 + len(sides))
+    chain = with_needs(chain, 1 + len(sides))
     names = dict.fromkeys(node.call.kernel.name if node.call else node.op for node in members)
     return Rewrite(
         members[-1],

@@ -1,5 +1,6 @@
 """Running patterns over a program: finding the rewrites, and judging whether each may be made."""
 
+import collections
 from collections.abc import Iterable, Iterator
 
 import jax.numpy as jnp
@@ -11,7 +12,9 @@ from rlx_jax.passes.matching.graph import Graph, Node, Value, graph_of, is_plain
 from rlx_jax.passes.matching.layouts import Unaligned
 from rlx_jax.passes.matching.replacements import traced
 from rlx_jax.passes.matching.rewrites import Miss, Pattern, Rewrite, leaves
-from rlx_jax.passes.matching.terms import is_float, moved, precision
+from rlx_jax.passes.matching.terms import is_float, moved, precision, term
+
+_DEEPEST = 12  # No pattern has more steps between an intermediate result and a leaf.
 
 
 def rewritten(jaxpr: AnyJaxpr, *patterns: Pattern) -> AnyJaxpr:
@@ -39,7 +42,7 @@ def rewritten(jaxpr: AnyJaxpr, *patterns: Pattern) -> AnyJaxpr:
 
 def substituted(graph: Graph, rewrites: Iterable[Rewrite]) -> AnyJaxpr:
     """The graph's jaxpr after rewrites that are right wherever they stand."""
-    return emitted(graph, [(rewrite, traced(rewrite)) for rewrite in rewrites], {})
+    return emitted(graph, [(each, traced(each, any_sharding=True)) for each in rewrites], {})
 
 
 def _candidates(
@@ -79,6 +82,8 @@ def _objection(rewrite: Rewrite, cone: set[Node]) -> str | None:
     reached = [*rewrite.root.ancestors, *(call for v in inputs for call in hiding(v))]
     if not all(is_plain_call(call.eqn) for call in reached):
         return "part of it is inside a function with a custom derivative"
+    if any(map(_awaits_reduction, inputs)):
+        return "one of its arrays is marked as reduced or unreduced over the mesh"
     kept = {*rewrite.root.outputs, *rewrite.also}
     ends = [*inputs[: rewrite.data], *kept]
     least = min(precision(v.aval.dtype) for v in ends if jnp.issubdtype(v.aval.dtype, jnp.floating))
@@ -94,9 +99,34 @@ def _objection(rewrite: Rewrite, cone: set[Node]) -> str | None:
                 return "one of its intermediate results is used elsewhere"
     if not rewrite.keeps_steps:
         essential = _cone(rewrite.root, [*inputs, *rewrite.shifts])
-        if any(node.op == "stop_gradient" for node in essential):
+        if any(node.op == "stop_gradient" for node in essential) or _hides_stop(inputs, cone):
             return "a stop_gradient changes its derivative"
     return None
+
+
+def _awaits_reduction(value: Value) -> bool:
+    types = value.aval.sharding.spec, value.aval.mat
+    return any(each.reduced or each.unreduced for each in types)
+
+
+def _hides_stop(inputs: list[Value], cone: set[Node]) -> bool:
+    """A leaf that is also an intermediate result, like `s` in `x / s / s`, cuts the cone short."""
+    if len(inputs) < 2:
+        return False
+    reads = collections.Counter(
+        term(value).value for node in cone if not moved(node) for value in node.inputs
+    )
+    front = {(value, False) for value in inputs if reads[value] > 1}
+    for _ in range(_DEEPEST):
+        front = {
+            (term(source).value, is_stopped or value.node.op == "stop_gradient")
+            for value, is_stopped in front
+            if value.node and not value.node.call
+            for source in value.node.inputs
+        }
+        if any(is_stopped and value in inputs for value, is_stopped in front):
+            return True
+    return False
 
 
 def _is_view(value: Value, inputs: list[Value]) -> bool:

@@ -22,6 +22,7 @@ from rlx_jax.passes.matching.constants import Constants, Known
 from rlx_jax.primitives.call import Call
 
 _SMALL = 128  # Equations. A longer body gets the passes on its own.
+_SMOOTH = ("_softmax", "_logsumexp_impl")
 _JAX = os.path.join(jax.__path__[0], "")
 
 
@@ -176,8 +177,9 @@ def _jax_function(eqn: JaxprEqn) -> str | None:
     return name if place.startswith(_JAX) else None
 
 
-def is_jax_function(eqn: JaxprEqn) -> bool:
-    return _jax_function(eqn) is not None
+def has_plain_derivative(eqn: JaxprEqn) -> bool:
+    """Whether it has a custom derivative that is known to equal its body's."""
+    return _jax_function(eqn) in _SMOOTH
 
 
 def is_plain_call(eqn: JaxprEqn) -> bool:
@@ -192,8 +194,7 @@ def is_plain_call(eqn: JaxprEqn) -> bool:
 
 
 def _visible_body(eqn: JaxprEqn, function: str | None) -> Any:
-    """The custom derivatives of these two of JAX's functions are those of their bodies."""
-    if function in ("_softmax", "_logsumexp_impl"):
+    if function in _SMOOTH:
         body = as_jaxpr(eqn.params["call_jaxpr"])
     else:
         body = (

@@ -16,8 +16,11 @@ from rlx_jax.passes.matching.rewrites import Operand, Rewrite, leaves
 from rlx_jax.policy.config import current_scope, in_scope
 
 
-def traced(rewrite: Rewrite) -> AnyJaxpr:
-    """A jaxpr with no constants, from the rewrite's leaves to the values that it replaces."""
+def traced(rewrite: Rewrite, *, any_sharding: bool = False) -> AnyJaxpr:
+    """A jaxpr with no constants, from the rewrite's leaves to the values that it replaces.
+
+    With `any_sharding`, XLA and not the types decide how the arrays inside it are sharded.
+    """
     wanted = tuple(value.aval for value in (*rewrite.root.outputs, *rewrite.also))
     is_double = getattr(wanted[0], "dtype", None) == np.float64
 
@@ -29,7 +32,8 @@ def traced(rewrite: Rewrite) -> AnyJaxpr:
         return operand.term.layout, tuple(operand.shape), dtype
 
     options = tuple(rewrite.options.items())
-    function = _function(rewrite.build, options, tuple(map(view, rewrite.operands)), wanted)
+    views = tuple(map(view, rewrite.operands))
+    function = _function(rewrite.build, options, views, wanted, any_sharding and bool(views))
     call = rewrite.host and rewrite.host.eqn.params["call"]
     with (
         rewrite.root.eqn.ctx.manager,
@@ -46,7 +50,7 @@ def traced(rewrite: Rewrite) -> AnyJaxpr:
 
 @functools.lru_cache(maxsize=1024)
 def _function(
-    build: Callable[..., Any], options: Any, views: tuple[Any, ...], wanted: tuple[Any, ...]
+    build: Callable[..., Any], options: Any, views: Any, wanted: Any, any_sharding: bool
 ) -> Callable[..., list[Array]]:
     """One object for equal rewrites, so that JAX's cache of traces serves them."""
 
@@ -56,7 +60,23 @@ def _function(
         results = jax.tree.leaves(build(*operands, **dict(options)))
         return [_conformed(*pair) for pair in zip(results, wanted, strict=True)]
 
-    return replacement
+    mesh = wanted[0].sharding.mesh
+    if not (any_sharding and mesh.explicit_axes):
+        return replacement
+
+    def on_auto_axes(*arrays: Array) -> list[Array]:
+        def unplaced(*arrays: Array) -> list[Array]:
+            results = jax.tree.leaves(build(*arrays, **dict(options)))
+            return [
+                r.reshape(a.shape).astype(a.dtype) for r, a in zip(results, wanted, strict=True)
+            ]
+
+        specs = [aval.sharding.spec for aval in wanted]
+        with jax.sharding.use_abstract_mesh(mesh):
+            run: Any = jax.sharding.auto_axes(unplaced, axes=mesh.explicit_axes, out_sharding=specs)
+            return run(*arrays)
+
+    return on_auto_axes
 
 
 def _operand(array: Array, *view: Any) -> Array:

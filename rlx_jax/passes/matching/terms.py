@@ -99,6 +99,7 @@ def _repeated(node: Node) -> tuple[Value, Layout] | None:
     batch = [dim for dim in range(result.ndim) if dim not in numbers.offset_dims]
     if (
         not takes_slices
+        or set(numbers.collapsed_slice_dims) - {axis}
         or batch not in ([], [axis])
         or count % own[axis]
         or index.known.array is None

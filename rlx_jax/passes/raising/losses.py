@@ -90,9 +90,9 @@ def _indexed(root: Node, gather: Node, found: Softmax, sign: int) -> Rewrite:
 
 
 def _with_indices(logits: Array, labels: Array, *, sign: int, fills: bool) -> Array:
-    labels = labels.astype(jnp.promote_types(labels.dtype, jnp.int32))
+    labels = labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
     clipped = jnp.clip(labels, 0, logits.shape[-1] - 1)
-    loss = softmax_cross_entropy_with_integer_labels(logits, clipped)
+    loss = softmax_cross_entropy_with_integer_labels(logits, clipped.astype(jnp.int32))
     loss = jnp.where(clipped == labels, loss, jnp.nan) if fills else loss
     return loss if sign == 1 else -loss
 

@@ -95,8 +95,10 @@ class _Norm:
         epsilon, variance = self._epsilon()
         x = self._data(variance)
         shape, axes = self.squares.shape, self.squares.axes
-        if self.kind != OpKind.GROUP_NORM and axes != (len(shape) - 1,):
-            raise self.miss(f"it reduces axes {list(axes)} of {list(shape)}, not just the last")
+        kept = len(shape) - len(axes)
+        is_trailing = axes == tuple(range(kept, len(shape))) and (kept > 0 or len(axes) == 1)
+        if self.kind != OpKind.GROUP_NORM and not is_trailing:
+            raise self.miss(f"it reduces axes {list(axes)} of {list(shape)}, not each row")
         rest = next((rest for t, sign, rest in among(others) if sign == 1 and self._is(t, x)), None)
         if rest is None:
             raise self.miss("the statistics are not those of the array that they scale")
@@ -105,6 +107,8 @@ class _Norm:
         options = {"kind": self.kind, "epsilon": epsilon, "groups": None, "dtype": aval.dtype}
         if self.kind == OpKind.GROUP_NORM:
             options["groups"], shape = shape[-2], (*shape[:-2], shape[-2] * shape[-1])
+        else:
+            shape = (*shape[:kept], self.squares.count)
         options["signs"] = tuple(sign for _, sign in rest)
         operands = [Operand(x, shape), *(Operand(t, aval.shape, aval.dtype) for t, _ in rest)]
         mark = Mark("raised", self.kind, f"raised from a plain {self.kind.replace('_', ' ')}")

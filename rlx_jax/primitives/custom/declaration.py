@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 from jax.sharding import AbstractMesh
 
 from rlx_jax.ir.equations import Role
 from rlx_jax.ir.kinds import OpCaps, OpKind
+from rlx_jax.ir.plain_tracing import traced_plainly
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.primitives.custom import results
 from rlx_jax.primitives.declaration import Declaration
@@ -42,14 +43,23 @@ class Native:
 class Options:
     """What is static in one call of a custom op."""
 
-    items: tuple[tuple[str, type, Any], ...]
-    """With each value's type, because `1 == 1.0 == True`."""
+    items: tuple[tuple[str, Any, Any], ...]
+    """With each value's type and text, because `1 == 1.0 == True` and `(0.0,) == (-0.0,)`."""
+    weak: tuple[bool, ...]
+    """Which inputs are weakly typed, as Python numbers are. Lowerings are not told."""
     packed: tuple[tuple[Any, ...], Any] | None = None
     """The output's shape and dtype, if the caller gave them."""
 
     @property
     def attrs(self) -> dict[str, Any]:
         return {name: value for name, _, value in self.items}
+
+    def as_given(self, inputs: Sequence[Array]) -> tuple[Array, ...]:
+        def weakened(x: Array) -> Array:
+            options = {"new_dtype": x.dtype, "weak_type": True, "sharding": None}
+            return lax.convert_element_type_p.bind(x, **options)
+
+        return tuple(weakened(x) if weak else x for x, weak in zip(inputs, self.weak, strict=True))
 
     def __repr__(self) -> str:
         return repr(self.attrs)
@@ -80,12 +90,14 @@ class CustomOp:
     def run(self, what: str, f: Function, inputs: Sequence[Array], options: Options) -> list[Array]:
         """The outputs of one of the user's forwards, flat."""
         expected = self.output_types(inputs, options)
-        return results.outputs(f"{self.name}: {what}", f(*inputs, **options.attrs), expected)
+        got = f(*options.as_given(inputs), **options.attrs)
+        return results.outputs(f"{self.name}: {what}", got, expected)
 
     def pull_back(self, what: str, f: Function, *arguments: Any, options: Options) -> list[Array]:
         """One of the user's backwards, on `(*inputs, outputs, *cotangents)`."""
         inputs, (outputs, *cotangents) = arguments[: self.num_inputs], arguments[self.num_inputs :]
         tree = jax.tree.structure(self.output_types(inputs, options))
+        inputs = options.as_given(inputs)
         gradients = f(inputs, tree.unflatten(outputs), tree.unflatten(cotangents), **options.attrs)
         return results.gradients(f"{self.name}: {what}", gradients, inputs)
 
@@ -95,7 +107,7 @@ class CustomOp:
 
 @functools.lru_cache(maxsize=1024)
 def _output_types(op: CustomOp, types: tuple[Any, ...], options: Options, x64: bool) -> Any:
-    operands = [ShapeDtypeStruct(*pair) for pair in types]
+    operands = [ShapeDtypeStruct(*t, weak_type=w) for t, w in zip(types, options.weak, strict=True)]
     if options.packed:
         return ShapeDtypeStruct(*options.packed)
     if op.infer_shape:
@@ -104,7 +116,7 @@ def _output_types(op: CustomOp, types: tuple[Any, ...], options: Options, x64: b
     if f is None:
         return operands[0]  # Nothing can run it, and legalization will say so.
     with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-        traced = jax.eval_shape(lambda *inputs: f(*inputs, **options.attrs), *operands)
+        _, traced = traced_plainly(lambda *inputs: f(*inputs, **options.attrs), *operands)
     return results.declared(op.name, traced)
 
 
@@ -190,6 +202,9 @@ class CustomKernel(Declaration):
             f"runs anywhere with {given}, common=...), or one for this backend with "
             "native={backend: rlx.Native(...)}."
         )
+
+    def has_users_backward(self, attrs: dict[str, Any]) -> bool:
+        return self.op.saves_outputs
 
     def check_differentiable(self) -> None:
         if not (self.op.common or self.op.saves_outputs):

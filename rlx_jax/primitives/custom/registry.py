@@ -71,6 +71,8 @@ def register_op(
             )
         is_native = isinstance(lowering, Native) and callable(lowering.forward)
         require(is_native, f"native[{backend!r}] must be an rlx.Native(forward)", lowering)
+        for role, f in {"backward": lowering.backward, "supports": lowering.supports}.items():
+            require(f is None or callable(f), f"a Native's {role} must be a function or None", f)
     if name in _registered:
         warnings.warn(f"The custom op {name!r} is registered again, and replaced.", stacklevel=2)
     op = CustomOp(name, int(num_inputs), common, infer_shape, vjp, dict(native or {}), caps)
@@ -113,8 +115,9 @@ def _call(name: str, inputs: tuple[Any, ...], attrs: dict[str, Any], packed: Any
                 f"{name}: attributes must be static and hashable, but {key} is {value!r}. Pass an "
                 "array as an input, and a list as a tuple."
             )
-    items = tuple((key, type(value), value) for key, value in sorted(attrs.items()))
-    arrays, options = [jnp.asarray(x) for x in inputs], Options(items, packed)
+    items = tuple((key, (type(value), repr(value)), value) for key, value in sorted(attrs.items()))
+    arrays = [jnp.asarray(x) for x in inputs]
+    options = Options(items, tuple(jax.typeof(x).weak_type for x in arrays), packed)
     tree = jax.tree.structure(kernel.op.output_types(arrays, options))
     return tree.unflatten(jax.tree.leaves(apply(kernel, *arrays, options=options)))
 

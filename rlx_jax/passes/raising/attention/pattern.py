@@ -23,6 +23,7 @@ from rlx_jax.passes.raising.softmax import Softmax, softmax
 _KIND = OpKind.ATTENTION
 _RAISED = Mark("raised", _KIND, "raised from a product, a softmax and a product")
 _LARGEST_HEAD = 256
+_OUT_OF_REACH = -1e30  # Of any bias but one that is a mask itself.
 
 
 def match(node: Node) -> Iterator[Rewrite | Miss | None]:
@@ -67,9 +68,8 @@ def _size(digits: list[Digit]) -> int:
 def _rewrite(dot: Node, side: int, found: Softmax, scores: Scores) -> Rewrite:
     weights, frame = term(dot.inputs[side]).inner, layouts.axes_of(dot.inputs[side].aval.shape)
     batch, contracted, free = products.roles(dot, side)
-    keys = frame[contracted[0]] if len(contracted) == 1 else (0, 0)
-    row = layouts.compose([keys], weights.layout) if keys[0] == found.sums.count else ((2, 0),)
-    if layouts.repeats(row) or not layouts.is_constant(layouts.compose(row, found.sums.groups)):
+    keys = frame[contracted[0]] if len(contracted) == 1 else None
+    if keys is None or not _is_over(found, keys, weights.layout):
         raise Miss(_KIND, dot, "its softmax is not over the axis of the keys")
     if scores.flaw or not math.isfinite(scores.scale):
         raise Miss(_KIND, dot, scores.flaw or "its scale is not finite")
@@ -106,6 +106,13 @@ def _rewrite(dot: Node, side: int, found: Softmax, scores: Scores) -> Rewrite:
     )
     options = {"form": form}
     return Rewrite(dot, attend, operands, options, _RAISED, shifts=found.shifts, data=3, anchor=dot)
+
+
+def _is_over(found: Softmax, keys: Digit, weights: Layout) -> bool:
+    if keys[0] != found.sums.count:
+        return False
+    row = layouts.compose([keys], weights)
+    return not layouts.repeats(row) and layouts.is_constant(layouts.compose(row, found.sums.groups))
 
 
 def _values(dot: Node, side: int) -> Vectors:
@@ -157,12 +164,16 @@ def _masking(dot: Node, scores: Scores, axes: _Axes) -> tuple[Any, list[Any], li
     bands, biases, conditions = [], [], []
     for mask in scores.masks:
         for t, keeps in masks.conditions(mask.term, mask.keeps):
-            band = masks.band(t, keeps, queries, keys, axes.others)
-            bands.append(band) if band else conditions.append((t, keeps))
+            if band := masks.band(t, keeps, queries, keys, axes.others):
+                bands.append(band)
+            else:
+                conditions.append((t, keeps))
     for t, weight in scores.biases:
         is_alone = weight >= 1 and len(scores.biases) == 1 and not scores.masks
-        band = masks.band(t, True, queries, keys, axes.others) if is_alone else None
-        bands.append(band) if band else biases.append((t, weight))
+        if is_alone and (band := masks.band(t, True, queries, keys, axes.others)):
+            bands.append(band)
+        else:
+            biases.append((t, weight))
     band = (max(b[0] for b in bands), min(b[1] for b in bands)) if bands else None
     if band and not masks.fills_every_row(band, queries[0], keys[0]):
         raise Miss(_KIND, dot, "its masks leave some queries no key")
@@ -171,9 +182,18 @@ def _masking(dot: Node, scores: Scores, axes: _Axes) -> tuple[Any, list[Any], li
     fills = {mask.fill for mask in scores.masks} if conditions else {0.0}
     if len(fills) > 1:
         raise Miss(_KIND, dot, "its masks fill with different values")
-    if conditions and any(not mask.is_last and mask.fill > -1e30 for mask in scores.masks):
+    if conditions and any(not mask.is_last and mask.fill > -math.inf for mask in scores.masks):
         raise Miss(_KIND, dot, "a bias is added to the scores that its mask has filled")
+    highest = max((mask.fill for mask in scores.masks), default=-math.inf)
+    if highest > _OUT_OF_REACH and sum(_reach(*bias) for bias in biases) > -highest / 4:
+        raise Miss(_KIND, dot, f"its bias could outweigh a fill of {highest:g}; fill with -inf")
     return band, biases, conditions, fills.pop()
+
+
+def _reach(bias: Term, weight: float) -> float:
+    """The most by which it can move a score."""
+    array = bias.value.known.array if bias.value.known else None
+    return math.inf if array is None else abs(weight) * float(abs(array).max())
 
 
 def _compact(t: Term, dims: list[list[Digit]]) -> Operand:

@@ -64,7 +64,7 @@ def attend(query: Array, key: Array, value: Array, *others: Array, form: Form) -
         if form.band:
             ahead = jnp.arange(keys) - jnp.arange(queries)[:, None]
             mask = mask & (ahead >= form.band[0]) & (ahead <= form.band[1])
-        output *= jnp.where(mask.any(-1), 1, jnp.nan).swapaxes(1, 2)[..., None].astype(output.dtype)
+        output = jnp.where(mask.any(-1).swapaxes(1, 2)[..., None], output, jnp.nan)
     return layouts.arrange(output, form.layout, form.shape)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from rlx_jax.passes.matching.terms import Term, is_float, scaled
 
-HIDDEN = -1e4
-"""A score this low has a weight of exactly 0 beside any ordinary one."""
+HIDDEN = -9984.0
+"""-10,000 in bfloat16. A score this low has a weight of exactly 0 beside any ordinary one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _peeled(scores: Scores) -> Iterator[dict[str, object]]:
             mask = Mask(t.args[0], keeps, fill * scale, not scores.biases)
             yield {"product": inner, "masks": (*scores.masks, mask), "flaw": flaw}
         else:
-            yield {"product": inner, "flaw": f"its mask fills with no constant below {HIDDEN:g}"}
+            yield {"product": inner, "flaw": "its mask fills with no constant of -10,000 or less"}
     for inner, bias in t.either_way("add") or ([t.args] if t.op == "sub" else []):
         weight = -scale if t.op == "sub" else scale
         yield {"product": inner, "biases": (*scores.biases, (bias, weight)), "flaw": flaw}

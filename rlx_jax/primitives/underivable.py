@@ -1,0 +1,27 @@
+"""An annotation on the inputs of a function that has lost its custom derivative."""
+
+from typing import Any, NoReturn
+
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+
+def _refuse(primals: Any, tangents: Any, *, name: str) -> NoReturn:
+    raise TypeError(
+        f"rewrite_for_backend removed the custom derivative of {name}, so its result cannot be "
+        'differentiated. Rewrite the differentiated function, or add "custom_fn" to `supported`.'
+    )
+
+
+_primitive = Primitive("rlx_underivable")
+_primitive.def_impl(lambda x, name: x)
+_primitive.def_abstract_eval(lambda x, name: x)
+mlir.register_lowering(_primitive, lambda ctx, x, name: [x])
+batching.defvectorized(_primitive)
+ad.primitive_jvps[_primitive] = _refuse
+
+
+def without_derivative(x: Array, name: str) -> Array:
+    """`x`. Differentiating it raises."""
+    return _primitive.bind(x, name=name)
