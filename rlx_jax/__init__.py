@@ -20,10 +20,12 @@ from rlx_jax.policy.claims import (
 from rlx_jax.policy.config import DispatchConfig, dispatch
 from rlx_jax.policy.errors import LegalizeError
 from rlx_jax.primitives.attention import dot_product_attention
+from rlx_jax.primitives.blocks import fused_attention_block, fused_transformer_layer
+from rlx_jax.primitives.convolutions import fused_conv_bias_act, partitioned_conv
 from rlx_jax.primitives.custom.declaration import Native
 from rlx_jax.primitives.custom.registry import custom_op, custom_op_packed, register_op
 from rlx_jax.primitives.fourier import fft
-from rlx_jax.primitives.gating import swiglu
+from rlx_jax.primitives.gating import gated_residual, swiglu
 from rlx_jax.primitives.losses import (
     linear_cross_entropy,
     softmax_cross_entropy,
@@ -32,13 +34,22 @@ from rlx_jax.primitives.losses import (
 from rlx_jax.primitives.norm_variants import ada_layer_norm, residual_layer_norm, residual_rms_norm
 from rlx_jax.primitives.norms import group_norm, layer_norm, rms_norm
 from rlx_jax.primitives.positions import rope
+from rlx_jax.primitives.products import (
+    fused_matmul_bias_act,
+    fused_matmul_residual,
+    grouped_matmul,
+    lora_matmul,
+)
+from rlx_jax.primitives.recurrent import gru, lstm, rnn
 from rlx_jax.primitives.reductions import reduce
 from rlx_jax.primitives.resize import resize_nearest_2x
+from rlx_jax.primitives.sampling import sample
 from rlx_jax.primitives.splats import (
     gaussian_splat_prepare,
     gaussian_splat_rasterize,
     gaussian_splat_render,
 )
+from rlx_jax.primitives.state_spaces import gated_delta_net, mamba2, selective_scan
 
 if TYPE_CHECKING:
     from rlx_jax import linen as linen
@@ -62,16 +73,29 @@ __all__ = [
     "explain",
     "fft",
     "fuse",
+    "fused_attention_block",
+    "fused_conv_bias_act",
     "fused_kinds",
+    "fused_matmul_bias_act",
+    "fused_matmul_residual",
+    "fused_transformer_layer",
+    "gated_delta_net",
+    "gated_residual",
     "gaussian_splat_prepare",
     "gaussian_splat_rasterize",
     "gaussian_splat_render",
     "group_norm",
+    "grouped_matmul",
+    "gru",
     "jit",
     "layer_norm",
     "legalize",
     "linear_cross_entropy",
     "logical_kinds_in_graph",
+    "lora_matmul",
+    "lstm",
+    "mamba2",
+    "partitioned_conv",
     "reduce",
     "register_op",
     "registered_logical_kernels",
@@ -80,7 +104,10 @@ __all__ = [
     "resize_nearest_2x",
     "rewrite_for_backend",
     "rms_norm",
+    "rnn",
     "rope",
+    "sample",
+    "selective_scan",
     "should_lower_to_common",
     "softmax_cross_entropy",
     "softmax_cross_entropy_with_integer_labels",

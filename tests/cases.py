@@ -5,6 +5,8 @@ The first case of each kernel is small. The second spans several blocks and ends
 
 import dataclasses
 import functools
+import math
+import operator
 from collections.abc import Callable
 
 import jax
@@ -12,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 import references
 from scenes import camera, random_scene
-from support import PRODUCT_TOLERANCES, SPLAT_TOLERANCES, normal
+from support import LAYER_TOLERANCES, PRODUCT_TOLERANCES, SPLAT_TOLERANCES, normal
 
 import rlx_jax as rlx
+from rlx_jax.primitives.factory import KERNELS
 
 
 @dataclasses.dataclass(eq=False)
@@ -98,6 +101,83 @@ def _projected(name, hidden, classes, **options):
 
     shapes = (hidden, (classes,), (hidden[-1] * classes,))
     return Case(name, shapes, options, adapt=adapt, tolerances=PRODUCT_TOLERANCES)
+
+
+def _weighted(name, data, weights, options=None, call=None, values=()):
+    """Weights come last and flat, as in `_projected`, and are scaled down by a power of two.
+
+    `call(f, *operands)` passes them on. A final state joins the output.
+    """
+
+    def adapt(f):
+        def run(*operands):
+            shaped = [
+                w.reshape(shape) / 2 ** (math.prod(shape[:-1]).bit_length() // 2)
+                for w, shape in zip(operands[len(data) :], weights, strict=True)
+            ]
+            result = (call or operator.call)(f, *operands[: len(data)], *shaped)
+            if not isinstance(result, tuple):
+                return result
+            parts = [a.reshape(a.shape[0], -1) for a in jax.tree.leaves(result)]
+            xp = np if isinstance(parts[0], np.ndarray) else jnp
+            return xp.concatenate([part.astype(parts[0].dtype) for part in parts], 1)
+
+        return run
+
+    shapes = (*data, *((math.prod(shape),) for shape in weights))
+    tolerances = LAYER_TOLERANCES
+    return Case(name, shapes, options or {}, adapt=adapt, tolerances=tolerances, values=values)
+
+
+def _conv(name, image, kernel, padding=((1, 1), (1, 1)), **options):
+    return _weighted(name, [image], [kernel, kernel[-1:]], {"padding": padding, **options})
+
+
+def _scan(name, x, b, state=None, **options):
+    """Of Mamba or Mamba-2, with log decays of about `-2·abs(N(0, 1))`."""
+
+    def call(f, x, dt, b, c, *others):
+        return f(x, dt, -2 * abs(others[-1]), b, c, initial_state=others[0] if state else None)
+
+    a = (x[2], b[2]) if len(x) == 3 else x[2:3]
+    data, values = [x, x[:3], b, b, *[state] * bool(state)], [normal(*x), abs(normal(*x[:3]))]
+    return _weighted(name, data, [a], options, call, values)
+
+
+def _delta(name, shape, size, per_channel=False, has_state=True):
+    keys, g = normal(*shape, seed=1), -2 * abs(normal(*shape[: 3 + per_channel], seed=2))
+    keys /= np.linalg.norm(keys, axis=-1, keepdims=True)
+    values = [normal(*shape), keys, normal(*shape[:3], size), g, np.cos(normal(*shape[:3])) ** 2]
+    data = [value.shape for value in values] + [(shape[0], *shape[2:], size)] * has_state
+
+    def call(f, *operands):
+        return f(*operands[:5], initial_state=operands[5] if has_state else None)
+
+    return _weighted(name, data, [], None, call, values)
+
+
+def _cells(gates, states=1, biases=1, **options):
+    def weights(inputs, size):
+        return [(inputs, gates * size), (size, gates * size), *[(gates * size,)] * biases]
+
+    def call(f, x, *others):
+        return f(x, *others[states:], initial_state=others[:states] if states > 1 else others[0])
+
+    return [
+        _weighted("small", [(4, 3, 5), *[(4, 6)] * states], weights(5, 6), call=call),
+        _weighted("backwards", [(2, 37, 9)], weights(9, 20)[:2], {"reverse": True, **options}),
+    ]
+
+
+def _attention_block(f, x, qkv_kernel, out_kernel, *biases):
+    return f(x, qkv_kernel, out_kernel, np.arange(x.shape[1]) < [[5], [37]], *biases)
+
+
+def _by_expert(f, x, kernel):
+    return f(x, kernel, (abs(x[:, 0].astype("f4")) * 2**12).astype("i4") % (len(kernel) - 1))
+
+
+_LAYER = [(8, 24), (24,), (8, 8), (8,), (8,), (8,), (8, 12), (12,), (12, 8), (8,), (8,), (8,)]
 
 
 def _each_scene(one, *scenes):
@@ -264,6 +344,75 @@ CASES = {
             "ties", ((6, 50, 9),), {"op": "min", "axis": (0, 2)}, values=[normal(6, 50, 9).round()]
         ),
     ],
+    "gated_residual": [
+        Case("small", ((4, 3, 10), (4, 3, 10), (4, 1, 10))),
+        Case("one gate", ((30, 7), (30, 7), (7,)), wide_weights=True),
+    ],
+    "fused_matmul_bias_act": [
+        _weighted("small", [(4, 3, 8)], [(8, 10), (10,)], {"activation": "silu"}),
+        _weighted("ragged", [(270, 136)], [(136, 200), (200,)], {"activation": "gelu"}),
+        _weighted("tanh", [(9,)], [(9, 5)], {"activation": "tanh"}),
+        _weighted("no activation", [(5, 9)], [(9, 5), (5,)]),
+    ],
+    "fused_matmul_residual": [
+        _weighted(name, [x, (*x[:-1], n)], [(x[-1], n)], call=lambda f, x, r, w: f(x, w, r))
+        for name, x, n in (("small", (4, 3, 8), 10), ("ragged", (270, 136), 200))
+    ],
+    "lora_matmul": [_weighted("small", [(4, 3, 8)], [(8, 10), (8, 2), (2, 10)], {"scale": 0.75})],
+    "grouped_matmul": [
+        _weighted("small", [(12, 8)], [(4, 8, 10)], call=_by_expert),
+        _weighted("300 rows", [(300, 20)], [(9, 20, 7)], call=_by_expert),
+    ],
+    "fused_conv_bias_act": [
+        _conv("small", (4, 5, 6, 3), (3, 2, 3, 4), activation="silu"),
+        _conv("several strips", (2, 61, 51, 48), (3, 3, 48, 50), ((1, 0), (3, 1))),
+        _conv("small images", (6, 7, 7, 48), (3, 3, 48, 48), ((0, 0), (0, 0)), activation="relu"),
+        _conv("strides", (2, 9, 12, 3), (3, 5, 3, 4), strides=(2, 3), kernel_dilation=(2, 1)),
+        _conv("groups", (2, 6, 5, 6), (3, 3, 2, 9), feature_group_count=3, activation="gelu_exact"),
+        _conv("depthwise", (2, 6, 5, 6), (3, 3, 1, 6), feature_group_count=6),
+        _weighted(
+            "residual",
+            [(2, 4, 4, 3), (2, 4, 4, 5)],
+            [(1, 1, 3, 5)],
+            {"padding": ((0, 0), (0, 0)), "activation": "tanh"},
+            lambda f, x, residual, kernel: f(x, kernel, residual=residual),
+        ),
+    ],
+    "partitioned_conv": [
+        _weighted("small", [(4, 3, 11)], [(5,)], {"block": 2}),
+        _weighted("a long response", [(2, 70)], [(300,)], {"block": 50}),
+        _weighted("one block", [(300,)], [(17,)]),
+    ],
+    "selective_scan": [
+        _scan("small", (4, 5, 6), (4, 5, 3), (4, 6, 3)),
+        _scan("packed", (2, 150, 40), (2, 150, 5), segment_ids=np.arange(150) // [[64], [47]]),
+        _scan("wide", (1, 9, 600), (1, 9, 16), (1, 600, 16)),
+    ],
+    "mamba2": [
+        _scan("small", (4, 5, 2, 3), (4, 5, 2, 6), (4, 2, 3, 6)),
+        _scan("one group", (2, 150, 3, 8), (2, 150, 1, 5)),
+    ],
+    "gated_delta_net": [
+        _delta("small", (4, 5, 2, 6), 3),
+        _delta("150 steps", (2, 150, 2, 8), 8, has_state=False),
+        _delta("a gate for each channel", (2, 37, 2, 8), 5, per_channel=True),
+    ],
+    "lstm": _cells(4, states=2),
+    "gru": _cells(3, biases=2),
+    "rnn": _cells(1, activation="relu"),
+    "fused_attention_block": [
+        _weighted("small", [(4, 3, 8)], [(8, 36), (12, 8)], {"num_heads": 2, "rope_theta": 50.0}),
+        _weighted(
+            "masked",
+            [(2, 37, 8)],
+            [(8, 24), (8, 8), (24,), (8,)],
+            {"num_heads": 4, "is_causal": True},
+            _attention_block,
+        ),
+    ],
+    "fused_transformer_layer": [
+        _weighted("small", [(4, 3, 8)], _LAYER, {"num_heads": 2, "epsilon": (0.1, 0.2)})
+    ],
     "gaussian_splat_render": [
         _viewed("small", 4, 6, 7, 5, coefficients=4, size=0.8),
         _viewed("300 on 53 by 37", 1, 300, 53, 37, coefficients=16),
@@ -279,3 +428,4 @@ CASES = {
         _on_screen("300 on 53 by 37", 1, 300, 53, 37),
     ],
 }
+DIFFERENTIABLE = {kind: kernel for kind, kernel in KERNELS.items() if kind != "sample"}

@@ -24,6 +24,8 @@ INTERPRETER = "triton" if has_pallas_triton() else "mosaic_tpu"
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 # A kernel with matrix products also rounds their operands, as tensor cores and stock JAX do.
 PRODUCT_TOLERANCES = TOLERANCES | {"float16": 2.0**-9, "bfloat16": 2.0**-6}
+# A layer rounds between its products, and a recurrence carries each step's rounding on.
+LAYER_TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "float16": 2.0**-7, "bfloat16": 2.0**-4}
 # A splat's gradient uses what is behind it, a difference that is divided by as little as 0.01.
 SPLAT_TOLERANCES = TOLERANCES | {"float64": 1e-11, "float32": 1e-4}
 

@@ -13,14 +13,15 @@ from rlx_jax.cli.errors import UsageError
 from rlx_jax.policy.targets import NAMED_TARGETS
 from rlx_jax.primitives.factory import KERNELS
 
+_OPS = KERNELS.keys() - {"sample"} | {"vae_block"}  # A draw has no error and no gradient.
 _DTYPES = ("float32", "bfloat16", "float16")
 _AXES = ("x", "y", "z", "-x", "-y", "-z")
 
 
 def _op(name: str) -> str:
-    if name not in KERNELS:
+    if name not in _OPS:
         raise argparse.ArgumentTypeError(
-            f"{name!r} is no kernel. Choose from: {', '.join(sorted(KERNELS))}"
+            f"{name!r} has no workload. Choose from: {', '.join(sorted(_OPS))}"
         )
     return name
 
@@ -100,7 +101,9 @@ def _parser() -> argparse.ArgumentParser:
 
     compare = command("compare", "compare", "time native, common and stock code on this device")
     compile_ = command("compile", "compilation", "compile the natives for a device that is absent")
-    command("ops", "ops", "list the kernels and their backends")
+    ops = command("ops", "ops", "list the kernels and their backends")
+    ops.add_argument("--all", action="store_true", help="list every kind of the capability table")
+    ops.add_argument("--markdown", action="store_true", help="print that list as a docs page")
     _add_render_options(command("render", "render", "draw a scene of Gaussian splats"))
 
     for sub in (compare, compile_):
@@ -133,7 +136,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
     parser = _parser()
     options = parser.parse_args(argv)
-    if str(getattr(options, "json", "")) in KERNELS or str(getattr(options, "plot", "")) in KERNELS:
+    if str(getattr(options, "json", "")) in _OPS or str(getattr(options, "plot", "")) in _OPS:
         parser.error("an OP was taken for a FILE: put the ops before --json and --plot")
     try:
         return importlib.import_module(f"{__name__}.{options.module}").run(options)

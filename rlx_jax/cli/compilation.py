@@ -12,7 +12,7 @@ import rlx_jax as rlx
 from rlx_jax.cli import output
 from rlx_jax.cli.toolchains import Toolchain, lower_for, stay_on_host
 from rlx_jax.cli.workloads import FAMILIES, training_dtype
-from rlx_jax.cli.workloads.workload import PASSES, Workload
+from rlx_jax.cli.workloads.workload import PASSES, Workload, telling
 from rlx_jax.policy.config import only_backend
 from rlx_jax.policy.targets import named_target
 
@@ -67,11 +67,13 @@ def _compile(
     """Compiles the common lowering, and the native; or, with no native, the policy's fallback."""
     f, types = PASSES[name](workload.ours), (list(workload.types), workload.result_type)
     with rlx.dispatch("prefer_native"):
-        default = rlx.explain(f, *types, device=device)[-1]
+        default = telling(rlx.explain(f, *types, device=device))
     try:
         with rlx.dispatch("force_native"), only_backend(_COMPILED[named_target(device).platform]):
-            backend = rlx.explain(f, *types, device=device)[-1].backend
-            native = {"backend": backend, **build(f, *types)}
+            entry = telling(rlx.explain(f, *types, device=device))
+            native = (
+                {"backend": entry.backend, **build(f, *types)} if entry.path == "native" else None
+            )
     except rlx.LegalizeError:
         native = None
     with rlx.dispatch("force_common" if native else "prefer_native"):

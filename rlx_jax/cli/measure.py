@@ -13,7 +13,7 @@ import numpy as np
 
 import rlx_jax as rlx
 from rlx_jax.cli.timing import Runner, race, speedup
-from rlx_jax.cli.workloads.workload import PASSES, Workload, training_pass
+from rlx_jax.cli.workloads.workload import PASSES, Workload, telling, training_pass
 from rlx_jax.policy.config import Policy
 from rlx_jax.policy.targets import default_device
 
@@ -112,13 +112,13 @@ def measure(workload: Workload, seconds: float, report: Callable[[float], None])
     figures: dict[str, Any] = {"size": workload.label, "default": {}, "variants": {}}
     with rlx.dispatch("prefer_native"):
         for name, make in PASSES.items():
-            entries = rlx.explain(make(workload.ours), *args)
-            figures["default"][name] = {"path": entries[-1].path, "reason": entries[-1].reason}
+            entry = telling(rlx.explain(make(workload.ours), *args))
+            figures["default"][name] = {"path": entry.path, "reason": entry.reason}
 
     contenders: dict[str, dict[str, _Contender]] = {}
     for variant, policy in _POLICIES.items():
         with rlx.dispatch(policy), contextlib.suppress(rlx.LegalizeError):
-            backend = rlx.explain(training_pass(workload.ours), *args)[-1].backend
+            backend = telling(rlx.explain(training_pass(workload.ours), *args)).backend
             contenders[variant] = {n: _compiled(p(workload.ours), *args) for n, p in PASSES.items()}
             figures["variants"][variant] = {"backend": backend}
     others = {"stock": workload.stock}

@@ -1,17 +1,53 @@
-"""`rlx-jax ops`: the kernel × backend table."""
+"""`rlx-jax ops`: the kernel × backend table, or the standing of every kind."""
 
 import argparse
 
 from rlx_jax.cli import output
+from rlx_jax.ir import standing
+from rlx_jax.ir.kinds import OpKind
 from rlx_jax.policy.backends import BACKENDS
 from rlx_jax.primitives.factory import KERNELS
 
+_HEADERS = ["kind", "flags", "standing", "detail"]
+_PAGE = """\
+# Kinds
+
+Every kind of the [capability table](dispatch.md#kinds-and-claims). `rlx-jax ops --markdown` writes
+this page. A kind that is classified only has flags, so that a backend can claim it, and no
+function. Where JAX has a family of functions, one is named.
+"""
+
 
 def run(options: argparse.Namespace) -> int:
-    rows = [
-        [kind, "yes", *("yes" if backend in kernel.natives else "-" for backend in BACKENDS)]
-        for kind, kernel in sorted(KERNELS.items())
-    ]
-    title = "Kernels, forward and backward"
-    output.console().print(output.table(title, ["kernel", "common", *BACKENDS], rows))
+    if options.markdown:
+        print(page(), end="")
+    elif options.all:
+        output.console().print(output.table("Kinds", _HEADERS, list(map(_row, OpKind))))
+    else:
+        rows = [
+            [kind, "yes", *("yes" if backend in kernel.natives else "-" for backend in BACKENDS)]
+            for kind, kernel in sorted(KERNELS.items())
+        ]
+        title = "Kernels, forward and backward"
+        output.console().print(output.table(title, ["kernel", "common", *BACKENDS], rows))
     return 0
+
+
+def page() -> str:
+    rows = [_HEADERS, ["---"] * len(_HEADERS), *map(_row, OpKind)]
+    return _PAGE + "\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def _row(kind: OpKind) -> list[str]:
+    return [kind.value, ", ".join(str(flag.name) for flag in kind.caps) or "-", *_standing(kind)]
+
+
+def _standing(kind: OpKind) -> tuple[str, str]:
+    for name, kernel in KERNELS.items():
+        if kernel.kind == kind:
+            return "rlx kernel", f"rlx.{name}: {', '.join(['common', *kernel.natives])}"
+    if kind in standing.JAX_FUNCTIONS:
+        return "JAX's own", standing.JAX_FUNCTIONS[kind]
+    if forward := standing.forward_of(kind):
+        return "derivative", f"of {forward}"
+    return "structural" if kind in standing.STRUCTURAL else "classified only", "-"

@@ -1,7 +1,7 @@
 """Which kernel each call in a function gets, and why."""
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from rlx_jax.passes.tracing import trace
 from rlx_jax.policy.choice import Refusal
 from rlx_jax.policy.targets import Target, default_device, device_target, named_target
 from rlx_jax.primitives.call import select
+from rlx_jax.primitives.emit import as_body
 from rlx_jax.primitives.selection import Site, refusal_error
 
 
@@ -42,7 +43,7 @@ def explain(f: Callable[..., Any], /, *args: Any, device: Any = None, **kwargs: 
             raise
         miss = NearMiss(None, marks[0].reason, _raised_at(error))
         return Report(_target(device, []).device_kind, [], [miss])
-    visits = list(walk(jaxpr, enter_opaque=True))
+    visits = list(_with_parts(jaxpr))
     _, used = partial_eval.dce_jaxpr(jaxpr.jaxpr, True)  # jit ignores an unused argument.
     shardings = _shardings([select(arrays, tuple(used)), jaxpr.consts], visits)
     target = _target(device, shardings)
@@ -69,6 +70,18 @@ def explain(f: Callable[..., Any], /, *args: Any, device: Any = None, **kwargs: 
     if refused:
         raise refusal_error(refused)
     return Report(target.device_kind, entries, _near_misses(visits), fusions)
+
+
+def _with_parts(jaxpr: Any, parents: tuple[Any, ...] = ()) -> Iterator[Visit]:
+    """Every equation, and after a composite kernel those of its body."""
+    for visit in walk(jaxpr, enter_opaque=True, parents=parents):
+        yield visit
+        eqn: Any = visit.eqn
+        if isinstance(eqn.primitive, KernelPrimitive) and eqn.params["call"].kernel.composite:
+            avals = [atom.aval for atom in eqn.invars]
+            with eqn.ctx.manager:
+                body = jax.make_jaxpr(as_body(eqn.params["call"], avals))(*avals)
+            yield from _with_parts(body, (*visit.parents, eqn))
 
 
 def _near_misses(visits: Sequence[Visit]) -> list[NearMiss]:

@@ -5,7 +5,7 @@ from typing import Any
 from rlx_jax.ir.compat import AnyJaxpr, as_jaxpr, with_equations
 from rlx_jax.passes.cleanup import drop_dead_code, merge_duplicates
 from rlx_jax.passes.folding import fold_constants
-from rlx_jax.passes.fusing import epilogues, projection, regions, residuals, weights
+from rlx_jax.passes.fusing import epilogues, products, projection, regions, residuals, weights
 from rlx_jax.passes.marks import Mark, is_differentiated, marked, marks_of
 from rlx_jax.passes.matching.driver import rewritten
 from rlx_jax.passes.matching.graph import workspace
@@ -77,7 +77,21 @@ def fuse_body(jaxpr: AnyJaxpr) -> AnyJaxpr:
     return jaxpr
 
 
+def fuse_products(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    return rewritten(in_bodies(jaxpr, fuse_products), products.match)
+
+
+def fold_tables(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    return fold_constants(jaxpr, tables=True)
+
+
+PROGRAM: tuple[Pass, ...] = (products.dissolved, fuse_body, fuse_products, fold_tables)
+"""The last two wait for every body. A product would be hidden from a pattern that spans a call, and
+a folded mask could no longer be seen to be causal."""
+
+
 def fuse_program(jaxpr: AnyJaxpr) -> AnyJaxpr:
-    """Tables are folded last of all, since a folded mask could no longer be seen to be causal."""
     with workspace():
-        return fold_constants(fuse_body(jaxpr), tables=True)
+        for run in PROGRAM:
+            jaxpr = run(jaxpr)
+        return jaxpr

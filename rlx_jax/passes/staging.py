@@ -102,14 +102,14 @@ def check_sealed(tree: Any, is_safe: Callable[[Any], bool]) -> None:
 
 
 def _is_sealed(value: Any, depth: int = 4) -> bool:
-    if isinstance(value, functools.partial):
+    if getattr(getattr(value, "__dataclass_params__", None), "frozen", False):
+        parts = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    elif isinstance(value, functools.partial):
         parts = [value.func, *value.args, *value.keywords.values()]
     elif isinstance(value, types.FunctionType) and not is_library(value.__code__.co_filename):
         parts = list(inspect.getclosurevars(value).nonlocals.values())
     elif isinstance(value, tuple | frozenset):
         parts = list(value)
-    elif getattr(getattr(value, "__dataclass_params__", None), "frozen", False):
-        parts = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     else:
         is_jax = type(value).__module__.startswith("jax")
         return is_jax or isinstance(value, (*_INERT, types.FunctionType, types.NoneType, slice))

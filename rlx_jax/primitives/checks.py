@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -10,6 +11,8 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike, DTypeLike
+
+from rlx_jax.lowering.common.numerics import ACTIVATIONS
 
 
 def floating(op: str, name: str, value: ArrayLike, *, least_rank: int = 0) -> Array:
@@ -83,6 +86,23 @@ def integer(op: str, name: str, value: Any) -> int:
             "it or list it in static_argnames."
         )
     return int(value)
+
+
+def count(op: str, name: str, value: Any) -> int:
+    """A positive integer that is known while tracing."""
+    if integer(op, name, value) < 1:
+        raise ValueError(f"{op}: {name} must be at least 1, but got {value!r}.")
+    return int(value)
+
+
+def activation(op: str, name: Any, names: Collection[str] = ACTIVATIONS) -> str | None:
+    """An optional activation."""
+    if name is not None and (not isinstance(name, str) or name not in names):
+        raise ValueError(
+            f"{op}: activation must be None or one of {tuple(names)}, but got {name!r}. Pass its "
+            "name, or apply another function to the result."
+        )
+    return name
 
 
 def result_dtype(op: str, dtype: DTypeLike | None, first: Array) -> np.dtype:

@@ -27,6 +27,8 @@ class Declaration:
 
     `"module:NAME"` stands for an object in the module.
     """
+    native_roles: tuple[Role, ...] = ("forward", "backward")
+    """What the natives have. The rest is common, also under `force_native`."""
     differentiable: Callable[..., Any] | None = None
     """The body in a form that JAX can differentiate in reverse, if `forward` is not one."""
     backward_has_tangents: bool = False
@@ -43,6 +45,11 @@ class Declaration:
     decomposed: Callable[..., Any] | None = None
     """The outputs in the fewest and simplest kinds, for a backend that lacks this one, if `forward`
     is not that. A FUSED kind's may call other kernels."""
+    composite: bool = False
+    """Whether the body calls other kernels, which are dispatched and differentiated as usual."""
+    dissolves: bool = False
+    """Whether a call that a pass made is differentiated as its body. Checkpoint policies then see
+    the products in it, and the gradient's program is the one that the plain code had."""
 
     native_dtypes: ClassVar[tuple[str, ...] | None] = ("float32", "bfloat16", "float16")
     """None leaves it to each native."""
@@ -73,7 +80,7 @@ class Declaration:
 
     def backends(self, role: Role) -> Collection[str]:
         """Those with a native for this role."""
-        return self.natives
+        return self.natives if role in self.native_roles else ()
 
     def native(self, backend: str) -> Native:
         path, _, name = self.natives[backend].partition(":")

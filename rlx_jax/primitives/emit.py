@@ -65,6 +65,19 @@ def _result_types(call: Call, types: tuple[_Type, ...], x64: bool) -> list[_Type
     return [(result.shape, result.dtype) for result in results]
 
 
+def as_body(call: Call, avals: Sequence[ShapedArray]) -> Program:
+    """The common body, for use in the caller's own trace."""
+    program, placement = common_program(call), Placement.of(call, avals)
+    if call.kernel.composite:
+        program = placement.distribute(program, 1)
+
+    def body(*inputs: jax.Array) -> list[jax.Array]:
+        with tracing_context(call):
+            return program(*inputs)
+
+    return body
+
+
 def lower(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> Any:
     """Chooses a lowering for the device at hand, and emits it."""
     device_count = getattr(ctx.module_context.axis_context, "num_devices", 1)

@@ -2,8 +2,8 @@
 
 A kernel has three primitives: forward, tangent and backward. The forward's JVP binds the tangent,
 and tangent and backward transpose to each other. Unlike `custom_vjp`, that keeps forward mode and
-every higher order. No rule here traces a kernel: each only records a step in the `Call`, and the
-arithmetic is built once, at lowering, when the device is known.
+every higher order. A rule only records a step in the `Call`, and the arithmetic is built once, at
+lowering, when the device is known. Only a composite is differentiated as its parts.
 """
 
 import functools
@@ -149,6 +149,13 @@ def _forward_jvp(
         results = bind(call, operands)
         return results, _zeros(results)
     call.kernel.check_differentiable()
+    if call.kernel.composite or (call.kernel.dissolves and call.scope.implicit):
+        body = emit.as_body(call, list(map(jax.typeof, operands)))
+        return jax.jvp(
+            lambda *varied: body(*merge(operands, varied, wrt)),
+            select(operands, wrt),
+            select(tangents, wrt),
+        )
     count = len(call.signature.outputs)
     results = bind(call.replace(saves=True), operands)
     residuals = [checkpoint_name(r, f"{call.kernel.name}_residuals") for r in results[count:]]

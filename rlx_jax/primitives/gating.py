@@ -1,13 +1,15 @@
-"""Gated activations."""
+"""Gated activations and residuals."""
 
 from jax import Array
 from jax.typing import ArrayLike
 
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import swiglu as common
+from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
+from rlx_jax.primitives.sizes import Sizes
 
 _swiglu = define(
     Declaration(
@@ -33,3 +35,31 @@ def swiglu(gate: ArrayLike, up: ArrayLike) -> Array:
     arrays = {name: checks.floating(op, name, a) for name, a in (("gate", gate), ("up", up))}
     gate, up = checks.broadcast_together(op, arrays, "Project both to the same width.")
     return _swiglu(gate, up) if gate.ndim else _swiglu(gate[None], up[None])[0]
+
+
+def _elementwise(*, rank: int) -> str:
+    dims = " ".join(f"axis{axis}*" for axis in range(rank))
+    return f"{dims}, {dims}, {dims} -> {dims}"
+
+
+def _gated_sum(x: Array, y: Array, gate: Array, *, rank: int) -> Array:
+    wide = accumulator(x, y, gate)
+    return (x.astype(wide) + gate.astype(wide) * y.astype(wide)).astype(x.dtype)
+
+
+_gated_residual = define(Declaration(OpKind.GATED_RESIDUAL, _elementwise, _gated_sum))
+
+
+def gated_residual(x: ArrayLike, y: ArrayLike, gate: ArrayLike) -> Array:
+    """`x + gate * y`, computed in float32 or wider and rounded once, to the dtype of `x`.
+
+    `y` has the shape of `x`, and `gate` broadcasts to it: typically `[batch, 1, features]`.
+
+    >>> gated_residual(jnp.ones(2), jnp.array([1.0, 2.0]), 0.5).tolist()
+    [1.5, 2.0]
+    """
+    sizes = Sizes("gated_residual")
+    x, y = sizes.real("x", x, "... D"), sizes.real("y", y, "... D")
+    gate = checks.floating(sizes.op, "gate", gate)
+    checks.broadcasts(sizes.op, "gate", gate, x.shape)
+    return _gated_residual(x, y, gate[(None,) * (x.ndim - gate.ndim)], rank=x.ndim)

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import group_norm as common_group_norm
 from rlx_jax.lowering.common import plain, row_norm
-from rlx_jax.lowering.common.numerics import ACTIVATIONS
+from rlx_jax.lowering.common.numerics import NORM_ACTIVATIONS
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
@@ -182,11 +182,7 @@ def group_norm(
             f"{groups} for {x.shape[axis]} channels (axis {channel_axis} of {x.shape}). "
             "Change num_groups, or set channel_axis."
         )
-    if activation is not None and activation not in ACTIVATIONS:
-        raise ValueError(
-            f"{op}: activation must be None or one of {tuple(ACTIVATIONS)}, but got "
-            f"{activation!r}. Apply any other function to the result."
-        )
+    activation = checks.activation(op, activation, NORM_ACTIVATIONS)
     x = jnp.moveaxis(x, axis, -1)
     spec = common_group_norm.GroupNorm(
         groups, x.ndim - 2, activation, **_settings(op, x, epsilon, dtype)

@@ -1,6 +1,7 @@
 """The array function that a `Call` stands for, built from the common body or from a native."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,8 +22,9 @@ Program = Callable[..., list[Array]]
 @contextlib.contextmanager
 def tracing_context(call: Call) -> Iterator[None]:
     """The settings under which a program is traced, whatever they are by the time of lowering."""
+    is_composite = call.kernel.composite  # The user did not make the calls in it.
     with (
-        in_scope(call.scope),
+        in_scope(dataclasses.replace(call.scope, implicit=True) if is_composite else call.scope),
         jax.default_matmul_precision(call.precision),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),

@@ -41,6 +41,10 @@ class Site:
             choice = Choice(COMMON, "tangents and higher derivatives use the common body", target)
             fix = kernel.missing_common("tangent")
             return Refusal(choice.reason, fix) if fix else choice
+        if kernel.composite:
+            return Choice(COMMON, "its parts are dispatched as kernels of their own", target)
+        if kernel.natives and call.role not in kernel.native_roles:
+            return Choice(COMMON, f"it has no native {call.role}, as XLA's is as fast", target)
         kinds = *(kernel.backward_kinds if call.role == "backward" else ()), kernel.kind
         policy = policy_for(call.scope.config, *kinds)
         if fix := kernel.missing_common(call.role):

@@ -4,7 +4,7 @@ import functools
 
 import jax
 import pytest
-from cases import CASES, is_splat
+from cases import CASES, DIFFERENTIABLE, is_splat
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Literal
 from support import (
@@ -22,7 +22,6 @@ from support import (
 
 from rlx_jax.ir.equations import KernelPrimitive
 from rlx_jax.policy.backends import BACKENDS
-from rlx_jax.primitives.factory import KERNELS
 from rlx_jax.primitives.programs import native_program
 from rlx_jax.primitives.selection import Site
 
@@ -49,7 +48,7 @@ def every(backends=None, dtype=None, cases=slice(None)):
             extended=is_extended(kind, index, backend, name),
             id=f"{kind}-{case.name}-{backend}-{name}",
         )
-        for kind, kernel in KERNELS.items()
+        for kind, kernel in DIFFERENTIABLE.items()
         for index, case in enumerate(CASES[kind][cases])
         for backend in ("common", *runnable(kernel.natives))
         for name in ([dtype] if dtype else dtypes_for(kind, index, case, backend))
@@ -84,7 +83,9 @@ def test_values_and_gradients(kind, case, backend, dtype):
     with jax.enable_x64(dtype == "float64"), on_backend(backend):
         _, *operands = args = arguments(kind, case, dtype)
         want, want_gradients = expected(kind, case, dtype)
-        assert {used for _, used in backends_used(both_forwards, *args)} == {backend}
+        roles = DIFFERENTIABLE[kind].native_roles
+        used = {name for role, name in backends_used(both_forwards, *args) if role in roles}
+        assert used == {backend}
         alone, result, gradients = jax.jit(both_forwards)(*args)
 
     is_loss = "cross_entropy" in kind
@@ -105,7 +106,9 @@ def test_natives_lower_for_their_device(kind, case, backend, dtype):
     """The interpreters accept much that Triton and Mosaic do not."""
     with jax.enable_x64(case is CASES[kind][0]):
         f = with_gradients(case.functions(kind)[0])
-        assert native_calls(backend, f, *arguments(kind, case, dtype)) >= 2
+        assert native_calls(backend, f, *arguments(kind, case, dtype)) >= len(
+            DIFFERENTIABLE[kind].native_roles
+        )
 
 
 @pytest.mark.extended

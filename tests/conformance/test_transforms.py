@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import CASES, is_splat
+from cases import CASES, DIFFERENTIABLE, is_splat
 from jax import lax
 from support import (
     INTERPRETER,
@@ -21,7 +21,6 @@ from support import (
 )
 
 import rlx_jax as rlx
-from rlx_jax.primitives.factory import KERNELS
 
 
 def scalar(f):
@@ -110,7 +109,7 @@ TAKE_THEM_ALL = ("rms_norm", "resize_nearest_2x")
 
 
 def combinations():
-    for kind, kernel in KERNELS.items():
+    for kind, kernel in DIFFERENTIABLE.items():
         any_one = INTERPRETER if INTERPRETER in kernel.natives else "common"
         for name in TRANSFORMS if kind in TAKE_THEM_ALL else FOR_EVERY_KERNEL:
             backends = runnable(kernel.natives) if name in FOR_EVERY_BACKEND else [any_one]
@@ -144,7 +143,7 @@ def test_eager(kind, disable_jit):
     assert_close(got, in_float64(reference, cotangent, *operands))
 
 
-@pytest.mark.parametrize("kind", [param(k, extended=k != "rms_norm") for k in KERNELS])
+@pytest.mark.parametrize("kind", [param(k, extended=k != "rms_norm") for k in DIFFERENTIABLE])
 def test_strict_promotion_settings(kind):
     ours, reference = CASES[kind][0].functions(kind)
     operands = CASES[kind][0].operands("bfloat16")
@@ -155,7 +154,7 @@ def test_strict_promotion_settings(kind):
     assert_close(got, in_float64(with_gradients(reference), *args), tolerance)
 
 
-@pytest.mark.parametrize("kind", [param(k, extended=k != "rms_norm") for k in KERNELS])
+@pytest.mark.parametrize("kind", [param(k, extended=k != "rms_norm") for k in DIFFERENTIABLE])
 def test_symbolic_batch_goes_common(kind):
     ours, reference = CASES[kind][0].functions(kind)
     operands, batch = CASES[kind][0].operands(), jax.export.symbolic_shape("b")
@@ -166,7 +165,7 @@ def test_symbolic_batch_goes_common(kind):
     types = jax.eval_shape(ours, *symbolic), *symbolic
     report = rlx.explain(with_gradients(ours), *types, device="h100")
     assert all(e.path == "common" for e in report)
-    if KERNELS[kind].natives:
+    if DIFFERENTIABLE[kind].natives:
         assert all("symbolic" in e.reason or "no Pallas Triton" in e.reason for e in report)
     exported = jax.export.export(jax.jit(with_gradients(ours)), platforms=["cpu"])(*types)
     want = in_float64(with_gradients(reference), cotangent, *operands)
@@ -176,7 +175,7 @@ def test_symbolic_batch_goes_common(kind):
 SAVE_NOTHING = ("resize_nearest_2x", "rope", "swiglu", "fft", "reduce", "gaussian_splat_prepare")
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KERNELS if kind not in SAVE_NOTHING])
+@pytest.mark.parametrize("kind", [kind for kind in DIFFERENTIABLE if kind not in SAVE_NOTHING])
 def test_saving_residuals_by_name_runs_the_forward_once(kind):
     ours, _ = CASES[kind][0].functions(kind)
 

@@ -1,11 +1,29 @@
 """What `compare` measures and `compile` compiles, for each kernel."""
 
-from rlx_jax.cli.workloads import arrays, attention, norms, splats, transformer
+from rlx_jax.cli.workloads import (
+    arrays,
+    attention,
+    convolutions,
+    norms,
+    products,
+    recurrences,
+    splats,
+    transformer,
+)
 from rlx_jax.policy.targets import Target
 
 FAMILIES = {
     name: family
-    for module in (norms, transformer, attention, arrays, splats)
+    for module in (
+        norms,
+        transformer,
+        attention,
+        products,
+        convolutions,
+        recurrences,
+        arrays,
+        splats,
+    )
     for name, family in module.FAMILIES.items()
 }
 

@@ -7,9 +7,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 import rlx_jax as rlx
-from rlx_jax.cli.workloads.workload import Family, Workload
-
-Shape = tuple[int, ...]
+from rlx_jax.cli.workloads.workload import Family, Shape, Workload
 
 
 def _reduce(dtype: str, shape: Shape, op: str = "sum", axis: int | Shape = -1) -> Workload:

@@ -9,9 +9,7 @@ from flax import linen as nn
 from jax import Array, ShapeDtypeStruct
 
 import rlx_jax as rlx
-from rlx_jax.cli.workloads.workload import Family, Workload
-
-Shape = tuple[int, ...]
+from rlx_jax.cli.workloads.workload import Family, Shape, Workload
 
 
 def norm_types(dtype: str, shape: Shape, weights: int) -> tuple[ShapeDtypeStruct, ...]:

@@ -10,8 +10,8 @@ from flax import linen as nn
 from jax import Array, ShapeDtypeStruct
 
 import rlx_jax as rlx
-from rlx_jax.cli.workloads.norms import Shape, flax_norm, norm_types
-from rlx_jax.cli.workloads.workload import Family, Workload
+from rlx_jax.cli.workloads.norms import flax_norm, norm_types
+from rlx_jax.cli.workloads.workload import Family, Shape, Workload, sizes
 
 
 def _residual_norm(name: str, dtype: str, shape: Shape) -> Workload:
@@ -124,29 +124,23 @@ def _linear_cross_entropy(dtype: str, shape: Shape) -> Workload:
     )
 
 
-def _sizes(small: Shape, cpu: Shape, accelerator: Shape, *awkward: Shape) -> dict[str, Any]:
-    named = {"small": small, "cpu": cpu, "accelerator": accelerator}
-    others = tuple({"shape": shape} for shape in awkward)
-    return {name: {"shape": shape} for name, shape in named.items()} | {"awkward": others}
-
-
-_RESIDUAL = _sizes((64, 256), (4096, 1024), (32768, 4096), (1025, 576), (4096, 8192))
-_LOSS = _sizes((16, 500), (256, 32000), (2048, 128256), (1000, 50257))
+_RESIDUAL = sizes((64, 256), (4096, 1024), (32768, 4096), (1025, 576), (4096, 8192))
+_LOSS = sizes((16, 500), (256, 32000), (2048, 128256), (1000, 50257))
 
 FAMILIES = {
     "residual_rms_norm": Family(functools.partial(_residual_norm, "rms_norm"), **_RESIDUAL),
     "residual_layer_norm": Family(functools.partial(_residual_norm, "layer_norm"), **_RESIDUAL),
     "ada_layer_norm": Family(
-        _ada_layer_norm, **_sizes((2, 16, 128), (4, 1024, 1024), (32, 1024, 3072), (2, 333, 1152))
+        _ada_layer_norm, **sizes((2, 16, 128), (4, 1024, 1024), (32, 1024, 3072), (2, 333, 1152))
     ),
-    "swiglu": Family(_swiglu, **_sizes((16, 256), (2048, 1536), (8192, 14336))),
+    "swiglu": Family(_swiglu, **sizes((16, 256), (2048, 1536), (8192, 14336))),
     "rope": Family(
-        _rope, **_sizes((1, 16, 2, 32), (2, 2048, 16, 64), (4, 4096, 32, 128), (2, 1000, 9, 80))
+        _rope, **sizes((1, 16, 2, 32), (2, 2048, 16, 64), (4, 4096, 32, 128), (2, 1000, 9, 80))
     ),
     "softmax_cross_entropy": Family(_soft_cross_entropy, **_LOSS),
     "softmax_cross_entropy_with_integer_labels": Family(_integer_cross_entropy, **_LOSS),
     "linear_cross_entropy": Family(
         _linear_cross_entropy,
-        **_sizes((16, 32, 500), (2048, 512, 32000), (16384, 4096, 128256), (1000, 576, 50257)),
+        **sizes((16, 32, 500), (2048, 512, 32000), (16384, 4096, 128256), (1000, 576, 50257)),
     ),
 }

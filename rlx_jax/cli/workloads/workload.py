@@ -2,14 +2,19 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
+from rlx_jax.passes.report import Entry
+
 Function = Callable[..., Any]
+Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Workload:
     """Others to measure when cuDNN takes the call."""
     values: Callable[[], Sequence[Any]] | None = None
     """The operands, where normal values would not be valid."""
+    scales: Sequence[float] = ()
+    """For each operand, the deviation of its normal values, if those are not all 1."""
 
     @functools.cached_property
     def result_type(self) -> Any:
@@ -38,6 +45,7 @@ class Workload:
         keys = jax.random.split(jax.random.key(0), len(types))
         arrays = [jax.random.normal(k, t.shape, t.dtype) for k, t in zip(keys, types, strict=True)]
         operands, cotangent = jax.tree.unflatten(tree, arrays)
+        operands = [a * scale for a, scale in zip_longest(operands, self.scales, fillvalue=1)]
         return list(map(jnp.asarray, self.values())) if self.values else operands, cotangent
 
     def least_bytes(self, training: bool) -> int:
@@ -48,6 +56,21 @@ class Workload:
         )
         backward = result + operands * (2 if self.backward_reads_operands else 1)
         return operands + result + (backward if training else 0)
+
+
+def layer(
+    dtype: str, data: Sequence[Shape], weights: Sequence[Shape], *functions: Any, label: str = ""
+) -> Workload:
+    """Of `ours`, `stock` and maybe `torch`. Weights are drawn as an initialiser draws them."""
+    ours, stock, torch = (*functions, None)[:3]
+    return Workload(
+        label or " × ".join(str(list(shape)) for shape in (data[0], *weights[:1])),
+        tuple(ShapeDtypeStruct(shape, jnp.dtype(dtype)) for shape in (*data, *weights)),
+        ours,
+        stock,
+        torch,
+        scales=[1.0] * len(data) + [math.prod(shape[:-1]) ** -0.5 for shape in weights],
+    )
 
 
 def forward_pass(f: Function) -> Function:
@@ -68,6 +91,11 @@ def training_pass(f: Function) -> Function:
 PASSES = {"forward": forward_pass, "forward_backward": training_pass}
 
 
+def telling(report: Sequence[Entry]) -> Entry:
+    """The entry that stands for a pass: its last native one, or else its last."""
+    return max(reversed(report), key=lambda entry: entry.path == "native")
+
+
 @dataclasses.dataclass(frozen=True)
 class Family:
     """The sizes at which a kernel is measured and compiled. Each is `build`'s keyword arguments."""
@@ -79,3 +107,10 @@ class Family:
     accelerator: dict[str, Any]
     awkward: tuple[dict[str, Any], ...]
     """Other sizes from real models, which `compile` adds."""
+
+
+def sizes(small: Shape, cpu: Shape, accelerator: Shape, *awkward: Shape) -> dict[str, Any]:
+    """A `Family`'s sizes, for a `build` that takes a `shape`."""
+    named = {"small": small, "cpu": cpu, "accelerator": accelerator}
+    others = tuple({"shape": shape} for shape in awkward)
+    return {name: {"shape": shape} for name, shape in named.items()} | {"awkward": others}

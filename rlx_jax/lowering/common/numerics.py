@@ -1,5 +1,6 @@
 """Arithmetic that several kernels share."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +24,11 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "relu": jax.nn.relu,
     "gelu": _gelu,
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    "tanh": jnp.tanh,
 }
+NORM_ACTIVATIONS = ("silu", "relu", "gelu")
+"""Those that every backend's kernels can compute."""
 
 
 def accumulator(*arrays: Any) -> np.dtype:

@@ -19,25 +19,12 @@ _PARTS = 16  # Of the vocabulary. Programs that run together then share their in
 
 
 def drawback(launch: Launch, hidden: Any, kernel: Any, *others: Any, **attrs: Any) -> str | None:
-    if kernel.shape[1] % 8 or kernel.shape[0] % 8:
-        return f"a kernel of shape {kernel.shape}, no multiple of 8, cannot be read in vectors"
-    return tiles.costly_precision(launch, hidden)
+    return tiles.costly_product(launch, hidden, kernel)
 
 
 def _logits(launch: Launch, refs: Any, tile: Tile, softcap: float | None) -> Logits:
     hidden, kernel, bias = refs
-    roomy = launch.target.scratch_bytes >= 160 * 2**10
-    depth = (128 if roomy else 64) // max(hidden.dtype.itemsize, kernel.dtype.itemsize)
-
-    def product(step: Any) -> Array:
-        inner = span(step, depth)
-        left = Tile(tile.rows, inner).load(hidden, hidden.dtype)
-        right = Tile(inner, tile.columns).load(kernel, hidden.dtype)
-        return lax.dot(
-            left, right, precision=tiles.dot_precision(launch, left), preferred_element_type="f4"
-        )
-
-    products = tiles.accumulate(pl.cdiv(kernel.shape[0], depth), product)
+    products = tiles.product(launch, tile, hidden, kernel)
     own_bias = None if bias is None else tiles.load_line(bias, tile.columns)[None, :]
     index = tile.columns[None, :]
     counted = index < kernel.shape[1] if kernel.shape[1] % _COLUMNS else None

@@ -73,6 +73,12 @@ def costly_precision(launch: Launch, x: Any) -> str | None:
     return None
 
 
+def costly_product(launch: Launch, x: Any, kernel: Any) -> str | None:
+    if kernel.shape[1] % 8 or kernel.shape[0] % 8:
+        return f"a kernel of shape {kernel.shape}, no multiple of 8, cannot be read in vectors"
+    return costly_precision(launch, x)
+
+
 def span(block: Any, size: int) -> Array:
     """The indices of the `block`-th run of `size`."""
     return block * size + jnp.arange(size, dtype=jnp.int32)
@@ -132,6 +138,22 @@ def accumulate(count: int, terms: Callable[[Any], Any]) -> Any:
 
     shapes = jax.eval_shape(terms, jnp.int32(0))
     return lax.fori_loop(0, count, add, jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes))
+
+
+def product(launch: Launch, tile: Tile, x: Any, kernel: Any) -> Array:
+    """That tile of `x @ kernel`, in float32."""
+    roomy = launch.target.scratch_bytes >= 160 * 2**10
+    depth = (128 if roomy else 64) // max(x.dtype.itemsize, kernel.dtype.itemsize)
+
+    def part(step: Any) -> Array:
+        inner = span(step, depth)
+        left = Tile(tile.rows, inner).load(x, x.dtype)
+        right = Tile(inner, tile.columns).load(kernel, x.dtype)
+        return lax.dot(
+            left, right, precision=dot_precision(launch, left), preferred_element_type="f4"
+        )
+
+    return accumulate(pl.cdiv(kernel.shape[0], depth), part)
 
 
 def unravel_program(*sizes: int, backwards: bool = False) -> list[Array]:

@@ -1,23 +1,20 @@
 """A norm takes in the ELEMENTWISE steps after it, which XLA cannot fuse into a native kernel."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 from jax import Array
 
 from rlx_jax.ir.equations import caps_of
 from rlx_jax.ir.kinds import OpCaps
-from rlx_jax.lowering.common.chains import Chain
-from rlx_jax.lowering.common.numerics import ACTIVATIONS
-from rlx_jax.passes.fusing import chains
+from rlx_jax.lowering.common.numerics import NORM_ACTIVATIONS
+from rlx_jax.passes.fusing import activations, chains
 from rlx_jax.passes.fusing.on_chip import with_needs
 from rlx_jax.passes.marks import Mark
 from rlx_jax.passes.matching import layouts
-from rlx_jax.passes.matching.graph import Graph, Node, Value
+from rlx_jax.passes.matching.graph import Node, Value
 from rlx_jax.passes.matching.rewrites import Operand, Rewrite
 from rlx_jax.passes.matching.terms import is_cast, is_float, is_widening
 from rlx_jax.primitives.call import Call
@@ -29,13 +26,15 @@ from rlx_jax.primitives.regions import finished_norm
 def match(node: Node) -> Iterator[Rewrite | None]:
     call = node.call
     if call and call.kernel in (RMS_NORM, LAYER_NORM, GROUP_NORM) and is_float(node.outputs[0]):
-        rewrite = _activation if call.kernel is GROUP_NORM else _epilogue
         y = node.outputs[0]
         while (user := y.sole_user) and user.op == "reshape" and not user.eqn.params["dimensions"]:
             y = user.outputs[0]
+        if call.kernel is GROUP_NORM:
+            yield _activation(node, call, y)
+            return
         for members in reversed(list(chains.runs(y))):
             if is_float(members[-1].outputs[0]):
-                yield rewrite(node, call, y, members)
+                yield _epilogue(node, call, y, members)
 
 
 def _epilogue(norm: Node, call: Call, y: Value, members: list[Node]) -> Rewrite | None:
@@ -78,24 +77,14 @@ def _side(item: chains.Input, shape: tuple[int, ...], has_kernel: bool) -> Opera
     return Operand(t, shape, item.dtype) if has_kernel or (is_stored and is_as_stored) else None
 
 
-def _activation(norm: Node, call: Call, y: Value, members: list[Node]) -> Rewrite | None:
+def _activation(norm: Node, call: Call, y: Value) -> Rewrite | None:
     """Group norm's kernels have these few, with their derivatives."""
-    spec, (chain, inputs) = call.attrs["spec"], chains.chain_of(members, y)
-    name = next((name for name in ACTIVATIONS if chain == _spelling(name, spec.dtype)), None)
-    if not name or inputs or spec.activation:
+    spec, found = call.attrs["spec"], activations.after(y, NORM_ACTIVATIONS)
+    if not found or spec.activation:
         return None
-    options = {"spec": dataclasses.replace(spec, activation=name)}
-    mark = Mark("fused", call.kernel.kind, f"fused with {name}")
-    return Rewrite(members[-1], _activated, call.operands(norm.inputs), options, mark, host=norm)
-
-
-@functools.cache
-def _spelling(name: str, dtype: Any) -> Chain:
-    """The chain of the function of this name in `jax.nn`."""
-    graph = Graph(jax.make_jaxpr(getattr(jax.nn, name))(jax.ShapeDtypeStruct((2,), dtype)))
-    members = [node for node in graph.nodes if not node.outputs[0].known]
-    x = next(value for value in members[0].inputs if not value.known)
-    return chains.chain_of(members, x)[0]
+    options = {"spec": dataclasses.replace(spec, activation=found[1])}
+    mark = Mark("fused", call.kernel.kind, f"fused with {found[1]}")
+    return Rewrite(found[0], _activated, call.operands(norm.inputs), options, mark, host=norm)
 
 
 def _activated(*operands: Array | None, spec: Any) -> Array:

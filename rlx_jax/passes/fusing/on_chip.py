@@ -80,8 +80,8 @@ def _on_tiles(jaxpr: Any, tiles: Sequence[Array], shape: tuple[int, ...]) -> lis
     values = dict(zip(jaxpr.invars, tiles, strict=True))
 
     def read(atom: Any) -> Array:
+        dtype = on_chip_dtype(atom.aval.dtype)
         if isinstance(atom, Literal):
-            dtype = on_chip_dtype(atom.aval.dtype)
             return jnp.full(shape, np.asarray(atom.val).astype(dtype), dtype)
         return values[atom]
 

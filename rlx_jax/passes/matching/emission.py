@@ -82,7 +82,7 @@ class _Writer:
         def renamed(atom: Any) -> Any:
             return atom if isinstance(atom, Literal) else names[atom]
 
-        source = (rewrite.host or rewrite.root).source_info
+        source = (rewrite.host or rewrite.source or rewrite.root).source_info
         noted = with_mark(source, rewrite.mark) if rewrite.mark else source
         for eqn in replacement.jaxpr.eqns:
             names.update((var, Var(var.aval)) for var in eqn.outvars)

@@ -40,6 +40,8 @@ class Rewrite:
     mark: Mark | None = None
     host: Node | None = None
     """The kernel that it grows from, whose policy, source line and marks it keeps."""
+    source: Node | None = None
+    """Without a host, the node whose source line it takes, if that is not the root."""
     also: Sequence[Value] = ()
     """Values that further results stand for, from here on."""
     shifts: Sequence[Value] = ()

@@ -1,0 +1,81 @@
+"""`activation(product(x, kernel) + bias + residual)`, for a matrix product or a convolution."""
+
+import dataclasses
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rlx_jax.lowering.common.numerics import accumulator, activate, activation_gradient
+
+
+class Product(Protocol):
+    def __call__(self, x: Array, kernel: Array) -> Array:
+        """In the operands' dtype. A wider result would keep a GPU's libraries from running it."""
+        ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Matmul:
+    def __call__(self, x: Array, kernel: Array) -> Array:
+        return lax.dot_general(x, kernel, (((x.ndim - 1,), (0,)), ((), ())))
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution:
+    strides: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    def __call__(self, x: Array, kernel: Array) -> Array:
+        return lax.conv_general_dilated(
+            x,
+            kernel,
+            self.strides,
+            self.padding,
+            rhs_dilation=self.dilation,
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            feature_group_count=self.groups,
+        )
+
+
+def forward(
+    x: Array, kernel: Array, bias: Any, residual: Any, *, product: Product, activation: str | None
+) -> Any:
+    """With an activation, what goes into it is saved."""
+    z = product(x, kernel.astype(x.dtype))
+    addends = [addend for addend in (bias, residual) if addend is not None]
+    wide = accumulator(x, *addends)
+    for addend in addends:
+        z = z.astype(wide) + jnp.broadcast_to(addend.astype(wide), z.shape)
+    y = activate(activation, z.astype(wide)).astype(x.dtype) if activation else z.astype(x.dtype)
+    return (y, (z.astype(x.dtype),)) if activation else y
+
+
+def product_gradient(inputs: Any, activation: str | None) -> Array:
+    """From a backward's inputs, the gradient of the product."""
+    dy, wide = inputs[-1], accumulator(inputs[-1])
+    if activation is None:
+        return dy
+    return activation_gradient(activation, inputs[-2][0].astype(wide), dy.astype(wide)).astype(
+        dy.dtype
+    )
+
+
+def input_gradient(product: Product, x: Array, kernel: Array, dz: Array) -> Array:
+    return jax.linear_transpose(lambda x: product(x, kernel.astype(x.dtype)), x)(dz)[0]
+
+
+def kernel_gradient(product: Product, x: Array, kernel: Array, dz: Array) -> Array:
+    return jax.linear_transpose(lambda kernel: product(x, kernel), kernel.astype(x.dtype))(dz)[0]
+
+
+def bias_gradient(dz: Array) -> Array:
+    return dz.sum(range(dz.ndim - 1), accumulator(dz))
+
+
+def backward(*inputs: Any, product: Product, activation: str | None) -> tuple[Array, ...]:
+    operands = product, inputs[0], inputs[1], (dz := product_gradient(inputs, activation))
+    return input_gradient(*operands), kernel_gradient(*operands), bias_gradient(dz), dz

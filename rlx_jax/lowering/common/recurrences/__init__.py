@@ -1,0 +1,1 @@
+"""Recurrences along axis 1 of `[batch, time, ...]` arrays."""

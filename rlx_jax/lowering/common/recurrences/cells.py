@@ -1,0 +1,108 @@
+"""Recurrent layers. Only the product with the last output is inside the loop, in both passes.
+
+Operands are `(x, input_kernel, recurrent_kernel, bias, recurrent_bias, *state)`, where the state
+ends in the output `h`.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rlx_jax.lowering.common.numerics import accumulator, activate
+from rlx_jax.lowering.common.recurrences.chunks import first_state, last_state
+
+State = tuple[Array, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    update: Callable[..., State]
+    """`(state, gates, **attrs)` gives the next state, elementwise."""
+    mix: Callable[[Array, Array], Array] = jnp.add
+    """The gates, as a linear function of the projections of the input and of `h`."""
+
+    def forward(self, *operands: Any, reverse: bool, **attrs: Any) -> tuple[Any, Any]:
+        x, input_kernel, recurrent_kernel, bias, recurrent_bias, *given = operands
+        wide = accumulator(*operands)
+        kernel = recurrent_kernel.astype(x.dtype)
+
+        def step(state: State, projected: Array) -> tuple[State, Any]:
+            recurrent = _project(state[-1].astype(x.dtype), kernel, recurrent_bias, wide)
+            gates = self.mix(projected, recurrent)
+            after = self.update(state, gates, **attrs)
+            return after, (after[-1].astype(x.dtype), gates, state)
+
+        state = tuple(first_state(part, (x.shape[0], len(kernel)), wide) for part in given)
+        projected = _project(x.swapaxes(0, 1), input_kernel.astype(x.dtype), bias, wide)
+        state, (y, gates, before) = lax.scan(step, state, projected, reverse=reverse)
+        return (y.swapaxes(0, 1), *map(last_state, state, given)), (gates, *before)
+
+    def backward(self, *inputs: Any, reverse: bool, **attrs: Any) -> tuple[Any, ...]:
+        count = (len(inputs) - 7) // 2
+        x, input_kernel, recurrent_kernel = inputs[:3]
+        (gates, *before), dy, *dstate = inputs[5 + count :]
+        wide, transposed = gates.dtype, recurrent_kernel.astype(x.dtype).T
+
+        def unmix(dgates: Array) -> tuple[Array, Array]:
+            projection = jax.ShapeDtypeStruct((*dgates.shape[:-1], len(transposed)), wide)
+            return jax.linear_transpose(self.mix, projection, projection)(dgates)
+
+        def step(dstate: State, saved: Any) -> tuple[State, Array]:
+            state, gates, dy = saved
+            _, pull_back = jax.vjp(lambda *args: self.update(*args, **attrs), state, gates)
+            (*others, dh), dgates = pull_back((*dstate[:-1], dstate[-1] + dy.astype(wide)))
+            dh += _project(unmix(dgates)[1].astype(x.dtype), transposed, None, wide)
+            return (*others, dh), dgates
+
+        saved = tuple(before), gates, dy.swapaxes(0, 1)
+        start = tuple(part.astype(wide) for part in dstate)
+        dstate, dgates = lax.scan(step, start, saved, reverse=not reverse)
+        dprojected, drecurrent = unmix(dgates)
+
+        def outer(rows: Array, gradient: Array) -> Array:
+            operands = rows.astype(x.dtype), gradient.astype(x.dtype)
+            return jnp.einsum("tbi,tbg->ig", *operands, preferred_element_type=wide)
+
+        dx = _project(dprojected.astype(x.dtype), input_kernel.astype(x.dtype).T, None, wide)
+        return (
+            dx.swapaxes(0, 1),
+            outer(x.swapaxes(0, 1), dprojected),
+            outer(before[-1], drecurrent),
+            dprojected.sum((0, 1)),
+            drecurrent.sum((0, 1)),
+            *dstate,
+        )
+
+
+def _project(x: Array, kernel: Array, bias: Array | None, wide: Any) -> Array:
+    product = jnp.dot(x, kernel, preferred_element_type=wide)
+    return product if bias is None else product + bias.astype(wide)
+
+
+def _lstm(state: State, gates: Array) -> State:
+    write, keep, candidate, show = jnp.split(gates, 4, -1)
+    memory = lax.logistic(keep) * state[0] + lax.logistic(write) * jnp.tanh(candidate)
+    return memory, lax.logistic(show) * jnp.tanh(memory)
+
+
+def _gru_gates(projected: Array, recurrent: Array) -> Array:
+    """The candidate's two halves stay apart, as the reset gate comes between them."""
+    (a, new), (b, old) = (jnp.split(p, [2 * p.shape[-1] // 3], -1) for p in (projected, recurrent))
+    return jnp.concatenate([a + b, new, old], -1)
+
+
+def _gru(state: State, gates: Array) -> State:
+    reset, keep, new, old = jnp.split(gates, 4, -1)
+    candidate = jnp.tanh(new + lax.logistic(reset) * old)
+    return (candidate + lax.logistic(keep) * (state[0] - candidate),)
+
+
+def _elman(state: State, gates: Array, *, activation: str | None) -> State:
+    return (activate(activation, gates),)
+
+
+LSTM, GRU, RNN = Cell(_lstm), Cell(_gru, _gru_gates), Cell(_elman)

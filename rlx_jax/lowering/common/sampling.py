@@ -1,0 +1,29 @@
+"""Drawing a token from each row of logits."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def forward(logits: Array, keys: Array, *, top_k: int, top_p: float, impl: Any) -> Array:
+    """Each row has the data of a key of its own, so sharding the rows changes no draw."""
+    classes = logits.shape[-1]
+    if 0 < top_k < classes:
+        logits = jnp.where(logits < lax.top_k(logits, top_k)[0][..., -1:], -jnp.inf, logits)
+    order = None
+    if top_p < 1:
+        order = jnp.argsort(logits, -1, descending=True)
+        logits = jnp.take_along_axis(logits, order, -1)
+        chances = jax.nn.softmax(logits)
+        is_needed = (jnp.cumsum(chances, -1) - chances < top_p) | (jnp.arange(classes) == 0)
+        logits = jnp.where(is_needed, logits, -jnp.inf)
+    rows = math.prod(logits.shape[:-1])
+    keys = jax.random.wrap_key_data(keys.reshape(rows, keys.shape[-1]), impl=impl)
+    drawn = jax.vmap(jax.random.categorical)(keys, logits.reshape(rows, classes))
+    drawn = drawn.reshape(*logits.shape[:-1], 1)
+    return (drawn if order is None else jnp.take_along_axis(order, drawn, -1))[..., 0].astype(
+        jnp.int32
+    )

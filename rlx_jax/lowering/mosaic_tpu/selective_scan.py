@@ -1,0 +1,191 @@
+"""Mamba's recurrence, on a grid of sequences, blocks of channels and chunks of time.
+
+The state stays in VMEM from chunk to chunk. The backward runs each chunk again into scratch memory.
+"""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from rlx_jax.lowering.common.recurrences import selective_scan
+from rlx_jax.lowering.common.recurrences.chunks import chunking, padded
+from rlx_jax.lowering.common.recurrences.selective_scan import CHUNK, Step
+from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.mosaic_tpu import blocks
+from rlx_jax.lowering.mosaic_tpu.blocks import Blocked
+
+_WIDEST = 512
+_LARGEST_STATE = 128
+
+
+def refusal(launch: Launch, x: Any, dt: Any, a: Any, *others: Any) -> str | None:
+    if a.shape[1] > _LARGEST_STATE:
+        return f"a chunk's states of {a.shape[1]} do not fit in VMEM; the most is {_LARGEST_STATE}"
+    return None
+
+
+class _Grid:
+    """Cuts float32 arrays, padded to whole blocks. A row cannot be read from a 16-bit block."""
+
+    def __init__(self, x: Array, a: Array, *, backwards: bool) -> None:
+        (self.batch, self.steps, self.channels), self.size = x.shape, len(a)
+        self.count, self.length = chunking(self.steps, CHUNK)
+        self.width = min(self.channels, _WIDEST if self.size <= 32 else blocks.LANES)
+        self.shape = (self.batch, pl.cdiv(self.channels, self.width), self.count)
+        self.chunk = (lambda k: self.count - 1 - k) if backwards else (lambda k: k)
+
+    def new(self, *shape: int) -> ShapeDtypeStruct:
+        return ShapeDtypeStruct((*shape, self.shape[1] * self.width), jnp.float32)
+
+    def widened(self, array: Array) -> Array:
+        missing = self.shape[1] * self.width - self.channels
+        return jnp.pad(array.astype(jnp.float32), [(0, 0)] * (array.ndim - 1) + [(0, missing)])
+
+    def rows(self, array: Array | None = None) -> Blocked:
+        steps = self.count * self.length
+        whole = self.new(self.batch, steps) if array is None else self.widened(padded(array, steps))
+        return Blocked(
+            whole, (None, self.length, self.width), lambda i, j, k: (i, self.chunk(k), j)
+        )
+
+    def columns(self, array: Array) -> Blocked:
+        """`[batch, time, N]`, with each chunk's time along the lanes."""
+        whole = padded(array.astype(jnp.float32), self.count * self.length)
+        whole = whole.reshape(self.batch, self.count, self.length, self.size).mT
+        return Blocked(
+            whole, (None, None, self.size, self.length), lambda i, j, k: (i, self.chunk(k), 0, 0)
+        )
+
+    def state(self, array: Array | None = None) -> Blocked:
+        whole = self.new(self.batch, self.size) if array is None else self.widened(array)
+        return Blocked(whole, (None, self.size, self.width), lambda i, j, k: (i, 0, j))
+
+    def firsts(self, array: Array | None = None) -> Blocked:
+        whole = (
+            self.new(self.count, self.batch, self.size) if array is None else self.widened(array)
+        )
+        return Blocked(
+            whole, (None, None, self.size, self.width), lambda i, j, k: (self.chunk(k), i, 0, j)
+        )
+
+    def inputs(self, a: Array, x: Array, dt: Array, b: Array, c: Array, restarts: Any) -> list[Any]:
+        flags = (
+            None
+            if restarts is None
+            else self.columns(jnp.broadcast_to(restarts[..., None], b.shape))
+        )
+        steps = Step(self.rows(x), self.rows(dt), self.columns(b), self.columns(c), flags)
+        return [Blocked(self.widened(a), (self.size, self.width), lambda i, j, k: (0, j)), steps]
+
+    def unpadded(self, rows: Array) -> Array:
+        return rows[:, : self.steps, : self.channels]
+
+
+def _is_now(ref: Any, time: Array) -> Array:
+    return lax.broadcasted_iota(jnp.int32, ref.shape, 1) == time
+
+
+def _step(refs: Step, time: Array) -> Step:
+    def column(ref: Any) -> Array:
+        return jnp.where(_is_now(ref, time), ref[...], 0.0).sum(1, keepdims=True)
+
+    x, dt = (ref[pl.ds(time, 1), :] for ref in refs[:2])
+    flags = None if refs.restarts is None else column(refs.restarts) + jnp.zeros_like(x)
+    return Step(x, dt, column(refs.b), column(refs.c), flags)
+
+
+def _scan(launch: Launch, state: Array, a: Array, *sequences: Any) -> tuple[Array, Array, Array]:
+    grid = _Grid(sequences[0], a, backwards=False)
+
+    def kernel(a_ref: Any, refs: Step, first_ref: Any, *output_refs: Any) -> None:
+        y_ref, state_ref, firsts_ref = output_refs
+
+        @pl.when(pl.program_id(2) == 0)
+        def begin() -> None:
+            state_ref[...] = first_ref[...]
+
+        def advance(time: Array, state: Array) -> Array:
+            step = _step(refs, time)
+            state = step.advance(state, a_ref[...])
+            y_ref[pl.ds(time, 1), :] = step.output(state)
+            return state
+
+        firsts_ref[...] = state_ref[...]
+        state_ref[...] = lax.fori_loop(0, grid.length, advance, state_ref[...])
+
+    y, state, firsts = blocks.launch_kernel(
+        launch,
+        kernel,
+        [*grid.inputs(a, *sequences), grid.state(state)],
+        [grid.rows(), grid.state(), grid.firsts()],
+        name="selective_scan_forward",
+        grid=grid.shape,
+        accumulates=True,
+    )
+    kept = slice(grid.channels)
+    return grid.unpadded(y).astype(sequences[0].dtype), state[..., kept], firsts[..., kept]
+
+
+def _scan_back(
+    launch: Launch, firsts: Array, dy: Array, dstate: Array, a: Array, *sequences: Any
+) -> tuple[Array, Array, list[Any]]:
+    grid = _Grid(dy, a, backwards=True)
+
+    def kernel(a_ref: Any, refs: Step, first_ref: Any, dy_ref: Any, *others: Any) -> None:
+        dlast_ref, dstate_ref, da_ref, row_refs, column_refs, states_ref = others
+
+        @pl.when(pl.program_id(2) == 0)
+        def begin() -> None:
+            dstate_ref[...], da_ref[...] = dlast_ref[...], jnp.zeros(da_ref.shape, da_ref.dtype)
+
+        def advance(time: Array, state: Array) -> Array:
+            states_ref[time] = state
+            return _step(refs, time).advance(state, a_ref[...])
+
+        def retreat(turn: Array, carry: Any) -> Any:
+            (dstate, da, *columns), time = carry, grid.length - 1 - turn
+            now = pl.ds(time, 1), slice(None)
+            dstate, more, parts = _step(refs, time).pull_back(
+                states_ref[time], a_ref[...], dstate, dy_ref[now]
+            )
+            row_refs[0][now], row_refs[1][now] = parts[:2]
+            pairs = zip(parts[2:4], columns, strict=True)
+            return dstate, da + more, *(jnp.where(_is_now(refs.b, time), *pair) for pair in pairs)
+
+        lax.fori_loop(0, grid.length, advance, first_ref[...])
+        carry = dstate_ref[...], da_ref[...], *[jnp.zeros(refs.b.shape, jnp.float32)] * 2
+        results = lax.fori_loop(0, grid.length, retreat, carry)
+        for ref, result in zip((dstate_ref, da_ref, *column_refs), results, strict=True):
+            ref[...] = result
+
+    shared = Blocked(
+        ShapeDtypeStruct((*grid.shape, grid.size, grid.length), jnp.float32),
+        (None, None, None, grid.size, grid.length),
+        lambda i, j, k: (i, j, grid.chunk(k), 0, 0),
+    )
+    states = (grid.length, grid.size, grid.width)
+    dstate, da, rows, columns = blocks.launch_kernel(
+        launch,
+        kernel,
+        [*grid.inputs(a, *sequences), grid.firsts(firsts), grid.rows(dy), grid.state(dstate)],
+        [grid.state(), grid.state(), [grid.rows()] * 2, [shared] * 2],
+        name="selective_scan_backward",
+        grid=grid.shape,
+        scratch=[pltpu.VMEM(states, jnp.float32)],
+        accumulates=True,
+    )
+    summed = [c.sum(1).mT.reshape(grid.batch, -1, grid.size)[:, : grid.steps] for c in columns]
+    kept = slice(grid.channels)
+    return dstate[..., kept], da.sum(0)[..., kept], [*map(grid.unpadded, rows), *summed]
+
+
+def forward(launch: Launch, *operands: Any) -> Any:
+    return selective_scan.forward_with(functools.partial(_scan, launch), *operands)
+
+
+def backward(launch: Launch, *inputs: Any) -> Any:
+    return selective_scan.backward_with(functools.partial(_scan_back, launch), *inputs)

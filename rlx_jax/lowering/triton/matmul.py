@@ -1,0 +1,64 @@
+"""A matrix product whose bias, residual and activation are applied in registers.
+
+It saves XLA's pass over the result. The backward has no such pass to save, and stays with XLA.
+"""
+
+from typing import Any
+
+from jax import Array, ShapeDtypeStruct
+from jax.experimental import pallas as pl
+
+from rlx_jax.lowering.common.numerics import activate
+from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.triton import tiles
+from rlx_jax.lowering.triton.tiles import Tile, span
+
+_SIDE = 128
+_DEEPEST = 512  # On an H100, the pass is about as long as a 16-bit product of this depth.
+
+
+def refusal(launch: Launch, *operands: Any, activation: str | None, **_: Any) -> str | None:
+    return "Triton has no erf" if activation == "gelu_exact" else None
+
+
+def drawback(launch: Launch, x: Any, kernel: Any, *others: Any, **attrs: Any) -> str | None:
+    if attrs["activation"] not in ("silu", "tanh"):
+        return "cuBLAS can apply this bias, residual or activation within its own product"
+    if kernel.shape[0] > _DEEPEST:
+        return f"past a depth of {_DEEPEST}, the product outweighs the pass that it would save"
+    if x.size < _SIDE * kernel.shape[0]:
+        return f"under {_SIDE} rows leave its tiles mostly empty"
+    return tiles.costly_product(launch, x, kernel)
+
+
+def forward(
+    launch: Launch, x: Array, kernel: Array, *addends: Any, activation: str | None, **_: Any
+) -> Any:
+    rows, width = x.reshape(-1, x.shape[-1]), kernel.shape[1]
+    grid = pl.cdiv(len(rows), _SIDE), pl.cdiv(width, _SIDE)
+
+    def run(x: Any, kernel: Any, bias: Any, residual: Any, y_ref: Any, z_ref: Any) -> None:
+        tile = Tile(*(span(block, _SIDE) for block in tiles.unravel_program(*grid)))
+        z = tiles.product(launch, tile, x, kernel)
+        if bias is not None:
+            z += tiles.load_line(bias, tile.columns)[None, :]
+        if residual is not None:
+            z += tile.load(residual)
+        if z_ref is not None:
+            tile.store(z_ref, z)
+        tile.store(y_ref, activate(activation, z))
+
+    bias, residual = addends
+    result = ShapeDtypeStruct((len(rows), width), x.dtype)
+    outputs = tiles.launch_kernel(
+        launch,
+        run,
+        [rows, kernel, bias, None if residual is None else residual.reshape(result.shape)],
+        [result, result if activation and launch.training else None],
+        name="fused_matmul",
+        programs=grid[0] * grid[1],
+        warps=8,
+        stages=3,
+    )
+    y, z = (None if a is None else a.reshape(*x.shape[:-1], width) for a in outputs)
+    return (y, (z,)) if activation else y

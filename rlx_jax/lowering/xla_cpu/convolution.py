@@ -1,0 +1,70 @@
+"""The backward of a convolution, as matrix products.
+
+XLA:CPU takes the kernel's gradient as a convolution with a window as large as the image, which it
+runs several times as slowly as the forward. The forward is already at the speed of a product.
+"""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rlx_jax.lowering.common import affine
+from rlx_jax.lowering.common.affine import Convolution
+from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.xla_cpu import winograd
+
+_FEWEST_CHANNELS = 48
+_FEWEST_PIXELS = 256  # With fewer, transforming the kernel costs more than Winograd saves.
+
+
+def drawback(launch: Launch, x: Any, kernel: Any, *_: Any, product: Convolution, **__: Any) -> Any:
+    is_pointwise, channels = kernel.shape[:2] == (1, 1), min(kernel.shape[2:])
+    if product.groups > 1 or is_pointwise or _suits_winograd(product, x, kernel):
+        return None
+    if channels < _FEWEST_CHANNELS * (2 if product.strides == (1, 1) else 1):
+        return f"with {channels} channels XLA's own gradient is as fast"
+    return None
+
+
+def _suits_winograd(conv: Convolution, x: Any, kernel: Any) -> bool:
+    is_plain = (conv.strides, conv.dilation, conv.groups) == ((1, 1), (1, 1), 1)
+    is_large = (
+        min(kernel.shape[2:]) >= _FEWEST_CHANNELS and math.prod(x.shape[:3]) >= _FEWEST_PIXELS
+    )
+    return kernel.shape[:2] == (3, 3) and is_plain and is_large
+
+
+def backward(
+    launch: Launch, *inputs: Any, product: Convolution, activation: str | None
+) -> tuple[Array, ...]:
+    dz = affine.product_gradient(inputs, activation)
+    x, kernel, wide = (a.astype(jnp.float32) for a in (inputs[0], inputs[1].astype(dz.dtype), dz))
+    if _suits_winograd(product, x, kernel):
+        dx, dkernel = winograd.gradients(x, kernel, wide, product.padding)
+    else:
+        dx = affine.input_gradient(product, x, kernel, wide)
+        dkernel = _by_taps(product, x, kernel, wide)
+    return dx, dkernel, column_sums(wide), dz
+
+
+def column_sums(array: Array) -> Array:
+    rows = array.reshape(-1, array.shape[-1])
+    return lax.optimization_barrier(jnp.ones(len(rows), rows.dtype)) @ rows
+
+
+def _by_taps(conv: Convolution, x: Array, kernel: Array, dz: Array) -> Array:
+    """A product for each place in the kernel, in a loop, so one window is stored at a time."""
+    x = lax.pad(x, jnp.float32(0), [(0, 0, 0), *((*pair, 0) for pair in conv.padding), (0, 0, 0)])
+    columns = dz.reshape(-1, conv.groups, dz.shape[-1] // conv.groups)
+    span = [(n - 1) * step + 1 for n, step in zip(dz.shape[1:3], conv.strides, strict=True)]
+
+    def tap(index: Array) -> Array:
+        down, across = jnp.divmod(index, kernel.shape[1])
+        start = 0, down * conv.dilation[0], across * conv.dilation[1], 0
+        window = lax.dynamic_slice(x, start, (len(x), *span, x.shape[3]))
+        rows = window[:, :: conv.strides[0], :: conv.strides[1]]
+        return jnp.einsum("pgi,pgo->igo", rows.reshape(len(columns), conv.groups, -1), columns)
+
+    return lax.map(tap, jnp.arange(math.prod(kernel.shape[:2]))).reshape(kernel.shape)

@@ -1,0 +1,152 @@
+"""Whole transformer sublayers. Their bodies call other kernels, which are dispatched as usual."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from rlx_jax.ir.kinds import OpKind
+from rlx_jax.primitives import checks
+from rlx_jax.primitives.attention import dot_product_attention
+from rlx_jax.primitives.declaration import Declaration
+from rlx_jax.primitives.factory import define
+from rlx_jax.primitives.norm_variants import residual_layer_norm
+from rlx_jax.primitives.positions import rope
+from rlx_jax.primitives.products import fused_matmul_bias_act as dense
+from rlx_jax.primitives.sizes import Sizes
+
+_ATTENTION = "b* t e, e qkv, qkv, heads e, e, b* t"
+
+
+def _attend(*operands: Any, num_heads: int, is_causal: bool, theta: float | None = None) -> Array:
+    x, qkv_kernel, qkv_bias, out_kernel, out_bias, mask = operands
+    width = len(out_kernel)
+    heads = dense(x, qkv_kernel, qkv_bias).reshape(*x.shape[:2], 3, num_heads, width // num_heads)
+    query, key, value = jnp.unstack(heads, axis=2)
+    if theta is not None:
+        query, key = rope(query, theta=theta), rope(key, theta=theta)
+    mask = None if mask is None else mask[:, None, None]
+    mixed = dot_product_attention(query, key, value, mask=mask, is_causal=is_causal)
+    return dense(mixed.reshape(*x.shape[:2], width), out_kernel, out_bias)
+
+
+def _layer(
+    *operands: Any, epsilons: tuple[float, ...], activation: str | None, **attrs: Any
+) -> Array:
+    x, (scale1, bias1, up, up_bias, down, down_bias, scale2, bias2) = operands[0], operands[6:]
+    h, _ = residual_layer_norm(
+        x, _attend(*operands[:6], **attrs), scale1, bias1, epsilon=epsilons[0]
+    )
+    mixed = dense(dense(h, up, up_bias, activation=activation), down, down_bias)
+    return residual_layer_norm(h, mixed, scale2, bias2, epsilon=epsilons[1])[0]
+
+
+_attention_block = define(
+    Declaration(OpKind.FUSED_ATTENTION_BLOCK, f"{_ATTENTION} -> b* t e", _attend, composite=True)
+)
+_transformer_layer = define(
+    Declaration(
+        OpKind.FUSED_TRANSFORMER_LAYER,
+        f"{_ATTENTION}, e, e, e f, f, f e, e, e, e -> b* t e",
+        _layer,
+        composite=True,
+    )
+)
+
+
+def _attention_operands(sizes: Sizes, num_heads: int, *arrays: Any) -> list[Any]:
+    x, qkv_kernel, qkv_bias, out_kernel, out_bias, mask = arrays
+    x, out_kernel = sizes.real("x", x, "B T E"), sizes.real("out_kernel", out_kernel, "W E")
+    sizes["num_heads"] = checks.count(sizes.op, "num_heads", num_heads)
+    sizes.divides("num_heads", "W", "W, the first axis of out_kernel, holds all the heads.")
+    return [
+        x,
+        sizes.real("qkv_kernel", qkv_kernel, "E 3W"),
+        sizes.optional("qkv_bias", qkv_bias, "3W"),
+        out_kernel,
+        sizes.optional("out_bias", out_bias, "E"),
+        None if mask is None else sizes.array("mask", jnp.asarray(mask), "B T") != 0,
+    ]
+
+
+def fused_attention_block(
+    x: ArrayLike,
+    qkv_kernel: ArrayLike,
+    out_kernel: ArrayLike,
+    mask: ArrayLike | None = None,
+    qkv_bias: ArrayLike | None = None,
+    out_bias: ArrayLike | None = None,
+    *,
+    num_heads: int,
+    is_causal: bool = False,
+    rope_theta: float | None = None,
+) -> Array:
+    """Self-attention with its projections, in the dtype of `x`.
+
+    Args:
+        x: `[B, T, E]`.
+        qkv_kernel: `[E, 3W]`: the queries' columns, the keys' and the values', each head by head.
+        out_kernel: `[W, E]`.
+        mask: `[B, T]`. A key takes part where it is true or not zero.
+        qkv_bias: `[3W]`.
+        out_bias: `[E]`.
+        num_heads: It divides `W`.
+        is_causal: Whether a query sees no later key.
+        rope_theta: If given, queries and keys go through `rope` with this base.
+    """
+    sizes = Sizes("fused_attention_block")
+    arrays = x, qkv_kernel, qkv_bias, out_kernel, out_bias, mask
+    operands = _attention_operands(sizes, num_heads, *arrays)
+    theta = None if rope_theta is None else checks.number(sizes.op, "rope_theta", rope_theta)
+    options = {"num_heads": sizes["num_heads"], "is_causal": bool(is_causal), "theta": theta}
+    return _attention_block(*operands, **options)
+
+
+def fused_transformer_layer(
+    x: ArrayLike,
+    qkv_kernel: ArrayLike,
+    qkv_bias: ArrayLike | None,
+    out_kernel: ArrayLike,
+    out_bias: ArrayLike | None,
+    scale1: ArrayLike | None,
+    bias1: ArrayLike | None,
+    up_kernel: ArrayLike,
+    up_bias: ArrayLike | None,
+    down_kernel: ArrayLike,
+    down_bias: ArrayLike | None,
+    scale2: ArrayLike | None,
+    bias2: ArrayLike | None,
+    mask: ArrayLike | None = None,
+    *,
+    num_heads: int,
+    epsilon: float | tuple[float, float] = 1e-6,
+    activation: str | None = "gelu",
+    is_causal: bool = False,
+) -> Array:
+    """A post-norm layer, as in BERT, in the dtype of `x`.
+
+    It is `layer_norm(h + mlp(h), scale2, bias2)`, where `h` is
+    `layer_norm(x + fused_attention_block(x), scale1, bias1)`. The MLP's kernels are `[E, F]` and
+    `[F, E]`, and its `activation` is as in `fused_matmul_bias_act`. `epsilon` may be one for each
+    norm. Any scale or bias may be None.
+    """
+    op = "fused_transformer_layer"
+    sizes = Sizes(op)
+    arrays = x, qkv_kernel, qkv_bias, out_kernel, out_bias, mask
+    operands = _attention_operands(sizes, num_heads, *arrays)
+    operands += sizes.optional("scale1", scale1, "E"), sizes.optional("bias1", bias1, "E")
+    operands += sizes.real("up_kernel", up_kernel, "E F"), sizes.optional("up_bias", up_bias, "F")
+    operands += [
+        sizes.real("down_kernel", down_kernel, "F E"),
+        sizes.optional("down_bias", down_bias, "E"),
+    ]
+    operands += sizes.optional("scale2", scale2, "E"), sizes.optional("bias2", bias2, "E")
+    pair = epsilon if isinstance(epsilon, tuple) and len(epsilon) == 2 else (epsilon,) * 2
+    return _transformer_layer(
+        *operands,
+        num_heads=sizes["num_heads"],
+        is_causal=bool(is_causal),
+        epsilons=tuple(checks.number(op, "epsilon", each, least=0) for each in pair),
+        activation=checks.activation(op, activation),
+    )

@@ -1,0 +1,142 @@
+"""Convolutions of images and of signals."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from rlx_jax.ir.kinds import OpKind
+from rlx_jax.lowering.common import affine
+from rlx_jax.lowering.common import partitioned_conv as overlap_save
+from rlx_jax.primitives import checks
+from rlx_jax.primitives.declaration import Declaration
+from rlx_jax.primitives.factory import define
+from rlx_jax.primitives.sizes import Sizes
+
+_LARGEST_BLOCK = 8192
+
+
+def _signature(*, product: affine.Convolution, activation: str | None) -> str:
+    features = "o*" if product.groups == 1 else "o"
+    result = f"b* y x {features}"
+    return (
+        f"b* h w c, kh kw i {features}, {features}, {result} -> {result}"
+        + f" | {result}" * bool(activation)
+    )
+
+
+_conv = define(
+    Declaration(
+        OpKind.FUSED_CONV_BIAS_ACT,
+        _signature,
+        affine.forward,
+        affine.backward,
+        {"xla_cpu": "convolution"},
+        native_roles=("backward",),
+        backward_kinds=(OpKind.CONV_2D_BACKWARD_INPUT, OpKind.CONV_2D_BACKWARD_WEIGHT),
+    )
+)
+_partitioned = define(
+    Declaration(OpKind.PARTITIONED_CONV, "... l, m -> ... n", overlap_save.forward)
+)
+
+
+def _pair(op: str, name: str, value: Any) -> tuple[int, ...]:
+    items = list(value) if np.ndim(value) else [value] * 2
+    if len(items) != 2 or any(checks.integer(op, name, item) < 1 for item in items):
+        raise ValueError(
+            f"{op}: {name} must be a positive integer, or one each for height and width, but got "
+            f"{value!r}."
+        )
+    return tuple(map(int, items))
+
+
+def _padding(op: str, padding: Any, image: Any, window: Any, strides: Any) -> Any:
+    if isinstance(padding, str) and padding.upper() in ("SAME", "SAME_LOWER", "VALID"):
+        return tuple(lax.padtype_to_pads(image, window, strides, padding.upper()))
+    sides = padding if isinstance(padding, Sequence) else [padding] * 2
+    pairs = [tuple(side) if isinstance(side, Sequence) else (side, side) for side in sides]
+    if isinstance(padding, str) or [len(pair) for pair in pairs] != [2, 2]:
+        raise ValueError(
+            f"{op}: padding must be 'SAME', 'SAME_LOWER', 'VALID', a number, or a number or "
+            f"(before, after) each for height and width, but got {padding!r}. For other modes, use "
+            "jnp.pad and 'VALID'."
+        )
+    return tuple(tuple(checks.integer(op, "padding", n) for n in pair) for pair in pairs)
+
+
+def fused_conv_bias_act(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    strides: int | Sequence[int] = 1,
+    padding: str | int | Sequence[int | tuple[int, int]] = "SAME",
+    activation: str | None = None,
+    kernel_dilation: int | Sequence[int] = 1,
+    feature_group_count: int = 1,
+    residual: ArrayLike | None = None,
+) -> Array:
+    """`activation(conv(x, kernel) + bias + residual)`, with the options of Flax's `Conv`.
+
+    The result has the dtype of `x`.
+
+    Args:
+        x: `[B, H, W, C]`.
+        kernel: `[height, width, C // feature_group_count, O]`.
+        bias: `[O]`.
+        strides: One number, or one each for height and width.
+        padding: `"SAME"`, `"SAME_LOWER"`, `"VALID"`, a number, or a number or `(before, after)`
+            each for height and width.
+        activation: As in `fused_matmul_bias_act`.
+        kernel_dilation: Like `strides`.
+        feature_group_count: How many groups the channels are split into.
+        residual: Of the result's shape.
+    """
+    op = "fused_conv_bias_act"
+    sizes = Sizes(op)
+    x, kernel = sizes.real("x", x, "B H W C"), sizes.real("kernel", kernel, "height width I O")
+    sizes.require_some("height", "width", "I", "O")
+    groups = checks.integer(op, "feature_group_count", feature_group_count)
+    if groups * sizes["I"] != sizes["C"] or sizes["O"] % groups:
+        raise ValueError(
+            f"{op}: with feature_group_count={groups}, x must have that many times the kernel's "
+            f"input channels, and it must divide the output channels, but x is {x.shape} and the "
+            f"kernel {kernel.shape}. Images are [B, H, W, C] and kernels [height, width, in, out]."
+        )
+    strides, dilation = _pair(op, "strides", strides), _pair(op, "kernel_dilation", kernel_dilation)
+    window = [(size - 1) * step + 1 for size, step in zip(kernel.shape, dilation, strict=False)]
+    pads = _padding(op, padding, x.shape[1:3], window, strides)
+    for name, *axis in zip("YX", x.shape[1:3], pads, window, strides, strict=True):
+        size, pad, reach, step = axis
+        count = (size + sum(pad) - reach) // step + 1
+        sizes[name] = max(count, 0) if isinstance(count, int) else count
+    return _conv(
+        x,
+        kernel,
+        sizes.optional("bias", bias, "O"),
+        sizes.optional("residual", residual, "B Y X O"),
+        product=affine.Convolution(strides, pads, dilation, groups),
+        activation=checks.activation(op, activation),
+    )
+
+
+def partitioned_conv(x: ArrayLike, response: ArrayLike, *, block: int | None = None) -> Array:
+    """`numpy.convolve(x, response, "full")` along the last axis, by FFTs of blocks.
+
+    Args:
+        x: `[..., L]`. The result is `[..., L + M - 1]`, of its dtype.
+        response: `[M]`.
+        block: The length of each part of the response, rounded up to a power of two. It changes
+            only the cost. By default it is `M`, up to 8,192.
+    """
+    op = "partitioned_conv"
+    sizes = Sizes(op)
+    x, response = sizes.real("x", x, "... L"), sizes.real("response", response, "M")
+    sizes.require_some("L", "M")
+    block = (
+        min(len(response), _LARGEST_BLOCK) if block is None else checks.count(op, "block", block)
+    )
+    return _partitioned(x, response, block=1 << (block - 1).bit_length())

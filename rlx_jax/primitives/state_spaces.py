@@ -1,0 +1,167 @@
+"""State-space scans and linear attention."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from rlx_jax.ir.kinds import OpKind
+from rlx_jax.lowering.common.numerics import accumulator
+from rlx_jax.lowering.common.recurrences import delta_net
+from rlx_jax.lowering.common.recurrences import mamba2 as common_mamba2
+from rlx_jax.lowering.common.recurrences import selective_scan as common_scan
+from rlx_jax.primitives.declaration import Declaration
+from rlx_jax.primitives.factory import define
+from rlx_jax.primitives.sizes import Sizes
+
+_selective_scan = define(
+    Declaration(
+        OpKind.SELECTIVE_SCAN,
+        "b* t d*, b* t d*, d* n, b* t n, b* t n, b* d* n, b* t"
+        " -> b* t d*, b* d* n | chunks b* n d*",
+        common_scan.forward,
+        common_scan.backward,
+        dict.fromkeys(("triton", "mosaic_tpu"), "selective_scan"),
+    )
+)
+
+_mamba2 = define(
+    Declaration(
+        OpKind.MAMBA2,
+        "b* t h* p, b* t h*, h*, b* t h* n, b* t h* n, b* h* p n"
+        " -> b* t h* p, b* h* p n | chunks b* h* p n",
+        common_mamba2.forward,
+        common_mamba2.backward,
+    )
+)
+
+_gated_delta_net = define(
+    Declaration(
+        OpKind.GATED_DELTA_NET,
+        "b* t h* n, b* t h* n, b* t h* e, b* t h* n, b* t h*, b* h* n e"
+        " -> b* t h* e, b* h* n e | chunks b* h* n e",
+        delta_net.forward,
+        delta_net.backward,
+    )
+)
+
+
+def _without_steps(y: Array, state: Array | None, shape: tuple[Any, ...]) -> tuple[Array, Array]:
+    return y, jnp.zeros(shape, accumulator(y)) if state is None else state
+
+
+def selective_scan(
+    x: ArrayLike,
+    dt: ArrayLike,
+    a: ArrayLike,
+    b: ArrayLike,
+    c: ArrayLike,
+    *,
+    initial_state: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+) -> tuple[Array, Array]:
+    """Mamba's scan: `h = exp(dt · a) · h + dt · b · x`, and `y = Σ c · h` over the state axis.
+
+    No softplus, skip term or gate is applied. The backward keeps one state in 64.
+
+    Args:
+        x: `[B, T, D]`.
+        dt: `[B, T, D]`.
+        a: `[D, N]`.
+        b: `[B, T, N]`.
+        c: `[B, T, N]`.
+        initial_state: `[B, D, N]`, or None for zeros.
+        segment_ids: Integers, `[B, T]`. The state starts from zeros wherever the id changes.
+
+    Returns:
+        `y`, like `x`, and the last state, which has the initial one's dtype or else is float32 or
+        wider.
+
+    >>> ones = jnp.ones((1, 3, 1))
+    >>> selective_scan(ones, ones, jnp.zeros((1, 1)), ones, ones)[0].ravel().tolist()
+    [1.0, 2.0, 3.0]
+    """
+    sizes = Sizes("selective_scan")
+    x, dt = sizes.real("x", x, "B T D"), sizes.real("dt", dt, "B T D")
+    a, b, c = sizes.real("a", a, "D N"), sizes.real("b", b, "B T N"), sizes.real("c", c, "B T N")
+    state = sizes.optional("initial_state", initial_state, "B D N")
+    if sizes["T"] == 0:
+        return _without_steps(x, state, sizes.shape("B D N"))
+    restarts = None
+    if segment_ids is not None:
+        ids = sizes.integers("segment_ids", segment_ids, "B T")
+        restarts = ids != jnp.concatenate([ids[:, :1], ids[:, :-1]], 1)
+    return _selective_scan(x, dt, a, b, c, state, restarts)
+
+
+def mamba2(
+    x: ArrayLike,
+    dt: ArrayLike,
+    a: ArrayLike,
+    b: ArrayLike,
+    c: ArrayLike,
+    *,
+    initial_state: ArrayLike | None = None,
+) -> tuple[Array, Array]:
+    """Mamba-2's scan, for each head: `S = exp(dt · a) · S + dt · outer(x, b)`, and `y = S @ c`.
+
+    Args:
+        x: `[B, T, H, P]`.
+        dt: `[B, T, H]`, not negative.
+        a: `[H]`.
+        b: `[B, T, G, N]`. Each of the `G` groups serves `H // G` adjacent heads.
+        c: `[B, T, G, N]`.
+        initial_state: `[B, H, P, N]`, or None for zeros.
+
+    Returns:
+        `y` and the last state, as in `selective_scan`.
+    """
+    sizes = Sizes("mamba2")
+    x, dt, a = sizes.real("x", x, "B T H P"), sizes.real("dt", dt, "B T H"), sizes.real("a", a, "H")
+    b, c = sizes.real("b", b, "B T G N"), sizes.real("c", c, "B T G N")
+    state = sizes.optional("initial_state", initial_state, "B H P N")
+    if sizes["G"] != sizes["H"]:
+        sizes.divides("G", "H", "Give b and c one group, or one for each head.")
+        b, c = (jnp.repeat(array, sizes["H"] // sizes["G"], 2) for array in (b, c))
+    if sizes["T"] == 0:
+        return _without_steps(x, state, sizes.shape("B H P N"))
+    return _mamba2(x, dt, a, b, c, state)
+
+
+def gated_delta_net(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    g: ArrayLike,
+    beta: ArrayLike,
+    *,
+    initial_state: ArrayLike | None = None,
+) -> tuple[Array, Array]:
+    """The gated delta rule, for each head.
+
+    A step is `S = exp(g) · S`, then `S += beta · outer(k, v - Sᵀk)`, and gives `Sᵀq / sqrt(N)`.
+
+    Args:
+        query: `[B, T, H, N]`.
+        key: `[B, T, H, N]`. Normalise it, and the query, beforehand.
+        value: `[B, T, H, E]`.
+        g: The logarithm of the decay: `[B, T, H]`, or `[B, T, H, N]` for each row of the state.
+        beta: `[B, T, H]`.
+        initial_state: `[B, H, N, E]`, or None for zeros.
+
+    Returns:
+        The output, `[B, T, H, E]`, and the last state, as in `selective_scan`.
+    """
+    sizes = Sizes("gated_delta_net")
+    query, key = sizes.real("query", query, "B T H N"), sizes.real("key", key, "B T H N")
+    value, beta = sizes.real("value", value, "B T H E"), sizes.real("beta", beta, "B T H")
+    g = (
+        sizes.real("g", g, "B T H N")
+        if jnp.ndim(g) == 4
+        else sizes.real("g", g, "B T H")[..., None]
+    )
+    state = sizes.optional("initial_state", initial_state, "B H N E")
+    if sizes["T"] == 0:
+        return _without_steps(value.astype(query.dtype), state, sizes.shape("B H N E"))
+    return _gated_delta_net(query, key, value, g, beta, state)
