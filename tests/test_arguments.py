@@ -63,6 +63,49 @@ X, IMAGE = normal(4, 8), normal(2, 3, 3, 8)
         (ValueError, "other than the batch", lambda: rlx.group_norm(IMAGE, channel_axis=-4)),
         (ValueError, r"x\[None\]", lambda: rlx.resize_nearest_2x(IMAGE[0])),
         (ValueError, "got 4 for shape", lambda: rlx.resize_nearest_2x(IMAGE, channel_axis=4)),
+        (
+            ValueError,
+            r"\[K, N\], where .* K = 8, .* \(4, 8\)",
+            lambda: rlx.fused_matmul_bias_act(X, X),
+        ),
+        (
+            ValueError,
+            "Pass its name",
+            lambda: rlx.fused_matmul_bias_act(X, X.T, activation=jnp.sin),
+        ),
+        (
+            ValueError,
+            r"residual .* \[\.\.\., N\]",
+            lambda: rlx.fused_matmul_residual(X, X.T, X[0, :4]),
+        ),
+        (ValueError, "kernels .height", lambda: rlx.fused_conv_bias_act(IMAGE, IMAGE)),
+        (
+            ValueError,
+            "use jnp.pad",
+            lambda: rlx.fused_conv_bias_act(IMAGE, X[None, None].mT, padding="REFLECT"),
+        ),
+        (
+            ValueError,
+            "strides must be",
+            lambda: rlx.fused_conv_bias_act(IMAGE, X[None, None].mT, strides=0),
+        ),
+        (ValueError, r"\[H, 4H\], but", lambda: rlx.lstm(X[None], X.T, X)),
+        (TypeError, "a pair", lambda: rlx.lstm(X[None], X.T, X[:1, :4], initial_state=X)),
+        (ValueError, r"\[2, H, H\]", lambda: rlx.rnn(X[None], X.T, X @ X.T, bidirectional=True)),
+        (
+            ValueError,
+            "G must divide H",
+            lambda: rlx.mamba2(IMAGE, IMAGE[..., 0], X[0, :3], *[IMAGE[:, :, :2]] * 2),
+        ),
+        (TypeError, "experts must be integers", lambda: rlx.grouped_matmul(X, X.T[None], X[:, 0])),
+        (ValueError, "at least one element", lambda: rlx.partitioned_conv(X, X[0, :0])),
+        (
+            ValueError,
+            "num_heads must divide",
+            lambda: rlx.fused_attention_block(X[None], X, X, num_heads=3),
+        ),
+        (TypeError, "and then the logits", lambda: rlx.sample(X, jax.random.key(0))),
+        (ValueError, "top_p at most 1", lambda: rlx.sample(jax.random.key(0), X, top_p=90)),
     ],
 )
 def test_bad_input_raises_while_tracing(error, message, f):

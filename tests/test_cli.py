@@ -5,13 +5,12 @@ import sys
 import types
 
 import pytest
-from cases import is_splat
+from cases import DIFFERENTIABLE
 from support import param
 
 from rlx_jax.cli import compare, compilation, main
 from rlx_jax.cli.toolchains import count_kernels
 from rlx_jax.cli.workloads import FAMILIES
-from rlx_jax.primitives.factory import KERNELS
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +20,7 @@ def _leave_the_process_alone(monkeypatch):
 
 
 def test_every_kernel_has_workloads():
-    assert set(FAMILIES) == set(KERNELS)
+    assert set(FAMILIES) == {*DIFFERENTIABLE, "vae_block"}
 
 
 def test_ops():
@@ -31,13 +30,15 @@ def test_ops():
     assert ["group_norm", "yes", "yes", "-", "yes", "yes"] in rows
 
 
-@pytest.mark.parametrize("kind", [param(k, extended=k != "swiglu") for k in KERNELS])
+@pytest.mark.parametrize("kind", [param(k, extended=k != "swiglu") for k in FAMILIES])
 def test_compare_as_json(kind, capsys):
     assert main(["compare", kind, "--small", "--seconds", "0.01", "--json"]) == 0
     (op,) = json.loads(capsys.readouterr().out)["ops"]
-    native = {"native"} if "xla_cpu" in KERNELS[kind].natives else set()
-    with_torch = {"pytorch"} if importlib.util.find_spec("torch") and not is_splat(kind) else set()
-    assert set(op["variants"]) == {"common", "stock"} | with_torch | native
+    kernel, family = DIFFERENTIABLE.get(kind), FAMILIES[kind]
+    has_native = kernel is None or kernel.composite or "xla_cpu" in kernel.natives
+    has_torch = importlib.util.find_spec("torch") and family.build("float32", **family.small).torch
+    optional = {"native": has_native, "pytorch": has_torch}
+    assert set(op["variants"]) == {"common", "stock", *filter(optional.get, optional)}
     assert op["variants"]["stock"]["forward"]["speedup"] == 1
     for variant in op["variants"].values():
         assert 0 < variant["error"] < 1e-5

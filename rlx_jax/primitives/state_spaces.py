@@ -63,7 +63,7 @@ def selective_scan(
 ) -> tuple[Array, Array]:
     """Mamba's scan: `h = exp(dt · a) · h + dt · b · x`, and `y = Σ c · h` over the state axis.
 
-    No softplus, skip term or gate is applied. The backward keeps one state in 64.
+    No softplus, skip term or gate is applied. The backward keeps one state in 32.
 
     Args:
         x: `[B, T, D]`.

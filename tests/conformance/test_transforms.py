@@ -173,6 +173,8 @@ def test_symbolic_batch_goes_common(kind):
 
 
 SAVE_NOTHING = ("resize_nearest_2x", "rope", "swiglu", "fft", "reduce", "gaussian_splat_prepare")
+SAVE_NOTHING += ("gated_residual", "fused_matmul_residual", "lora_matmul", "grouped_matmul")
+SAVE_NOTHING += ("partitioned_conv", "fused_attention_block", "fused_transformer_layer")
 
 
 @pytest.mark.parametrize("kind", [kind for kind in DIFFERENTIABLE if kind not in SAVE_NOTHING])

@@ -32,7 +32,7 @@ class Cell:
 
         def step(state: State, projected: Array) -> tuple[State, Any]:
             recurrent = _project(state[-1].astype(x.dtype), kernel, recurrent_bias, wide)
-            gates = self.mix(projected, recurrent)
+            gates = lax.optimization_barrier(self.mix(projected, recurrent))
             after = self.update(state, gates, **attrs)
             return after, (after[-1].astype(x.dtype), gates, state)
 

@@ -31,8 +31,6 @@ class Chunked:
     """`(state, weights, *pieces)` gives the next state and a piece of the output. Floating-point
     pieces have the state's dtype, and the output is like the first sequence."""
     longest: int
-    pull_back: Callable[..., Any] | None = None
-    """`(dstate, dy, state, weights, *pieces)` gives the chunk's gradients, if not JAX."""
 
     def forward(self, state: Array, weights: Any, *sequences: Any) -> tuple[Array, Array, Array]:
         """The output, the last state, and each chunk's first state as `[chunks, ...]`."""
@@ -60,10 +58,7 @@ class Chunked:
         def step(carry: Any, inputs: Any) -> tuple[Any, None]:
             (dstate, dweights, gradients), (start, state) = carry, inputs
             dy, *pieces = _pieces(whole, start, length, wide)
-            if self.pull_back:
-                dstate, more, *parts = self.pull_back(dstate, dy, state, weights, *pieces)
-            else:
-                dstate, more, *parts = jax.vjp(self.chunk, state, weights, *pieces)[1]((dstate, dy))
+            dstate, more, *parts = jax.vjp(self.chunk, state, weights, *pieces)[1]((dstate, dy))
             gradients = [_placed(*pair, start) for pair in zip(gradients, parts, strict=True)]
             return (dstate, jax.tree.map(jnp.add, dweights, more), gradients), None
 
@@ -100,3 +95,13 @@ def first_state(given: Array | None, shape: tuple[Any, ...], wide: Any) -> Array
 def last_state(state: Array, given: Array | None) -> Array:
     """It keeps the dtype that it came in, so that it can be a loop's carry."""
     return state if given is None else state.astype(given.dtype)
+
+
+def of_rows(a: Array, b: Array) -> Array:
+    """`a @ b.mT`. XLA:CPU would carry out the transpose, which takes longer than the product."""
+    return jnp.einsum("...ik,...jk->...ij", a, b)
+
+
+def of_columns(a: Array, b: Array) -> Array:
+    """`a.mT @ b`."""
+    return jnp.einsum("...ki,...kj->...ij", a, b)

@@ -22,8 +22,8 @@ class Decays(NamedTuple):
         steps, dtype = logarithms.shape[-1], logarithms.dtype
         logarithms = jnp.maximum(logarithms, -1e4)  # The products below cannot take -inf.
         lower = jnp.tri(steps, dtype=dtype)
-        after = logarithms[..., None] * jnp.tri(steps, k=-1, dtype=dtype)
-        spans = jnp.einsum("ik,...kj->...ij", lower, after, precision=lax.Precision.HIGHEST)
+        so_far = logarithms[..., None, :] * lower
+        spans = jnp.dot(so_far, jnp.tri(steps, k=-1, dtype=dtype), precision=lax.Precision.HIGHEST)
         between = jnp.exp(spans) * lower
         since_start = jnp.exp(spans[..., 0] + logarithms[..., :1])
         return cls(between, since_start, between[..., -1, :], since_start[..., -1])

@@ -6,34 +6,43 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.lowering.common.numerics import accumulator
-from rlx_jax.lowering.common.recurrences.chunks import Chunked, first_state, last_state
+from rlx_jax.lowering.common.recurrences.chunks import (
+    Chunked,
+    first_state,
+    last_state,
+    of_columns,
+    of_rows,
+)
 from rlx_jax.lowering.common.recurrences.decays import Decays
 
 
 def _chunk(state: Array, weights: None, *pieces: Array) -> tuple[Array, Array]:
     value, query, key, gate, beta = (piece.swapaxes(1, 2) for piece in pieces)
-    query, decays = query * query.shape[-1] ** -0.5, Decays.of(gate.mT)
-
-    def overlaps(rows: Array) -> Array:
-        """Of each row with each earlier key, as much of it as is left."""
-        if gate.shape[-1] == 1:
-            return rows @ key.mT * decays.between.squeeze(2)
-        return (rows.mT[..., None] * key.mT[..., None, :] * decays.between).sum(2)
-
-    since_start, beta = decays.since_start.mT, beta[..., None]
-    errors = beta * (value - (key * since_start) @ state)
-    system = jnp.tril(beta * overlaps(key), -1)
+    decays, beta = Decays.of(gate.mT), beta[..., None]
+    since_start = decays.since_start.mT
+    # Queries and keys meet the same two matrices, so they go through each product together.
+    rows = jnp.concatenate([query * query.shape[-1] ** -0.5, key * beta], -2)
+    if gate.shape[-1] == 1:
+        reads, system = (p * decays.between.squeeze(2) for p in _halves(of_rows(rows, key)))
+        recalled, predicted = (part * since_start for part in _halves(rows @ state))
+    else:
+        keys_left = key.mT[..., None, :] * decays.between
+        reads, system = ((part.mT[..., None] * keys_left).sum(2) for part in _halves(rows))
+        recalled, predicted = (part * since_start @ state for part in _halves(rows))
     written = lax.linalg.triangular_solve(
-        system, errors, left_side=True, lower=True, unit_diagonal=True
+        system, beta * value - predicted, left_side=True, lower=True, unit_diagonal=True
     )
-    y = (query * since_start) @ state + overlaps(query) @ written
-    state = state * decays.whole[..., None] + (key.mT * decays.until_end) @ written
-    return state, y.swapaxes(1, 2)
+    state = state * decays.whole[..., None] + of_columns(key * decays.until_end.mT, written)
+    return state, (recalled + reads @ written).swapaxes(1, 2)
+
+
+def _halves(rows: Array) -> list[Array]:
+    return jnp.split(rows, 2, -2)
 
 
 def _scan(gate: Array) -> Chunked:
     """With a gate for each channel, a chunk's work is elementwise and grows with its square."""
-    return Chunked(_chunk, 64 if gate.shape[-1] == 1 else 16)
+    return Chunked(_chunk, 32 if gate.shape[-1] == 1 else 16)
 
 
 def forward(

@@ -5,15 +5,23 @@ from typing import Any
 from jax import Array
 
 from rlx_jax.lowering.common.numerics import accumulator
-from rlx_jax.lowering.common.recurrences.chunks import Chunked, first_state, last_state
+from rlx_jax.lowering.common.recurrences.chunks import (
+    Chunked,
+    first_state,
+    last_state,
+    of_columns,
+    of_rows,
+)
 from rlx_jax.lowering.common.recurrences.decays import Decays
 
 
 def _chunk(state: Array, a: Array, *pieces: Array) -> tuple[Array, Array]:
     x, dt, b, c = (piece.swapaxes(1, 2) for piece in pieces)
     decays, drive = Decays.of(dt * a[:, None]), x * dt[..., None]
-    y = (c @ b.mT * decays.between) @ drive + (c @ state.mT) * decays.since_start[..., None]
-    state = state * decays.whole[..., None, None] + (drive * decays.until_end[..., None]).mT @ b
+    y = (of_rows(c, b) * decays.between) @ drive
+    y += of_rows(c, state) * decays.since_start[..., None]
+    state *= decays.whole[..., None, None]
+    state += of_columns(drive * decays.until_end[..., None], b)
     return state, y.swapaxes(1, 2)
 
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.common.recurrences.chunks import Chunked, first_state, last_state
 
-CHUNK = 64
+CHUNK = 32
 
 
 class Step(NamedTuple):
@@ -65,6 +65,7 @@ def _steps(x: Array, dt: Array, b: Array, c: Array, restarts: Any) -> Step:
 
 def _chunk(state: Array, a: Array, *pieces: Any) -> tuple[Array, Array]:
     def advance(state: Array, step: Step) -> tuple[Array, Array]:
+        step = lax.optimization_barrier(step)  # Fused with its slices, XLA:CPU would not vectorise.
         state = step.advance(state, a)
         return state, step.output(state)
 

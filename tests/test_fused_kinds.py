@@ -1,0 +1,65 @@
+"""The table's FUSED kinds: each is a kernel, comes apart, and has a standing."""
+
+import functools
+from pathlib import Path
+
+import jax
+import pytest
+from cases import CASES
+from support import assert_same_function, kinds_of, param
+
+import rlx_jax as rlx
+from rlx_jax.cli import main, ops
+from rlx_jax.ir import standing
+from rlx_jax.primitives.factory import KERNELS
+
+UNFUSED = [kind for kind in rlx.OpKind if not kind.is_fused and kind != "custom"]
+NAMES = {kernel.kind: name for name, kernel in KERNELS.items()}
+
+
+def unfused(kind):
+    case = CASES[NAMES[kind]][0]
+    f = case.functions(NAMES[kind])[0]
+    return f, rlx.rewrite_for_backend(f, UNFUSED), case.operands()
+
+
+@pytest.mark.parametrize("kind", rlx.fused_kinds())
+def test_each_can_be_unfused(kind):
+    f, rewritten, operands = unfused(kind)
+    assert NAMES[kind] in rlx.__all__
+    assert kinds_of(f, *operands)[0] == kind
+    assert not any(each.is_fused for each in kinds_of(rewritten, *operands))
+    rlx.legalize(rewritten, *operands, supported=UNFUSED)
+
+
+@pytest.mark.parametrize(
+    "kind", [param(k, extended=k not in ("gru", "lora_matmul")) for k in rlx.fused_kinds()]
+)
+def test_unfused_it_is_the_same_function(kind):
+    f, rewritten, operands = unfused(kind)
+    assert_same_function(rewritten, f, *operands)
+
+
+@pytest.mark.triton
+def test_the_parts_of_a_layer_are_dispatched():
+    f, rewritten, operands = unfused("fused_transformer_layer")
+    assert kinds_of(rewritten, *operands) == ["attention", "layer_norm", "layer_norm"]
+    with rlx.dispatch("force_native"):
+        forward = rlx.explain(f, *operands)
+        training = rlx.explain(jax.grad(lambda *o: f(*o).sum()), *operands, device="h100")
+    natives = [entry.kind for entry in forward if entry.path == "native"]
+    assert natives == ["attention", "fused_residual_ln", "fused_residual_ln"]
+    assert [entry.backend for entry in training] == ["triton"] * 6
+
+
+def test_every_kind_has_a_standing(capsys):
+    assert main(["ops", "--all"]) == 0
+    listed = {line.split()[0] for line in capsys.readouterr().out.splitlines() if line.strip()}
+    assert listed >= set(rlx.OpKind)
+    for path in standing.JAX_FUNCTIONS.values():
+        assert callable(functools.reduce(getattr, path.split(".")[1:], jax))
+
+
+def test_the_page_of_kinds_is_current():
+    page = Path(__file__).parents[1] / "docs" / "kinds.md"
+    assert page.read_text() == ops.page(), "Run: rlx-jax ops --markdown > docs/kinds.md"
