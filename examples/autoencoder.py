@@ -2,8 +2,8 @@
 
 python examples/autoencoder.py [--steps N] [--output FILE]
 
-The photographs ship with scikit-image: astronaut Eileen Collins (NASA) and a Falcon 9 (SpaceX), both
-in the public domain, and a cat (Stéfan van der Walt) and a coffee (Rachel Michetti), both CC0.
+The photographs ship with scikit-image: astronaut Eileen Collins (NASA) and a Falcon 9 (SpaceX),
+both public domain, and a cat (Stéfan van der Walt) and a coffee (Rachel Michetti), both CC0.
 """
 
 import argparse

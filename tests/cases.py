@@ -118,7 +118,7 @@ def _weighted(name, data, weights, options=None, call=None, values=()):
             result = (call or operator.call)(f, *operands[: len(data)], *shaped)
             if not isinstance(result, tuple):
                 return result
-            parts = [a.reshape(a.shape[0], -1) for a in jax.tree.leaves(result)]
+            parts = [a.reshape(a.shape[0], math.prod(a.shape[1:])) for a in jax.tree.leaves(result)]
             xp = np if isinstance(parts[0], np.ndarray) else jnp
             return xp.concatenate([part.astype(parts[0].dtype) for part in parts], 1)
 
@@ -235,6 +235,11 @@ def _on_screen(name, batch, count, width, height, **scene):
 def is_splat(kind):
     """These take ten times as long to compile, so most of their combinations are `extended`."""
     return kind.startswith("gaussian_splat")
+
+
+def is_layer(kind):
+    """These are built of products and loops, and the usual run takes fewer of their cases."""
+    return CASES[kind][0].tolerances is LAYER_TOLERANCES
 
 
 _GAPS = normal(2, 1, 530, 650) > np.where(np.arange(650) // 200 == 1, 9, -1)

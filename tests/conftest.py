@@ -23,6 +23,13 @@ def _on_the_host():
         yield
 
 
+@pytest.fixture(autouse=True)
+def _quickly_compiled(request):
+    """LLVM's optimisations take a quarter of the time. Splats run long enough to need them."""
+    is_quick = jax.default_backend() == "cpu" and "splat" not in request.node.nodeid
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+
+
 def pytest_collection_modifyitems(items):
     skip = pytest.mark.skipif(not has_pallas_triton(), reason="this JAX has no Pallas Triton")
     for item in items:

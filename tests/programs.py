@@ -70,7 +70,7 @@ def own_softmax(scores):
 
 def pre_norm(x, y, w):
     x = x + y
-    return x + jnp.tanh(rms(x) * w @ jnp.eye(16))
+    return x + jnp.sin(rms(x) * w @ jnp.eye(16))
 
 
 def picked(logits, labels=LABELS, **options):

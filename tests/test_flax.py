@@ -143,9 +143,10 @@ def test_accelerate_nnx():
     nnx.update(stock, jax.tree.map(jnp.asarray, like(nnx.state(stock))))
     fast = rlx.accelerate(stock)
     assert fast.first.scale.get_value() is stock.first.scale.get_value()
-    expected = ["rms_norm", "group_norm", "layer_norm", "rms_norm", "layer_norm"]
+    expected = ["rms_norm", "group_norm", "fused_matmul_bias_act"]
+    expected += ["layer_norm", "rms_norm", "layer_norm"]
     assert [entry.kind for entry in rlx.explain(fast, IMAGE)] == expected
-    assert len(rlx.explain(rlx.accelerate(fast), IMAGE)) == 5
+    assert len(rlx.explain(rlx.accelerate(fast), IMAGE)) == 6
     assert len(rlx.explain(stock, IMAGE)) == 0
 
     step = nnx.jit(nnx.value_and_grad(lambda model: (model(IMAGE) * like(IMAGE)).sum()))
@@ -210,7 +211,7 @@ def test_accelerate_linen():
     params = flax.serialization.from_bytes(params, flax.serialization.to_bytes(like(params)))
 
     counts = [len(rlx.explain(model.apply, params, IMAGE)) for model in (stock, fast, stock)]
-    assert counts == [1, 5, 1]
+    assert counts == [1, 7, 1]
     want, got = (
         jax.jit(with_gradients(m.apply))(like(IMAGE), params, IMAGE) for m in (stock, fast)
     )

@@ -38,7 +38,7 @@ def linen_layers(**options):
             jax.tree.map(lambda w: w / 3, like(jax.eval_shape(layer.init, jax.random.key(0), X))),
             functools.partial(layer.apply, rngs=rngs),
         )
-        for layer in (stock, ours, rlx.accelerate(stock))
+        for layer in (stock, ours, rlx.accelerate(stock, fuse=False))
     ]
 
 

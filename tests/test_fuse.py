@@ -218,7 +218,7 @@ def test_force_native_does_not_refuse_plain_code():
 
 def test_nothing_crosses_a_boundary():
     def f(x, y):
-        return jnp.tanh(layer((x + y) @ jnp.eye(16)) @ jnp.eye(16))
+        return jnp.sin(layer((x + y) @ jnp.eye(16)) @ jnp.eye(16))
 
     (fusion,) = rlx.explain(rlx.fuse(f), X, X).fusions
     assert fusion.reason == "raised from a plain layer norm"

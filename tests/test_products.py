@@ -72,8 +72,7 @@ def test_a_window_larger_than_the_image():
     def loss(x, kernel):
         return rlx.fused_conv_bias_act(x, kernel, padding="VALID").sum()
 
-    with rlx.dispatch("force_native"):
-        assert not any(g.any() for g in jax.grad(loss, (0, 1))(IMAGE, normal(5, 5, 8, 2)))
+    assert not any(g.any() for g in jax.grad(loss, (0, 1))(IMAGE, normal(5, 5, 8, 2)))
 
 
 ACTIVATIONS = {

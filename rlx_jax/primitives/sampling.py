@@ -34,6 +34,7 @@ def sample(
         top_k: Logits below the k-th largest are dropped. 0 keeps all.
         top_p: Of the rest, the fewest likeliest classes whose probability reaches this are kept.
 
+    >>> import jax
     >>> sample(jax.random.key(0), jnp.array([[0.0, 2.0, 1.0]]), top_k=1).tolist()
     [1]
     """

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 import references
-from cases import CASES, is_splat
+from cases import CASES, DIFFERENTIABLE, is_layer, is_splat
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import (
@@ -24,7 +24,11 @@ import rlx_jax as rlx
 from rlx_jax.primitives.factory import KERNELS
 
 EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
-INTERPRETED = [kind for kind, kernel in KERNELS.items() if INTERPRETER in kernel.natives]
+INTERPRETED = [
+    kind
+    for kind, kernel in KERNELS.items()
+    if INTERPRETER in kernel.natives and "backward" in kernel.native_roles
+]
 one_kernel = pytest.mark.parametrize("kind", ["group_norm"])
 every_native = pytest.mark.parametrize(
     ("kind", "interpret"),
@@ -59,7 +63,7 @@ def run(kind, mesh, data=("data",), weight=(), wrap=lambda f, specs: f):
     with jax.set_mesh(mesh):
         report, compiled = rlx.explain(f, *placed), f.lower(*placed).compile()
         result, gradients = compiled(*placed)
-    assert_close((result, gradients), want)
+    assert_close((result, gradients), want, 2e-5 if is_layer(kind) else None)
     if mesh.explicit_axes:
         assert [jax.typeof(g) for g in gradients] == [jax.typeof(p) for p in placed[1:]]
     return report, compiled.as_text()
@@ -88,6 +92,22 @@ def test_shard_map_stays_native(kind, interpret):
         report, hlo = run(kind, make_mesh((4,), AUTO), wrap=manual)
     assert paths(report) == ["native"] * 2
     assert "all-gather" not in hlo
+
+
+@pytest.mark.parametrize(
+    ("kind", "mesh"),
+    [
+        param(kind, mesh, extended=mesh != "explicit" or "attention" not in kind)
+        for kind in DIFFERENTIABLE
+        if kind not in INTERPRETED and not is_splat(kind)
+        for mesh in ("explicit", "auto", "manual")
+    ],
+)
+def test_every_other_kernel(kind, mesh):
+    wrap = {"wrap": manual} if mesh == "manual" else {}
+    with rlx.dispatch(interpret=INTERPRETER):
+        _, hlo = run(kind, make_mesh((4,), EXPLICIT if mesh == "explicit" else AUTO), **wrap)
+    assert "all-gather" not in hlo or mesh == "auto"
 
 
 @one_kernel

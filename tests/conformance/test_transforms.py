@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import CASES, DIFFERENTIABLE, is_splat
+from cases import CASES, DIFFERENTIABLE, is_layer, is_splat
 from jax import lax
 from support import (
     INTERPRETER,
@@ -113,7 +113,8 @@ def combinations():
         any_one = INTERPRETER if INTERPRETER in kernel.natives else "common"
         for name in TRANSFORMS if kind in TAKE_THEM_ALL else FOR_EVERY_KERNEL:
             backends = runnable(kernel.natives) if name in FOR_EVERY_BACKEND else [any_one]
-            is_usual = name in ("vmap of weights", "reverse over forward") and not is_splat(kind)
+            is_usual = name in ("vmap of weights", "reverse over forward")
+            is_usual &= not is_splat(kind) and not is_layer(kind)
             extended = kind != "rms_norm" and not is_usual
             yield from (param(kind, name, backend, extended=extended) for backend in backends)
 

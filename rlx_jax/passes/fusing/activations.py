@@ -32,6 +32,6 @@ def spelt(name: str) -> Callable[[Any], Any]:
 @functools.cache
 def _spelling(name: str, dtype: Any) -> Chain:
     graph = Graph(jax.make_jaxpr(spelt(name))(jax.ShapeDtypeStruct((2,), dtype)))
-    members = [node for node in graph.nodes if not node.outputs[0].known]
+    members = [node for node in graph.nodes if not node.outputs[0].known and node.op != "copy"]
     x = next(value for value in members[0].inputs if not value.known)
     return chains.chain_of(members, x)[0]
