@@ -106,7 +106,7 @@ def main() -> None:
     rng = np.random.default_rng(0)
     losses, seconds = ({name: [] for name in models} for _ in range(2))
     for step in range(options.steps):
-        images = crops(photographs, CROP, rng)
+        images = jnp.asarray(crops(photographs, CROP, rng))
         for name in sorted(models, reverse=step % 2 == 1):
             start = time.perf_counter()
             losses[name].append(float(train_step(models[name], optimizers[name], images)))

@@ -109,8 +109,7 @@ def fused_conv_bias_act(
     strides, dilation = _pair(op, "strides", strides), _pair(op, "kernel_dilation", kernel_dilation)
     window = [(size - 1) * step + 1 for size, step in zip(kernel.shape, dilation, strict=False)]
     pads = _padding(op, padding, x.shape[1:3], window, strides)
-    for name, *axis in zip("YX", x.shape[1:3], pads, window, strides, strict=True):
-        size, pad, reach, step = axis
+    for name, size, pad, reach, step in zip("YX", x.shape[1:3], pads, window, strides, strict=True):
         count = (size + sum(pad) - reach) // step + 1
         sizes[name] = max(count, 0) if isinstance(count, int) else count
     return _conv(

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -45,7 +44,8 @@ class Workload:
         keys = jax.random.split(jax.random.key(0), len(types))
         arrays = [jax.random.normal(k, t.shape, t.dtype) for k, t in zip(keys, types, strict=True)]
         operands, cotangent = jax.tree.unflatten(tree, arrays)
-        operands = [a * scale for a, scale in zip_longest(operands, self.scales, fillvalue=1)]
+        if self.scales:
+            operands = [a * scale for a, scale in zip(operands, self.scales, strict=True)]
         return list(map(jnp.asarray, self.values())) if self.values else operands, cotangent
 
     def least_bytes(self, training: bool) -> int:
@@ -62,13 +62,13 @@ def layer(
     dtype: str, data: Sequence[Shape], weights: Sequence[Shape], *functions: Any, label: str = ""
 ) -> Workload:
     """Of `ours`, `stock` and maybe `torch`. Weights are drawn as an initialiser draws them."""
-    ours, stock, torch = (*functions, None)[:3]
+    ours, stock, *torch = functions
     return Workload(
         label or " × ".join(str(list(shape)) for shape in (data[0], *weights[:1])),
         tuple(ShapeDtypeStruct(shape, jnp.dtype(dtype)) for shape in (*data, *weights)),
         ours,
         stock,
-        torch,
+        torch[0] if torch else None,
         scales=[1.0] * len(data) + [math.prod(shape[:-1]) ** -0.5 for shape in weights],
     )
 

@@ -38,7 +38,8 @@ def forward(
     grid = pl.cdiv(len(rows), _SIDE), pl.cdiv(width, _SIDE)
 
     def run(x: Any, kernel: Any, bias: Any, residual: Any, y_ref: Any, z_ref: Any) -> None:
-        tile = Tile(*(span(block, _SIDE) for block in tiles.unravel_program(*grid)))
+        down, across = tiles.unravel_program(*grid)
+        tile = Tile(span(down, _SIDE), span(across, _SIDE))
         z = tiles.product(launch, tile, x, kernel)
         if bias is not None:
             z += tiles.load_line(bias, tile.columns)[None, :]

@@ -61,11 +61,9 @@ class _Program:
             return tiles.load_line(ref, self.sequence, jnp.minimum(time, ref.shape[1] - 1), inside)
 
         x, dt, b, c, restarts = self.refs
-        return Step(
-            *(spread(ref, self.channels[None]) for ref in (x, dt)),
-            *(spread(ref, self.states[:, None]) for ref in (b, c)),
-            None if restarts is None else spread(restarts, jnp.int32(0)),
-        )
+        across, down = self.channels[None], self.states[:, None]
+        flags = None if restarts is None else spread(restarts, jnp.int32(0))
+        return Step(spread(x, across), spread(dt, across), spread(b, down), spread(c, down), flags)
 
 
 def _launch(launch: Launch, kernel: Any, inputs: list[Any], outputs: list[Any], name: str) -> Any:
