@@ -53,16 +53,21 @@ def on_backend(name):
 def native_calls(backend, f, *args):
     """Lowers `f` for a backend's device, and counts its kernels."""
     target = BACKENDS[backend].interpreted_as
-    device = AbstractDevice(target.device_kind, 1, "gpu" if backend == "triton" else "tpu")
+    device = AbstractDevice(target.device_kind, 1, "tpu" if backend == "mosaic_tpu" else "gpu")
     mesh = AbstractMesh((), (), abstract_device=device)
-    with rlx.dispatch("force_native"), jax.sharding.use_abstract_mesh(mesh):
+    with rlx.dispatch("force_native"), only_backend(backend), jax.sharding.use_abstract_mesh(mesh):
         text = jax.jit(f).trace(*args).lower(lowering_platforms=(target.platform,)).as_text()
-    return text.count("xla.gpu.triton" if backend == "triton" else "tpu_custom_call")
+    calls = {
+        "triton": "xla.gpu.triton",
+        "mosaic_gpu": "@mosaic_gpu",
+        "mosaic_tpu": "tpu_custom_call",
+    }
+    return text.count(calls[backend])
 
 
 def runnable(natives):
-    """cuDNN has no interpreter and takes few calls, so it has a test module of its own."""
-    return [name for name in natives if name != "cudnn"]
+    """cuDNN has no interpreter and Mosaic GPU a slow one, so each has a test module of its own."""
+    return [name for name in natives if name not in ("cudnn", "mosaic_gpu")]
 
 
 def param(*values, extended, id=None):

@@ -165,3 +165,16 @@ def test_an_expert_that_does_not_exist():
     y = rlx.grouped_matmul(x, kernel, np.array([1, -1, 0, 2]))
     assert np.isnan(y[1::2]).all()
     assert_close(y[::2], np.stack([x[0] @ kernel[1], x[2] @ kernel[0]]))
+    narrow = rlx.grouped_matmul(x[:1], kernel.repeat(128, 0), np.uint8([255]))
+    assert_close(narrow, x[:1] @ kernel[1])
+
+
+def test_what_was_linear_can_still_be_transposed():
+    conv, (_, kernel) = linen(nn.Conv(8, (3, 3), use_bias=False), IMAGE)
+
+    def f(x):
+        return nn.silu(jnp.asarray(IMAGE)) * conv(x, kernel) @ HEAD[:8, :8] + x
+
+    assert len(kinds_of(rlx.fuse(f), IMAGE)) == 3
+    got, want = (run_once(jax.linear_transpose(g, IMAGE), IMAGE) for g in (rlx.fuse(f), f))
+    assert_close(got, want, 1e-4)

@@ -83,6 +83,12 @@ def test_a_nan_stays_in_its_own_packed_sequence(backend):
     assert_close([y[0, 25:], y[1]], [want[0, 25:], want[1]])
 
 
+def test_a_rate_of_minus_infinity_forgets_at_once():
+    (x, dt, b, c), _ = operands("selective_scan", 40)
+    args = x, dt, np.full((2, 4), -np.inf, "f4"), b, c
+    assert_close(run_once(rlx.selective_scan, *args), references.selective_scan(*widen(args)))
+
+
 def test_the_scan_keeps_few_states():
     shapes = [(1, 4096, 64)] * 2 + [(64, 16)] + [(1, 4096, 16)] * 2
     gradient = jax.grad(lambda *s: rlx.selective_scan(*s)[0].sum(), range(5))

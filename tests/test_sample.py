@@ -39,6 +39,11 @@ def test_greedy_settings(options):
     np.testing.assert_array_equal(drawn, logits.argmax(-1))
 
 
+def test_ties_are_even_at_temperature_zero():
+    drawn = rlx.sample(KEY, np.tile([200.0, 200, 200, 0], (3000, 1)), temperature=0)
+    assert scipy.stats.chisquare(np.bincount(drawn))[1] > 1e-3
+
+
 def test_transforms_keep_the_draws():
     logits, keys = normal(2, 40, 9), jax.random.split(KEY)
     want = np.stack([rlx.sample(*pair) for pair in zip(keys, logits, strict=True)])

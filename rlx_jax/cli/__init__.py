@@ -129,6 +129,11 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--small", action="store_true", help="use small inputs, for a quick check")
     accelerators = [name for name, target in NAMED_TARGETS.items() if target.platform != "cpu"]
     compile_.add_argument("--device", required=True, type=str.lower, choices=accelerators)
+    compile_.add_argument(
+        "--backend",
+        choices=("triton", "mosaic_gpu", "mosaic_tpu"),
+        help="compile only the kernels that this one has (default: the first that runs there)",
+    )
     return parser
 
 

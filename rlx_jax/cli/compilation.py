@@ -13,10 +13,13 @@ from rlx_jax.cli import output
 from rlx_jax.cli.toolchains import Toolchain, lower_for, stay_on_host
 from rlx_jax.cli.workloads import FAMILIES, training_dtype
 from rlx_jax.cli.workloads.workload import PASSES, Workload, telling
+from rlx_jax.cli.errors import UsageError
+from rlx_jax.policy.backends import BACKENDS
+from rlx_jax.primitives.factory import KERNELS
 from rlx_jax.policy.config import only_backend
 from rlx_jax.policy.targets import named_target
 
-_COMPILED = {"cuda": "triton", "tpu": "mosaic_tpu"}  # cuDNN builds its kernels on the device.
+_COMPILED = ("triton", "mosaic_gpu", "mosaic_tpu")  # cuDNN builds its kernels on the device.
 
 
 def run(options: argparse.Namespace) -> int:
@@ -27,9 +30,20 @@ def run(options: argparse.Namespace) -> int:
     toolchain = cast(Toolchain, module)
     device = toolchain.open_device(options.device)
     dtype = options.dtype or training_dtype(target)
+    runnable = (
+        name
+        for name in ([options.backend] if options.backend else _COMPILED)
+        if BACKENDS[name].platform == target.platform and not BACKENDS[name].refusal(target)
+    )
+    if (backend := next(runnable, None)) is None:
+        raise UsageError(f"{options.backend} does not run on {target.device_kind} with this JAX.")
+
+    def has_backend(op: str) -> bool:
+        return not options.backend or (op in KERNELS and backend in KERNELS[op].natives)
+
     cases = [
         (kind, FAMILIES[kind].build(dtype, **size), name)
-        for kind in dict.fromkeys(options.ops or FAMILIES)
+        for kind in dict.fromkeys(options.ops or filter(has_backend, FAMILIES))
         for size in (FAMILIES[kind].accelerator, *FAMILIES[kind].awkward)
         for name in PASSES
     ]
@@ -46,12 +60,13 @@ def run(options: argparse.Namespace) -> int:
         for kind, workload, name in cases:
             progress.update(task, description=kind, refresh=True)
             case = {"op": kind, "size": workload.label, "pass": name}
-            results.append(case | _compile(workload, name, options.device, build))
+            results.append(case | _compile(workload, name, options.device, backend, build))
             progress.advance(task)
 
     failures = [problem for result in results for problem in _problems(result)]
     figures = {
         "device": target.device_kind,
+        "backend": backend,
         "dtype": dtype,
         "jax": jax.__version__,
         "cases": results,
@@ -62,14 +77,14 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _compile(
-    workload: Workload, name: str, device: str, build: Callable[..., dict[str, Any]]
+    workload: Workload, name: str, device: str, backend: str, build: Callable[..., dict[str, Any]]
 ) -> dict[str, Any]:
     """Compiles the common lowering, and the native; or, with no native, the policy's fallback."""
     f, types = PASSES[name](workload.ours), (list(workload.types), workload.result_type)
     with rlx.dispatch("prefer_native"):
         default = telling(rlx.explain(f, *types, device=device))
     try:
-        with rlx.dispatch("force_native"), only_backend(_COMPILED[named_target(device).platform]):
+        with rlx.dispatch("force_native"), only_backend(backend):
             entry = telling(rlx.explain(f, *types, device=device))
             native = (
                 {"backend": entry.backend, **build(f, *types)} if entry.path == "native" else None
@@ -104,7 +119,8 @@ def _show(columns: dict[str, str], figures: dict[str, Any]) -> None:
         + [cell(case, key) for key in columns]
         for case in figures["cases"]
     ]
-    title = f"{figures['device']}, {figures['dtype']}, JAX {figures['jax']}: native / common"
+    title = f"{figures['device']}, {figures['dtype']}, JAX {figures['jax']}"
+    title += f": {figures['backend']} / common"
     screen = output.console()
     screen.print(output.table(title, ["op", "size", "pass", "default", *columns.values()], rows))
     fallbacks = (case for case in figures["cases"] if case["default"] == "common")

@@ -2,7 +2,8 @@
 
 import functools
 import importlib.util
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -41,3 +42,29 @@ def known_constants(jaxpr: AnyJaxpr) -> dict[Any, Any]:
     """The values of a jaxpr's constant variables. An open jaxpr has none."""
     inner: Any = as_jaxpr(jaxpr)
     return dict(zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=False))
+
+
+_interpreting = threading.Lock()  # The interpreter's memory is global.
+
+
+def mosaic_gpu_interpreter(build: Callable[[Any], Any]) -> Callable[..., Any]:
+    """A host function that runs `build(interpret_params)`, checking bounds and races.
+
+    JAX has no public name for this interpreter.
+    """
+    module: Any = importlib.import_module(
+        "jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call"
+    )
+    kernel = jax.jit(build(module.InterpretGPUParams(detect_races=True)))
+
+    def run(*arrays: Any) -> Any:
+        with _interpreting, jax.enable_x64(False):
+            try:
+                results = jax.device_get(kernel(*arrays))
+                if module.get_races().races_found:
+                    raise RuntimeError("Two programs of a Mosaic GPU kernel race for memory.")
+                return results
+            finally:
+                module.gpu_callbacks.reset_gpu_interpret_mode_state()
+
+    return run

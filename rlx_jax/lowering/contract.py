@@ -30,6 +30,11 @@ class Launch:
     """In a backward, the operands whose gradients are read. The others' may be None."""
     precision: str | None = None
     """The call's `jax.default_matmul_precision`."""
+    block_scale: float = 1.0
+    """A power of two that tuning found for the native's block sizes."""
+
+    def scaled(self, size: int) -> int:
+        return max(int(size * self.block_scale), 1)
 
 
 class Native(Protocol):

@@ -22,6 +22,8 @@ class Backend:
     exportable: bool = True
     needs_device: bool = False
     """Whether its kernels can only be built where the device is."""
+    needs_tuning: bool = False
+    """Whether `prefer_native` takes it only where a measurement says so."""
 
     def refusal(self, target: Target) -> str | None:
         """Why no kernel of this backend runs on a device of its platform, if none does."""
@@ -59,6 +61,15 @@ BACKENDS = {
             least_capability=80,
             element_limit=2**31,
             exportable=False,
+        ),
+        Backend(
+            "mosaic_gpu",
+            "cuda",
+            NAMED_TARGETS["h100"],
+            least_capability=75,
+            element_limit=2**31,
+            exportable=False,
+            needs_tuning=True,
         ),
         Backend("mosaic_tpu", "tpu", NAMED_TARGETS["v5e"], element_limit=2**31),
     )

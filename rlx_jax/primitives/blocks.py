@@ -55,6 +55,18 @@ _transformer_layer = define(
 )
 
 
+def _key_mask(sizes: Sizes, mask: ArrayLike) -> Array:
+    mask = sizes.array("mask", jnp.asarray(mask), "B T")
+    if jnp.issubdtype(
+        mask.dtype, jnp.inexact
+    ):  # 0 would hide a key, or in an additive one keep it.
+        raise TypeError(
+            f"{sizes.op}: mask must be boolean or integer, but has dtype {mask.dtype}. Pass "
+            "mask > 0, or for an additive mask, mask == 0."
+        )
+    return mask != 0
+
+
 def _attention_operands(sizes: Sizes, num_heads: int, *arrays: Any) -> list[Any]:
     x, qkv_kernel, qkv_bias, out_kernel, out_bias, mask = arrays
     x, out_kernel = sizes.real("x", x, "B T E"), sizes.real("out_kernel", out_kernel, "W E")
@@ -66,7 +78,7 @@ def _attention_operands(sizes: Sizes, num_heads: int, *arrays: Any) -> list[Any]
         sizes.optional("qkv_bias", qkv_bias, "3W"),
         out_kernel,
         sizes.optional("out_bias", out_bias, "E"),
-        None if mask is None else sizes.array("mask", jnp.asarray(mask), "B T") != 0,
+        None if mask is None else _key_mask(sizes, mask),
     ]
 
 
@@ -88,7 +100,7 @@ def fused_attention_block(
         x: `[B, T, E]`.
         qkv_kernel: `[E, 3W]`: the queries' columns, the keys' and the values', each head by head.
         out_kernel: `[W, E]`.
-        mask: `[B, T]`. A key takes part where it is true or not zero.
+        mask: Boolean or integer, `[B, T]`. A key takes part where it is true or not zero.
         qkv_bias: `[3W]`.
         out_bias: `[E]`.
         num_heads: It divides `W`.
@@ -99,6 +111,9 @@ def fused_attention_block(
     arrays = x, qkv_kernel, qkv_bias, out_kernel, out_bias, mask
     operands = _attention_operands(sizes, num_heads, *arrays)
     theta = None if rope_theta is None else checks.number(sizes.op, "rope_theta", rope_theta)
+    if theta is not None:
+        sizes["2 · num_heads"] = 2 * sizes["num_heads"]
+        sizes.divides("2 · num_heads", "W", "With rope_theta, give the heads an even size.")
     options = {"num_heads": sizes["num_heads"], "is_causal": bool(is_causal), "theta": theta}
     return _attention_block(*operands, **options)
 

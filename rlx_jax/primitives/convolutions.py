@@ -44,7 +44,7 @@ _partitioned = define(
 
 
 def _pair(op: str, name: str, value: Any) -> tuple[int, ...]:
-    items = list(value) if np.ndim(value) else [value] * 2
+    items = list(value) if np.ndim(value) else [1 if value is None else value] * 2
     if len(items) != 2 or any(checks.integer(op, name, item) < 1 for item in items):
         raise ValueError(
             f"{op}: {name} must be a positive integer, or one each for height and width, but got "
@@ -56,6 +56,7 @@ def _pair(op: str, name: str, value: Any) -> tuple[int, ...]:
 def _padding(op: str, padding: Any, image: Any, window: Any, strides: Any) -> Any:
     if isinstance(padding, str) and padding.upper() in ("SAME", "SAME_LOWER", "VALID"):
         return tuple(lax.padtype_to_pads(image, window, strides, padding.upper()))
+    padding = padding.tolist() if isinstance(padding, np.ndarray) else padding
     sides = padding if isinstance(padding, Sequence) else [padding] * 2
     pairs = [tuple(side) if isinstance(side, Sequence) else (side, side) for side in sides]
     if isinstance(padding, str) or [len(pair) for pair in pairs] != [2, 2]:
@@ -99,7 +100,7 @@ def fused_conv_bias_act(
     sizes = Sizes(op)
     x, kernel = sizes.real("x", x, "B H W C"), sizes.real("kernel", kernel, "height width I O")
     sizes.require_some("height", "width", "I", "O")
-    groups = checks.integer(op, "feature_group_count", feature_group_count)
+    groups = checks.count(op, "feature_group_count", feature_group_count)
     if groups * sizes["I"] != sizes["C"] or sizes["O"] % groups:
         raise ValueError(
             f"{op}: with feature_group_count={groups}, x must have that many times the kernel's "

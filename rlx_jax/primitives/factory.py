@@ -192,10 +192,25 @@ def _derivative_jvp(
     return results, _tangents(higher, [*inputs, *select(tangents, wrt)])
 
 
+def _transpose_body(
+    cotangents: Sequence[Any], inputs: Sequence[Any], unknown: Mask, call: Call
+) -> list[Array | None]:
+    """For a kernel that is linear in some uses. In the others, JAX refuses its body."""
+    avals = [x.aval if on else jax.typeof(x) for x, on in zip(inputs, unknown, strict=True)]
+    body = emit.as_body(call, avals)
+    transposed = jax.linear_transpose(
+        lambda *linear: body(*merge(inputs, linear, unknown)), *select(avals, unknown)
+    )
+    gradients = transposed(list(map(ad.instantiate_zeros, cotangents)))
+    return merge([None] * len(inputs), gradients, unknown)
+
+
 def _transpose(cotangents: Sequence[Any], *inputs: Any, call: Call) -> list[Array | None]:
     if not call.derivatives and call.kernel.linear:
         call = call.replace(saves=False, derivatives=(Derivative((True,)),))
     unknown: Mask = tuple(map(ad.is_undefined_primal, inputs))
+    if not call.derivatives and (call.scope.implicit or call.kernel.kind.is_blas):
+        return _transpose_body(cotangents, inputs, unknown, call)
     if not call.derivatives or any(unknown[: call.fixed_inputs]):
         raise TypeError(
             f"Only a linear function can be transposed, and {call.kernel.name} is not linear in "

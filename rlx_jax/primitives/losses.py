@@ -16,7 +16,7 @@ from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
 
 Axis = int | tuple[int, ...] | None
-_NATIVES: dict[str, str] = dict.fromkeys(("triton", "mosaic_tpu"), "cross_entropy")
+_NATIVES: dict[str, str] = dict.fromkeys(("triton", "mosaic_gpu", "mosaic_tpu"), "cross_entropy")
 
 _soft = define(
     Declaration(
@@ -48,7 +48,7 @@ _linear = define(
         "... depth, depth classes, classes, ... -> ... | ..., ...",
         projected.forward,
         projected.backward,
-        dict.fromkeys(_NATIVES, "linear_cross_entropy"),
+        dict.fromkeys(("triton", "mosaic_tpu"), "linear_cross_entropy"),
         differentiable=projected.differentiable,
         decomposed=plain.linear_cross_entropy,
     )

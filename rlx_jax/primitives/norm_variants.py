@@ -14,10 +14,8 @@ from rlx_jax.lowering.common.row_norm import RowNorm, scaled
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import apply, define
-from rlx_jax.primitives.norms import LAYER_NORM, RMS_NORM
+from rlx_jax.primitives.norms import BACKENDS, LAYER_NORM, RMS_NORM
 from rlx_jax.primitives.sharding import broadcast_over_batch
-
-_BACKENDS: tuple[str, ...] = ("xla_cpu", "triton", "mosaic_tpu")
 
 
 def _residual_signature(*, spec: RowNorm) -> str:
@@ -44,7 +42,7 @@ def _define_residual(kind: OpKind, name: str) -> Callable[..., Any]:
             _residual_signature,
             RESIDUAL.forward,
             RESIDUAL.backward,
-            dict.fromkeys(_BACKENDS, "row_norm:RESIDUAL"),
+            dict.fromkeys(BACKENDS, "row_norm:RESIDUAL"),
             alias=name,
             decomposed=_add_then_norm,
         )
@@ -81,7 +79,7 @@ _ada_layer_norm = define(
         _adaptive_signature,
         ADAPTIVE.forward,
         ADAPTIVE.backward,
-        dict.fromkeys(_BACKENDS, "row_norm:ADAPTIVE"),
+        dict.fromkeys(("xla_cpu", "triton", "mosaic_tpu"), "row_norm:ADAPTIVE"),
         backward_kinds=(OpKind.ADA_LAYER_NORM_BACKWARD,),
         decomposed=_norm_then_modulate,
     )

@@ -14,7 +14,8 @@ from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
 
-_ROW_NATIVES: dict[str, str] = dict.fromkeys(("xla_cpu", "triton", "mosaic_tpu"), "row_norm")
+BACKENDS: tuple[str, ...] = ("xla_cpu", "triton", "mosaic_gpu", "mosaic_tpu")
+_ROW_NATIVES = dict.fromkeys(BACKENDS, "row_norm")
 
 RMS_NORM = Declaration(
     OpKind.RMS_NORM,
@@ -53,7 +54,7 @@ GROUP_NORM = Declaration(
     _group_norm_signature,
     common_group_norm.forward,
     common_group_norm.backward,
-    dict.fromkeys(("xla_cpu", "triton", "mosaic_tpu"), "group_norm"),
+    dict.fromkeys(BACKENDS, "group_norm"),
     backward_kinds=(
         OpKind.GROUP_NORM_BACKWARD_INPUT,
         OpKind.GROUP_NORM_BACKWARD_GAMMA,

@@ -56,7 +56,13 @@ def sample(
             "0 and 1 to keep every class."
         )
     rows, wide = logits.shape[:-1], accumulator(logits)
-    temperature = checks.broadcast(op, "temperature", jnp.asarray(temperature, wide), rows)
-    scaled = logits.astype(wide) / jnp.maximum(temperature, 1e-6)[..., None]
+    temperature = jnp.asarray(temperature, wide)
+    temperature = (
+        sizes.array("temperature", temperature, "...") if temperature.ndim else temperature
+    )
+    # With the largest at 0, a low temperature cannot round away the noise that breaks ties.
+    logits, top = logits.astype(wide), logits.max(-1, keepdims=True).astype(wide)
+    shifted = jnp.where(logits == top, 0, logits - top)
+    scaled = shifted / jnp.broadcast_to(jnp.maximum(temperature, 1e-6), rows)[..., None]
     keys = jax.random.key_data(jax.random.split(key, rows))
     return _sample(scaled, keys, top_k=top_k, top_p=top_p, impl=jax.random.key_impl(key))

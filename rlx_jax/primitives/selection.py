@@ -110,6 +110,8 @@ class Site:
     def drawback(self, backend: Backend, target: Target) -> str | None:
         if self.exporting and not backend.exportable:
             return "its kernels have no stable serialised form for jax.export"
+        if backend.needs_tuning:
+            return "nobody has timed it on a device; rlx.tune can, and then it may be chosen"
         return None if self.is_empty else self._ask(backend, "drawback", target)
 
     def _shard_shapes(self) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:

@@ -40,7 +40,10 @@ def lower_for(device: Any, f: Callable[..., Any], *types: Any) -> jax.stages.Low
         lambda t: jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=sharding), types
     )
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return jax.jit(f).lower(*placed)
+        traced = jax.jit(f).trace(*placed)
+        # Mosaic GPU takes the architecture from the default device.
+        with jax.default_device(device if device.platform == "gpu" else None):
+            return traced.lower()
 
 
 def entry_computation(compiled: jax.stages.Compiled) -> str:

@@ -1,11 +1,13 @@
 """XLA's CUDA compiler and `ptxas`, with no GPU."""
 
+import contextlib
 import importlib.util
 import os
 import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -100,10 +102,25 @@ def _assemble(path: Path) -> str:
     return subprocess.run(command, capture_output=True, text=True, check=True).stderr
 
 
+@contextlib.contextmanager
+def _dumping_mosaic(folder: str) -> Iterator[None]:
+    """Mosaic GPU writes its PTX there too. Its complaints of no disassembler go to a file."""
+    os.environ["MOSAIC_GPU_DUMP_TO"], errors = folder, os.dup(2)
+    try:
+        with Path(folder, "log").open("w") as log:
+            os.dup2(log.fileno(), 2)
+            yield
+    finally:
+        os.dup2(errors, 2)
+        os.close(errors)
+        del os.environ["MOSAIC_GPU_DUMP_TO"]
+
+
 def inspect(device: Any, lowered: jax.stages.Lowered) -> dict[str, Any]:
     """Registers and shared memory are the most that any one kernel uses."""
     with tempfile.TemporaryDirectory() as folder:
-        compiled = lowered.compile({"xla_dump_to": folder, "xla_dump_emitter_re": "^ptx$"})
+        with _dumping_mosaic(folder):
+            compiled = lowered.compile({"xla_dump_to": folder, "xla_dump_emitter_re": "^ptx$"})
         thunks = "".join(path.read_text() for path in Path(folder).glob("*thunk_sequence.txt"))
         kernels = [path for path in Path(folder).glob("*.ptx") if ".entry" in path.read_text()]
         log = "".join(map(_assemble, kernels))

@@ -31,7 +31,13 @@ def _gaps(top: Array, logits: Array, weights: Array) -> Array:
     return weights * jnp.where((weights == 0) & (logits == -jnp.inf), 0.0, top - logits)
 
 
-def _fold(classes: int, state: State, index: Array, logits: Array, labels: Array) -> State:
+def _highest(top: Array, logits: Array) -> Array:
+    return jnp.maximum(top, logits.max(-1)[..., None])
+
+
+def _fold(
+    classes: int, highest: Any, state: State, index: Array, logits: Array, labels: Array
+) -> State:
     top, total, mass, gap = state
     inside = index < classes
     logits = jnp.where(inside, logits, -jnp.inf)
@@ -40,7 +46,7 @@ def _fold(classes: int, state: State, index: Array, logits: Array, labels: Array
     def row_sum(values: Array) -> Array:
         return values.sum(-1)[..., None]
 
-    new_top = jnp.maximum(top, logits.max(-1)[..., None])
+    new_top = highest(top, logits)
     return (
         new_top,
         total * jnp.exp(top - new_top) + row_sum(jnp.exp(logits - new_top)),
@@ -72,10 +78,12 @@ def checked_cotangent(dloss: Array, labels: Array, classes: int) -> Array:
     return jnp.where(_in_range(labels, classes) | (dloss == 0), dloss, jnp.nan)
 
 
-def forward_with(rows: FoldingRows, logits: Array, labels: Array) -> tuple[Array, State]:
+def forward_with(
+    rows: FoldingRows, logits: Array, labels: Array, *, highest: Any = _highest
+) -> tuple[Array, State]:
     wide, classes = accumulator(*_split(logits, labels)[0]), logits.shape[-1]
     start = (float(jnp.finfo(wide).min), 0.0, 0.0, 0.0)
-    fold = functools.partial(_fold, classes)
+    fold = functools.partial(_fold, classes, highest)
     return _finish(rows.fold(fold, start, *_split(logits, labels), wide), logits, labels)
 
 

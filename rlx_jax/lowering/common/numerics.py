@@ -15,9 +15,16 @@ from jax import Array, lax
 SAMPLED_FRACTION = 16
 
 
+_GELU_GAIN, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+
+
+def _gelu_gate(z: Array) -> Array:
+    return lax.logistic(_GELU_GAIN * z * (1 + _GELU_CUBIC * z * z))
+
+
 def _gelu(z: Array) -> Array:
     """`jax.nn.gelu`, as a logistic: the derivative of its tanh loses digits at large `z`."""
-    return z * lax.logistic(2 * math.sqrt(2 / math.pi) * z * (1 + 0.044715 * z * z))
+    return z * _gelu_gate(z)
 
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -48,7 +55,13 @@ def activate(name: str | None, z: Array) -> Array:
 
 
 def activation_gradient(name: str, z: Array, cotangent: Array) -> Array:
-    """`cotangent * activation'(z)`."""
+    """`cotangent * activation'(z)`. Mosaic GPU cannot lower the sums that autodiff makes."""
+    if name == "silu":
+        gate = lax.logistic(z)
+        return cotangent * gate * (1 + z * (1 - gate))
+    if name == "gelu":
+        gate = _gelu_gate(z)
+        return cotangent * gate * (1 + z * (1 - gate) * _GELU_GAIN * (1 + 3 * _GELU_CUBIC * z * z))
     return jax.jvp(ACTIVATIONS[name], (z,), (cotangent,))[1]
 
 

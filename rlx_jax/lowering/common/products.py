@@ -15,6 +15,7 @@ def lora(x: Array, kernel: Array, a: Array, b: Array, *, scale: float) -> Array:
 
 def grouped(x: Array, kernel: Array, experts: Array) -> Array:
     count = len(kernel)
+    experts = experts.astype(jnp.int32) if experts.dtype.itemsize < 4 else experts
     exists = (experts >= 0) & (experts < count)
     experts = jnp.where(exists, experts, 0).astype(jnp.int32)
     order = jnp.argsort(experts)

@@ -79,13 +79,18 @@ Forward = Callable[..., tuple[Array, Array, Array]]
 Backward = Callable[..., tuple[Array, Array, list[Any]]]
 
 
+def _rates(a: Array, wide: Any) -> Array:
+    """Finite, so that a step of zeros leaves the state as it is."""
+    return jnp.maximum(a.T.astype(wide), jnp.finfo(wide).min)
+
+
 def forward_with(
     scan: Forward, x: Array, dt: Array, a: Array, b: Array, c: Array, given: Any, restarts: Any
 ) -> tuple[Any, Any]:
     """`scan` is called as `Chunked.forward` is."""
     wide = accumulator(x, dt, a, b, c, given)
     state = first_state(given, (x.shape[0], *a.shape), wide).mT
-    y, state, firsts = scan(state, a.T.astype(wide), x, dt, b, c, restarts)
+    y, state, firsts = scan(state, _rates(a, wide), x, dt, b, c, restarts)
     return (y, last_state(state.mT, given)), (firsts,)
 
 
@@ -93,7 +98,7 @@ def backward_with(scan: Backward, *inputs: Any) -> tuple[Any, ...]:
     x, dt, a, b, c, _, restarts, (firsts,), dy, dstate = inputs
     wide = firsts.dtype
     dstate, da, parts = scan(
-        firsts, dy, dstate.mT.astype(wide), a.T.astype(wide), x, dt, b, c, restarts
+        firsts, dy, dstate.mT.astype(wide), _rates(a, wide), x, dt, b, c, restarts
     )
     return *parts[:2], da.T, *parts[2:4], dstate.mT, None
 

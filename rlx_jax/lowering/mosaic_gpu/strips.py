@@ -1,0 +1,145 @@
+"""Launching Mosaic GPU kernels, and reading and writing strips of a row.
+
+A program is one warpgroup, over whose 128 threads a strip is spread evenly. Mosaic GPU has no masked
+access, so rows are padded to a multiple of that first.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from rlx_jax.ir.compat import mosaic_gpu_interpreter
+from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.pallas import unravel
+
+THREADS = 128
+_PROGRAMS_PER_CORE = 4
+
+
+def refusal(launch: Launch, *operands: Any, **attrs: Any) -> str | None:
+    dtypes = [operand.dtype for operand in operands if operand is not None]
+    dtypes += [attrs["spec"].dtype] if "spec" in attrs else []
+    if launch.target.compute_capability < 80 and jnp.bfloat16 in dtypes:
+        return f"{launch.target.device_kind} has no bfloat16"
+    return None
+
+
+def padded(array: Any, multiple: int = THREADS) -> Any:
+    missing = 0 if array is None else -array.shape[-1] % multiple
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array
+
+
+def as_rows(array: Any) -> Any:
+    return None if array is None else padded(array.reshape(-1, array.shape[-1]))
+
+
+def like(array: Array, dtype: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, dtype)
+
+
+def unpadded(rows: Array, shape: tuple[int, ...]) -> Array:
+    return rows[:, : shape[-1]].reshape(shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Strip:
+    start: Any
+    width: int
+
+    @property
+    def _layout(self) -> Any:
+        """The same for every dtype, so that values can be combined."""
+        return plgpu.Layout.WG_STRIDED((self.width,), vec_size=math.gcd(self.width // THREADS, 4))
+
+    @property
+    def index(self) -> Array:
+        steps = plgpu.layout_cast(lax.iota(jnp.int32, self.width), self._layout)
+        return steps + self.start
+
+    def zeros(self) -> Array:
+        return plgpu.layout_cast(jnp.zeros(self.width, jnp.float32), self._layout)
+
+    def load(self, ref: Any, *row: Any) -> Any:
+        if ref is None:
+            return None
+        values = ref[*row, pl.ds(self.start, self.width)]
+        return plgpu.layout_cast(values, self._layout).astype(jnp.float32)
+
+    def store(self, ref: Any, *row: Any, values: Array) -> None:
+        ref[*row, pl.ds(self.start, self.width)] = values.astype(ref.dtype)
+
+    def masked(self, values: Array, end: Any) -> Array:
+        """With zeros from `end` on."""
+        return jnp.where(self.index < end, values, 0.0)
+
+
+def along(length: int, widest: int, step: Callable[[Strip, Any], Any], carry: Any = None) -> Any:
+    """`carry = step(strip, carry)` for strips that cover a padded row. The carry is scalars."""
+    count, rest = divmod(length, widest)
+    if count:
+        carry = lax.fori_loop(0, count, lambda i, c: step(Strip(i * widest, widest), c), carry)
+    return step(Strip(count * widest, rest), carry) if rest else carry
+
+
+@dataclasses.dataclass(frozen=True)
+class Slabs:
+    """Programs that each go down one strip of some rows, and so can sum over those in registers."""
+
+    rows: int
+    height: int
+    width: int
+    grid: tuple[int, int]
+
+    @classmethod
+    def of(cls, launch: Launch, rows: int, length: int, widest: int, samples: int = 1) -> "Slabs":
+        width = max(w for w in range(THREADS, widest + 1, THREADS) if length % w == 0)
+        programs = launch.scaled((launch.target.cores or 128) * _PROGRAMS_PER_CORE)
+        height = pl.cdiv(rows, pl.cdiv(programs, samples * (length // width)))
+        return cls(rows, height, width, (pl.cdiv(rows, height), length // width))
+
+    def strip(self, piece: Any) -> Strip:
+        return Strip(piece * self.width, self.width)
+
+    def down(self, slab: Any, step: Callable[[Any, Any], Any], carry: Any = None) -> Any:
+        first = slab * self.height
+        return lax.fori_loop(first, jnp.minimum(first + self.height, self.rows), step, carry)
+
+
+def launch_kernel(
+    launch: Launch,
+    kernel: Callable[..., None],
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+    *,
+    name: str,
+    grid: tuple[int, ...],
+) -> Any:
+    """Runs `kernel(*place_in_grid, *input_refs, *output_refs)`, on pytrees that may hold None."""
+    arrays, input_tree = jax.tree.flatten(list(inputs))
+    types, output_tree = jax.tree.flatten(list(outputs))
+
+    def body(*refs: Any) -> None:
+        place = unravel(lax.axis_index("program"), grid)
+        given, made = refs[: len(arrays)], refs[len(arrays) :]
+        kernel(*place, *input_tree.unflatten(given), *output_tree.unflatten(made))
+
+    body.__name__ = name
+    options: dict[str, Any] = {
+        "out_type": types,
+        "grid": (math.prod(grid),),
+        "grid_names": ("program",),
+        "compiler_params": plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+    }
+    if not launch.interpret:
+        return output_tree.unflatten(plgpu.kernel(body, **options)(*arrays))
+
+    # The interpreter's own callbacks are ordered, which a primitive's lowering cannot hold.
+    run = mosaic_gpu_interpreter(lambda params: plgpu.kernel(body, interpret=params, **options))
+    return output_tree.unflatten(jax.pure_callback(run, types, *arrays, vmap_method="sequential"))
