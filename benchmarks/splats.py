@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import rlx_jax as rlx
-from rlx_jax.cli.timing import keep_freed_memory, race, speedup
+from rlx_jax._tuning.timing import keep_freed_memory, race, speedup
 from rlx_jax.cli.workloads import FAMILIES
 from rlx_jax.cli.workloads.splats import View
 from rlx_jax.cli.workloads.workload import PASSES, Workload

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from rlx_jax._accelerate import accelerate
 from rlx_jax._compile import fuse, jit, rewrite_for_backend
+from rlx_jax._tuning.tune import tune
 from rlx_jax.ir.kinds import OpCaps, OpKind, fused_kinds
 from rlx_jax.passes.explanation import explain
 from rlx_jax.passes.legalization import legalize
@@ -112,6 +113,7 @@ __all__ = [
     "softmax_cross_entropy",
     "softmax_cross_entropy_with_integer_labels",
     "swiglu",
+    "tune",
 ]
 
 

@@ -1,10 +1,13 @@
 import gc
 import os
+import tempfile
 
 # The tests state their own policies, and several workers may share one GPU.
 for variable in ("KERNEL_DISPATCH", "RLX_KERNEL_DISPATCH", "RLX_DISPATCH_REPORT"):
     os.environ.pop(variable, None)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+_nothing_tuned = tempfile.TemporaryDirectory()
+os.environ["RLX_TUNING_FILE"] = os.path.join(_nothing_tuned.name, "tuning.json")
 
 import jax  # noqa: E402
 import pytest  # noqa: E402
@@ -28,6 +31,10 @@ def _quickly_compiled(request):
     """LLVM's optimisations take a quarter of the time. Splats run long enough to need them."""
     is_quick = jax.default_backend() == "cpu" and "splat" not in request.node.nodeid
     jax.config.update("jax_disable_most_optimizations", is_quick)
+
+
+def pytest_unconfigure():
+    _nothing_tuned.cleanup()
 
 
 def pytest_collection_modifyitems(items):

@@ -106,9 +106,19 @@ def _parser() -> argparse.ArgumentParser:
     ops.add_argument("--markdown", action="store_true", help="print that list as a docs page")
     _add_render_options(command("render", "render", "draw a scene of Gaussian splats"))
 
+    tune = command("tune", "tune", "time each lowering on this device, and keep the winners")
+    tune.add_argument(
+        "targets",
+        nargs="+",
+        metavar="TARGET",
+        help="FILE.py:FUNCTION, for a function that returns (f, *args); or an op, as in compare",
+    )
+    for sub in (compare, compile_, tune):
+        sub.add_argument("--dtype", choices=_DTYPES, help="default: what the device trains in")
+    for sub in (compare, tune):
+        sub.add_argument("--small", action="store_true", help="use small inputs, for a quick check")
     for sub in (compare, compile_):
         sub.add_argument("ops", nargs="*", type=_op, metavar="OP", help="default: every kernel")
-        sub.add_argument("--dtype", choices=_DTYPES, help="default: what the device trains in")
         sub.add_argument(
             "--json",
             nargs="?",
@@ -126,7 +136,6 @@ def _parser() -> argparse.ArgumentParser:
         help="draw the speed-ups (default: compare.png; needs matplotlib)",
     )
     compare.add_argument("--seconds", type=_seconds, help="time to spend timing each op")
-    compare.add_argument("--small", action="store_true", help="use small inputs, for a quick check")
     accelerators = [name for name, target in NAMED_TARGETS.items() if target.platform != "cpu"]
     compile_.add_argument("--device", required=True, type=str.lower, choices=accelerators)
     compile_.add_argument(

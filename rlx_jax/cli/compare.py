@@ -7,9 +7,9 @@ import flax
 import jax
 
 import rlx_jax
+from rlx_jax._tuning.timing import keep_freed_memory
 from rlx_jax.cli import output, plot
 from rlx_jax.cli.measure import measure
-from rlx_jax.cli.timing import keep_freed_memory
 from rlx_jax.cli.workloads import FAMILIES, training_dtype
 from rlx_jax.policy.targets import default_device, device_target
 

@@ -10,14 +10,14 @@ import jax
 
 import rlx_jax as rlx
 from rlx_jax.cli import output
+from rlx_jax.cli.errors import UsageError
 from rlx_jax.cli.toolchains import Toolchain, lower_for, stay_on_host
 from rlx_jax.cli.workloads import FAMILIES, training_dtype
 from rlx_jax.cli.workloads.workload import PASSES, Workload, telling
-from rlx_jax.cli.errors import UsageError
 from rlx_jax.policy.backends import BACKENDS
-from rlx_jax.primitives.factory import KERNELS
 from rlx_jax.policy.config import only_backend
 from rlx_jax.policy.targets import named_target
+from rlx_jax.primitives.factory import KERNELS
 
 _COMPILED = ("triton", "mosaic_gpu", "mosaic_tpu")  # cuDNN builds its kernels on the device.
 

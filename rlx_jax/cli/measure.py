@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import rlx_jax as rlx
-from rlx_jax.cli.timing import Runner, race, speedup
+from rlx_jax._tuning.timing import Runner, race, speedup
 from rlx_jax.cli.workloads.workload import PASSES, Workload, telling, training_pass
 from rlx_jax.policy.config import Policy
 from rlx_jax.policy.targets import default_device

@@ -19,6 +19,7 @@ class Choice:
     reason: str
     target: Target
     interpreted: bool = False
+    block_scale: float = 1.0
 
     @property
     def path(self) -> Literal["native", "common"]:

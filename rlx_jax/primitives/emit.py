@@ -21,6 +21,7 @@ from rlx_jax.policy.choice import COMMON, Choice, Refusal
 from rlx_jax.policy.targets import Target, describe, platform_of
 from rlx_jax.primitives.call import Call, select
 from rlx_jax.primitives.programs import Program, common_program, native_program, tracing_context
+from rlx_jax.primitives.recording import recorded
 from rlx_jax.primitives.selection import Site, refusal_error
 from rlx_jax.primitives.sharding import Placement
 from rlx_jax.primitives.signature import named_sizes
@@ -94,19 +95,25 @@ def lower(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) 
             f"{choice.backend} ({choice.reason})",
             file=sys.stderr,
         )
-    program = site.placement.distribute(_program(site, choice), device_count)
-
-    def rounded(*inputs: jax.Array) -> list[jax.Array]:
-        """Gradients stay wide until they have been summed across devices."""
-        pairs = zip(program(*inputs), site.avals_out, strict=True)
-        return [result.astype(aval.dtype) for result, aval in pairs]
+    program = site.placement.distribute(recorded(site, _program(site, choice)), device_count)
 
     # Programs are written for plain arrays, so they are not told what varies in a shard_map.
     plain = [aval.update(manual_axis_type=ManualAxisType(), weak_type=False) for aval in avals]
     if choice.backend == "cudnn":
         ctx = ctx.replace(module_context=_knowing_its_device(ctx.module_context))
-    with tracing_context(call), _backend_context(call, choice):
-        return mlir.lower_fun(rounded)(ctx.replace(avals_in=plain), *args)
+    with contexts(call, choice):
+        return mlir.lower_fun(rounded(site, choice, program))(ctx.replace(avals_in=plain), *args)
+
+
+def rounded(site: Site, choice: Choice, program: Program | None = None) -> Program:
+    """With the primitive's dtypes. Gradients stay wide until they are summed across devices."""
+    wide = program or _program(site, choice)
+
+    def run(*inputs: jax.Array) -> list[jax.Array]:
+        pairs = zip(wide(*inputs), site.avals_out, strict=True)
+        return [result.astype(aval.dtype) for result, aval in pairs]
+
+    return run
 
 
 def _target(platform: str, ctx: mlir.LoweringRuleContext, mesh: AbstractMesh) -> Target:
@@ -142,12 +149,14 @@ def _program(site: Site, choice: Choice) -> Program:
     if choice.backend == COMMON:
         return common_program(call)
     launch = site.launch(choice.target, choice.interpreted)
+    launch = dataclasses.replace(launch, block_scale=choice.block_scale)
     return native_program(call, site.native(choice.backend), launch)
 
 
 @contextlib.contextmanager
-def _backend_context(call: Call, choice: Choice) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
+def contexts(call: Call, choice: Choice) -> Iterator[None]:
+    """Under which a choice is traced and lowered."""
+    with tracing_context(call), contextlib.ExitStack() as stack:
         if choice.backend != COMMON and call.kernel.native_dtypes:
             stack.enter_context(jax.enable_x64(False))  # Pallas needs 32-bit indices.
         if choice.backend == "triton" and not choice.interpreted:

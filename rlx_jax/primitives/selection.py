@@ -12,6 +12,7 @@ from jax.core import ShapedArray
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.ir.walk import Node
 from rlx_jax.lowering.contract import Launch, Native
+from rlx_jax.policy import measurements
 from rlx_jax.policy.backends import BACKENDS, Backend
 from rlx_jax.policy.choice import COMMON, Choice, Refusal, choose
 from rlx_jax.policy.config import policy_for
@@ -45,18 +46,59 @@ class Site:
             return Choice(COMMON, "its parts are dispatched as kernels of their own", target)
         if kernel.natives and call.role not in kernel.native_roles:
             return Choice(COMMON, f"it has no native {call.role}, as XLA's is as fast", target)
-        kinds = *(kernel.backward_kinds if call.role == "backward" else ()), kernel.kind
-        policy = policy_for(call.scope.config, *kinds)
+        kinds, policy = self._kinds, policy_for(call.scope.config, *self._kinds)
         if fix := kernel.missing_common(call.role):
             choice = choose(self, "prefer_native", target, call.scope)
             is_native = isinstance(choice, Choice) and choice.backend != COMMON
             return choice if is_native else Refusal(choice.reason, fix)
-        choice = choose(self, policy, target, call.scope)
+        choice = self._measured(target) or choose(self, policy, target, call.scope)
         if isinstance(choice, Refusal):
             unasked = call.scope.implicit and call.scope.config.force_native.isdisjoint(kinds)
             left_out = set(self.backends) != set(kernel.natives)  # A native has no backward.
             return Choice(COMMON, choice.reason, target) if unasked or left_out else choice
         return choice if choice.backend == COMMON else self._with_remark(choice)
+
+    @property
+    def _kinds(self) -> tuple[OpKind, ...]:
+        kernel = self.call.kernel
+        return *(kernel.backward_kinds if self.call.role == "backward" else ()), kernel.kind
+
+    @property
+    def is_tunable(self) -> bool:
+        """Whether the policy is free to choose between the common body and a native."""
+        call, scope = self.call, self.call.scope
+        is_first_order = call.role != "tangent" and len(call.derivatives) < 2
+        has_both = is_first_order and self.backends and not call.kernel.missing_common(call.role)
+        is_free = policy_for(scope.config, *self._kinds) == "prefer_native" and not scope.interpret
+        is_static = all(isinstance(size, int) for aval in self.avals_in for size in aval.shape)
+        is_local = not self.placement.obstacle(self.device_count) and not self.is_empty
+        return bool(has_both) and is_free and is_static and is_local and not self.exporting
+
+    @property
+    def key(self) -> str:
+        """What its speed on one device depends on. Tuning files hold this text."""
+        call, shapes = self.call, self._shard_shapes()[0]
+        types = (f"{a.dtype}{list(shape)}" for a, shape in zip(self.avals_in, shapes, strict=True))
+        facts = [call.kernel.name, call.role, *types]
+        facts += [f"{name}={value}" for name, value in call.attr_items]
+        masks = [("given", call.present), *(("wrt", step.wrt) for step in call.derivatives)]
+        masks += [("vmap", mapped) for mapped in call.vmaps]
+        facts += [f"{name}={''.join(str(int(on)) for on in mask)}" for name, mask in masks]
+        return " ".join(facts + ["saves"] * call.saves + [f"precision={call.precision}"])
+
+    def can_take(self, backend: Backend, target: Target) -> bool:
+        is_offered = backend.name in self.backends and self.call.scope.only in (None, backend.name)
+        is_here = is_offered and backend.platform == target.platform
+        return is_here and not (backend.refusal(target) or self.refusal(backend, target))
+
+    def _measured(self, target: Target) -> Choice | None:
+        if not (measurements.has_any() and self.is_tunable):
+            return None
+        found = measurements.lookup(target, self.key)
+        backend = BACKENDS.get(found.backend) if found else None
+        if found and (found.backend == COMMON or (backend and self.can_take(backend, target))):
+            return Choice(found.backend, str(found), target, block_scale=found.block_scale)
+        return None
 
     def _with_remark(self, choice: Choice) -> Choice:
         remark = self._ask(BACKENDS[choice.backend], "remark", choice.target)

@@ -1,7 +1,7 @@
 """Launching Mosaic GPU kernels, and reading and writing strips of a row.
 
-A program is one warpgroup, over whose 128 threads a strip is spread evenly. Mosaic GPU has no masked
-access, so rows are padded to a multiple of that first.
+A program is one warpgroup, over whose 128 threads a strip is spread evenly. Mosaic GPU has no
+masked access, so rows are padded to a multiple of that first.
 """
 
 import dataclasses

@@ -35,9 +35,9 @@ def _padded_bytes(*shape: int) -> int:
     return 4 * math.prod(shape[:-1]) * pl.cdiv(shape[-1], LANES) * LANES
 
 
-def block_rows(rows: int, width: int) -> int:
+def block_rows(launch: Launch, rows: int, width: int) -> int:
     """How many rows of `[rows, width]` make a block."""
-    fitting = _BLOCK_BYTES // _padded_bytes(SUBLANES, width) * SUBLANES
+    fitting = launch.scaled(_BLOCK_BYTES) // _padded_bytes(SUBLANES, width) * SUBLANES
     return min(rows, max(fitting, SUBLANES))
 
 

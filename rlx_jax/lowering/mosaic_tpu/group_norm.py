@@ -18,10 +18,10 @@ from rlx_jax.lowering.mosaic_tpu.blocks import Blocked, load
 class _Pixels:
     """A grid of samples by blocks of pixels, and a pass's inputs cut to it."""
 
-    def __init__(self, images: Sequence[Array], vectors: Sequence[Array]) -> None:
+    def __init__(self, launch: Launch, images: Sequence[Array], vectors: Sequence[Array]) -> None:
         images, vectors = flatten(images, vectors)
         samples, self.count, self.channels = self.shape = images[0].shape
-        self.height = blocks.block_rows(self.count, self.channels)
+        self.height = blocks.block_rows(launch, self.count, self.channels)
         self.grid = (samples, pl.cdiv(self.count, self.height))
         lines = [Blocked(v, (None, 1, self.channels), lambda n, i: (n, 0, 0)) for v in vectors]
         self.inputs = [*map(self.image, images), *lines]
@@ -39,7 +39,7 @@ class _Passes:
             for index, term in enumerate(f(*map(load, input_refs))):
                 blocks.add_rows(sums_ref.at[index], term, pl.program_id(1), pixels.count)
 
-        pixels = _Pixels(images, vectors)
+        pixels = _Pixels(self.launch, images, vectors)
         totals = Blocked(
             ShapeDtypeStruct((2, pixels.grid[0], 1, pixels.channels), jnp.float32),
             (2, None, 1, pixels.channels),
@@ -62,7 +62,7 @@ class _Passes:
         def kernel(input_refs: Any, result_ref: Any) -> None:
             result_ref[...] = f(*map(load, input_refs)).astype(result_ref.dtype)
 
-        pixels = _Pixels(images, vectors)
+        pixels = _Pixels(self.launch, images, vectors)
         image = pixels.image(ShapeDtypeStruct(pixels.shape, dtype))
         (result,) = blocks.launch_kernel(
             self.launch, kernel, [pixels.inputs], [image], name="group_norm_map", grid=pixels.grid

@@ -30,7 +30,9 @@ def _run(
     enlarges = shape[-2] > source.shape[-2]
     *leading, width, channels = source.shape if enlarges else shape
     lines, run, lanes = math.prod(leading), min(width, _LONGEST_RUN), min(channels, LANES)
-    height = min(lines, max(1, blocks.block_rows(4 * lines * run, lanes) // (4 * max(run, 8))))
+    height = min(
+        lines, max(1, blocks.block_rows(launch, 4 * lines * run, lanes) // (4 * max(run, 8)))
+    )
 
     def small(make: Callable[[tuple[int, ...]], Any]) -> Blocked:
         array = make((lines, width, channels))

@@ -20,10 +20,10 @@ from rlx_jax.lowering.mosaic_tpu.blocks import Blocked, load
 class _Rows:
     """Cuts arrays into blocks of rows."""
 
-    def __init__(self, x: Array) -> None:
+    def __init__(self, launch: Launch, x: Array) -> None:
         self.width = x.shape[-1]
         self.count = x.size // self.width
-        self.height = blocks.block_rows(self.count, self.width)
+        self.height = blocks.block_rows(launch, self.count, self.width)
         self.blocks = pl.cdiv(self.count, self.height)
 
     def matrix(self, array: Array | None) -> Blocked | None:
@@ -93,7 +93,7 @@ def forward(
         for ref, stat in zip(stat_refs, stats, strict=False):
             ref[...] = stat.T
 
-    rows = _Rows(x)
+    rows = _Rows(launch, x)
     y, total, stats = blocks.launch_kernel(
         launch,
         kernel,
@@ -143,7 +143,7 @@ def backward(
             if ref is not None:
                 blocks.add_rows(ref, term, pl.program_id(0), rows.count)
 
-    rows = _Rows(x)
+    rows = _Rows(launch, x)
     total = rows.new_total()
     dx, totals = blocks.launch_kernel(
         launch,

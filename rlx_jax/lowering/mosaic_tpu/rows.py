@@ -19,11 +19,11 @@ _WIDEST_BLOCK = 2048
 class _Grid:
     """Blocks of rows by pieces of a row, and a pass's inputs cut to them."""
 
-    def __init__(self, matrices: Sequence[Array], columns: Sequence[Array]) -> None:
+    def __init__(self, launch: Launch, matrices: Sequence[Array], columns: Sequence[Array]) -> None:
         length = matrices[0].shape[-1]
         self.shape = (matrices[0].size // length, length)
         width = min(length, _WIDEST_BLOCK)
-        self.block = (blocks.block_rows(self.shape[0], width), width)
+        self.block = (blocks.block_rows(launch, self.shape[0], width), width)
         self.steps = (pl.cdiv(self.shape[0], self.block[0]), pl.cdiv(length, width))
         self.inputs = [
             [self.matrix(matrix.reshape(self.shape)) for matrix in matrices],
@@ -65,7 +65,7 @@ class BlockedRows:
             for ref, column in zip(state_refs, state, strict=True):
                 ref[...] = column
 
-        grid = _Grid(matrices, columns)
+        grid = _Grid(self.launch, matrices, columns)
         outputs = [grid.column(ShapeDtypeStruct((grid.shape[0], 1), wide))] * len(start)
         (state,) = blocks.launch_kernel(
             self.launch,
@@ -92,7 +92,7 @@ class BlockedRows:
             ):
                 ref[...] = values.astype(ref.dtype)
 
-        grid = _Grid(matrices, columns)
+        grid = _Grid(self.launch, matrices, columns)
         outputs = [grid.matrix(ShapeDtypeStruct(grid.shape, dtype)) for dtype in dtypes]
         (results,) = blocks.launch_kernel(
             self.launch, kernel, grid.inputs, [outputs], name=f"{self.name}_map", grid=grid.steps

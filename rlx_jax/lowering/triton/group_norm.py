@@ -25,7 +25,7 @@ class _Passes:
     def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Array:
         flat_images, flat_vectors = flatten(images, vectors)
         samples, pixels, channels = flat_images[0].shape
-        height, width = tiles.image_tile(pixels, channels, _TILE_ELEMENTS)
+        height, width = tiles.image_tile(pixels, channels, self.launch.scaled(_TILE_ELEMENTS))
         blocks, strips = pl.cdiv(pixels, height), pl.cdiv(channels, width)
         wanted = pl.cdiv(tiles.resident_programs(self.launch, _PROGRAMS_PER_CORE), samples * strips)
         steps = pl.cdiv(blocks, wanted)
@@ -62,7 +62,7 @@ class _Passes:
     ) -> Array:
         flat_images, flat_vectors = flatten(images, vectors)
         samples, pixels, channels = shape = flat_images[0].shape
-        height, width = tiles.image_tile(pixels, channels, 2 * _TILE_ELEMENTS)
+        height, width = tiles.image_tile(pixels, channels, self.launch.scaled(2 * _TILE_ELEMENTS))
         blocks, strips = pl.cdiv(pixels, height), pl.cdiv(channels, width)
 
         def kernel(image_refs: Any, vector_refs: Any, result_ref: Any) -> None:

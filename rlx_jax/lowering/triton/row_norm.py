@@ -35,7 +35,7 @@ class _Tiling:
         rows, features = x.shape
         width = pl.next_power_of_2(features) if features <= widest else TILE_ELEMENTS
         share = pl.next_power_of_2(pl.cdiv(rows, tiles.resident_programs(launch, 2)))
-        height = max(1, min(TILE_ELEMENTS // width, share))
+        height = max(1, min(launch.scaled(TILE_ELEMENTS) // width, share))
         return cls(height, width, pl.cdiv(rows, height), pl.cdiv(features, width))
 
     @property

@@ -28,7 +28,7 @@ class TiledRows:
         columns: Sequence[Array],
         wide: np.dtype,
     ) -> Sequence[Array]:
-        inputs, (count, length), (height, width) = _cut(matrices, columns)
+        inputs, (count, length), (height, width) = _cut(self.launch, matrices, columns)
 
         def kernel(matrix_refs: Any, column_refs: Any, state_refs: Any) -> None:
             rows = span(pl.program_id(0), height)
@@ -60,7 +60,7 @@ class TiledRows:
         dtypes: Sequence[np.dtype],
         wide: np.dtype,
     ) -> Sequence[Array]:
-        inputs, shape, (height, width) = _cut(matrices, columns)
+        inputs, shape, (height, width) = _cut(self.launch, matrices, columns)
         blocks, pieces = pl.cdiv(shape[0], height), pl.cdiv(shape[1], width)
 
         def kernel(matrix_refs: Any, column_refs: Any, result_refs: Any) -> None:
@@ -83,12 +83,14 @@ class TiledRows:
         return [result.reshape(matrices[0].shape) for result in results]
 
 
-def _cut(matrices: Sequence[Array], columns: Sequence[Array]) -> tuple[Any, Any, tuple[int, int]]:
+def _cut(
+    launch: Launch, matrices: Sequence[Array], columns: Sequence[Array]
+) -> tuple[Any, Any, tuple[int, int]]:
     """The inputs with their leading axes merged, the matrices' shape, and a tile's."""
     flat = [matrix.reshape(-1, matrix.shape[-1]) for matrix in matrices]
     count, length = flat[0].shape
-    width = min(pl.next_power_of_2(length), TILE_ELEMENTS)
-    height = min(pl.next_power_of_2(count), TILE_ELEMENTS // width, 128)
+    width = min(pl.next_power_of_2(length), launch.scaled(TILE_ELEMENTS))
+    height = min(pl.next_power_of_2(count), launch.scaled(TILE_ELEMENTS) // width, 128)
     return [flat, [column.ravel() for column in columns]], (count, length), (height, width)
 
 

@@ -31,7 +31,7 @@ def warps_for(tile_elements: int) -> int:
 
 def resident_programs(launch: Launch, per_core: int) -> int:
     """How many programs fill the chip."""
-    return (launch.target.cores or 128) * per_core
+    return launch.scaled((launch.target.cores or 128) * per_core)
 
 
 def launch_kernel(

@@ -28,13 +28,16 @@ def _largest_divisor(number: int, limit: int) -> int:
 
 
 def _tiling(launch: Launch, call: Operands) -> loops.Tiling:
-    sizes, budget = call.sizes, _ELEMENTS_PER_CORE * launch.target.cores
+    sizes, budget = (
+        call.sizes,
+        launch.scaled(launch.scaled(_ELEMENTS_PER_CORE)) * launch.target.cores,
+    )
     few_heads = sizes["b"] * sizes["k"] * sizes["g"] * _SIDE**2 * 2 <= budget
     side = _SIDE * (2 if few_heads else 1)
     if not CPU_BATCHES_PRODUCTS_WELL and min(sizes["t"], sizes["s"]) >= 4 * _SIDE:
         side, budget = 2 * _SIDE, budget // 2
-    height, width = even_piece(sizes["t"], side), even_piece(sizes["s"], side)
-    if (height, width) == (sizes["t"], sizes["s"]) and height * width <= _SIDE**2:
+    height, width = (even_piece(sizes[dim], launch.scaled(side)) for dim in "ts")
+    if (height, width) == (sizes["t"], sizes["s"]) and height * width <= launch.scaled(_SIDE) ** 2:
         return {}  # With no loop, XLA lets the backward share the forward's scores.
     # With few queries, the keys and values are most of a tile.
     heads = budget // (width * max(sizes["g"] * height, sizes["h"]))

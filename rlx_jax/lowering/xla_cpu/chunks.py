@@ -11,21 +11,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rlx_jax.policy.targets import Target
+from rlx_jax.lowering.contract import Launch
 
 _ELEMENTS_PER_CORE = 2**15  # A piece grows with the cores, so that XLA can still share it out.
 _LEAST_PIECES = 16  # With fewer, the arrays are in the cache anyway and a loop only costs.
 
 
 def in_chunks(
-    f: Callable[..., tuple[Any, Any]], arrays: Sequence[Array], axis: int, target: Target
+    f: Callable[..., tuple[Any, Any]], arrays: Sequence[Array], axis: int, launch: Launch
 ) -> tuple[Any, Any]:
     """Evaluates `f(*arrays) -> (totals, lines)` on pieces cut along `axis`.
 
     Both results are pytrees. The pieces' totals are added and their lines concatenated.
     """
     length = arrays[0].shape[axis]
-    size = max(8, _ELEMENTS_PER_CORE * target.cores * length // arrays[0].size)
+    size = max(
+        8, launch.scaled(_ELEMENTS_PER_CORE) * launch.target.cores * length // arrays[0].size
+    )
     count = length // size
     if count < _LEAST_PIECES:
         return f(*arrays)

@@ -42,7 +42,7 @@ def backward(
     dz = affine.product_gradient(inputs, activation)
     x, kernel, wide = (a.astype(jnp.float32) for a in (inputs[0], inputs[1].astype(dz.dtype), dz))
     if _suits_winograd(product, x, kernel):
-        dx, dkernel = winograd.gradients(x, kernel, wide, product.padding)
+        dx, dkernel = winograd.gradients(launch, x, kernel, wide, product.padding)
     else:
         dx = affine.input_gradient(product, x, kernel, wide)
         dkernel = _by_taps(product, x, kernel, wide)

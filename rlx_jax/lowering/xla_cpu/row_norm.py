@@ -70,7 +70,7 @@ def backward(
         return [_dot(stats[0], product), dy.sum(0)], means
 
     rows = [x.reshape(-1, width), dy.reshape(-1, width), *(stat.ravel() for stat in stats)]
-    (dscale, dbias), means = in_chunks(reductions, rows, 0, launch.target)
+    (dscale, dbias), means = in_chunks(reductions, rows, 0, launch)
 
     columns = [stat[..., None] for stat in stats]
     means = [mean.reshape(columns[0].shape) for mean in means]

@@ -10,6 +10,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rlx_jax.lowering.contract import Launch
+
 Line = Callable[..., list[Array]]
 Grid = Sequence[Sequence[Array]]
 
@@ -61,14 +63,16 @@ def _tiles(strip: Array, size: int) -> Grid:
     ]
 
 
-def gradients(x: Array, kernel: Array, dz: Array, padding: Any) -> tuple[Array, Array]:
+def gradients(
+    launch: Launch, x: Array, kernel: Array, dz: Array, padding: Any
+) -> tuple[Array, Array]:
     """Of `x` and of `kernel`, all in float32, for strides and dilations of 1."""
     batch, height, width, channels = x.shape
     columns = width + width % 2
     depth = max(
         channels, dz.shape[-1]
     )  # Each strip reads the whole kernel, so deep ones are larger.
-    fitting = max(max(_STRIP_ELEMENTS, 2 * depth**2) // (columns * depth), 2)
+    fitting = max(launch.scaled(max(_STRIP_ELEMENTS, 2 * depth**2)) // (columns * depth), 2)
     strips = -(-height // fitting)
     rows = 2 * -(-height // (2 * strips))
     images = max(n for n in range(1, max(fitting // rows, 1) + 1) if batch % n == 0)

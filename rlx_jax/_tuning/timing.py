@@ -6,9 +6,11 @@ import random
 import sys
 import time
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import numpy as np
 
+Name = TypeVar("Name")
 Runner = Callable[[int], object]
 """Makes a number of calls, and waits for the last to finish."""
 
@@ -28,8 +30,8 @@ def keep_freed_memory() -> bool:
 
 
 def race(
-    runners: Mapping[str, Runner], seconds: float, report: Callable[[float], None] | None = None
-) -> dict[str, np.ndarray]:
+    runners: Mapping[Name, Runner], seconds: float, report: Callable[[float], None] | None = None
+) -> dict[Name, np.ndarray]:
     """The seconds a call that each runner took in each round.
 
     A round runs each once, in a new order, since a call pays for what the last left in the cache.
@@ -43,7 +45,7 @@ def race(
 
     fastest = min(min(timed(run, 1), timed(run, 2)) for run in runners.values())
     calls = min(math.ceil(_LEAST_SAMPLE_SECONDS / fastest), 100)
-    samples: dict[str, list[float]] = {name: [] for name in runners}
+    samples: dict[Name, list[float]] = {name: [] for name in runners}
     order, start, rounds = random.Random(0), time.perf_counter(), 0
     while (elapsed := time.perf_counter() - start) < seconds or rounds < _LEAST_ROUNDS:
         for name in order.sample(list(runners), len(runners)):

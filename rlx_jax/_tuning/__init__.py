@@ -1,0 +1,1 @@
+"""Measuring the lowerings of the calls that a function makes."""
