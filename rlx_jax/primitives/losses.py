@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import cross_entropy, plain
 from rlx_jax.lowering.common import linear_cross_entropy as projected
-from rlx_jax.lowering.common.cross_entropy import IGNORED, INVALID
-from rlx_jax.primitives import checks
+from rlx_jax.lowering.common.cross_entropy import ELSEWHERE, IGNORED, INVALID
+from rlx_jax.primitives import checks, vocabulary
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
 
@@ -202,6 +202,8 @@ def projected_loss(
 ) -> Array:
     """The kernel of `linear_cross_entropy`, for labels that are in its own code already."""
     hidden = hidden.astype(jnp.promote_types(hidden.dtype, kernel.dtype))
+    if vocabulary.splitting_axes(hidden, kernel):
+        return vocabulary.split_loss(_linear, hidden, kernel, bias, labels, softcap)
     return _linear(hidden, kernel, bias, labels, softcap=softcap)
 
 
@@ -215,7 +217,7 @@ def _integer_labels(op: str, labels: ArrayLike, shape: tuple[Any, ...], ignore_i
         )
     labels = checks.broadcast(op, "labels", labels, shape)
     limits = jnp.iinfo(labels.dtype)
-    fits = (labels >= 0) & (labels <= min(limits.max, 2**31 - 1))
+    fits = (labels >= 0) & (labels <= min(limits.max, ELSEWHERE - 1))
     narrow = jnp.where(fits, labels.astype(jnp.int32), INVALID)
     if limits.min <= ignore_index <= limits.max:
         return jnp.where(labels == ignore_index, IGNORED, narrow)

@@ -18,6 +18,11 @@ from rlx_jax.primitives.signature import Dims, is_parallel
 Axes = tuple[str, ...]
 
 
+def mesh_axes(entry: Any) -> Axes:
+    """Those in one entry of a `PartitionSpec`."""
+    return entry if isinstance(entry, tuple) else (entry,) if entry else ()
+
+
 @dataclasses.dataclass(frozen=True)
 class Placement:
     """Which explicit mesh axes split each dimension of a call."""
@@ -36,7 +41,7 @@ class Placement:
         axes: dict[str, Axes] = {}
         for dims, aval in zip(inputs, avals, strict=True):
             for dim, entry in zip(dims, aval.sharding.spec.partitions, strict=True):
-                names = entry if isinstance(entry, tuple) else (entry,) if entry else ()
+                names = mesh_axes(entry)
                 taken = {name for used in axes.values() for name in used}
                 axes.setdefault(dim, () if taken.intersection(names) else names)
         return cls(mesh, axes, inputs, outputs)

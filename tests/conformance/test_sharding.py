@@ -186,6 +186,32 @@ def test_attention_loops_on_an_auto_mesh_gather_nothing():
     assert "all-gather" not in compiled.as_text()
 
 
+@pytest.mark.parametrize("interpret", [None, param(INTERPRETER, extended=True)])
+def test_a_vocabulary_is_never_gathered(interpret):
+    labels = np.arange(12).reshape(4, 3) * 5 % 24
+    labels[1, 1] = -100
+
+    def ours(hidden, kernel, bias):
+        return rlx.linear_cross_entropy(hidden, kernel, labels, bias=bias, logit_softcap=9.0)
+
+    def reference(hidden, kernel, bias):
+        loss = references.linear_cross_entropy(hidden, kernel, labels, bias=bias, logit_softcap=9.0)
+        return loss * (labels >= 0)
+
+    args = normal(4, 3), normal(4, 3, 8), normal(8, 24), normal(24)
+    want = in_float64(with_gradients(reference), *args)
+    args[1][1, 1] = np.nan  # The ignored token.
+    with jax.set_mesh(make_mesh((2, 2), EXPLICIT, EXPLICIT)), rlx.dispatch(interpret=interpret):
+        placed = jax.device_put(args, (P("data"), P("data"), P(None, "model"), P("model")))
+        f = jax.jit(with_gradients(ours))
+        assert paths(rlx.explain(f, *placed)) == ["native" if interpret else "common"] * 2
+        compiled = f.lower(*placed).compile()
+        assert_close(compiled(*placed), want, 2e-5)
+        invalid = jax.jit(rlx.linear_cross_entropy)(*placed[1:3], np.tile([24, -1, 0], (4, 1)))
+    assert "all-gather" not in compiled.as_text()
+    assert np.isnan(invalid).tolist() == [[True, True, False]] * 4
+
+
 def test_resize_splits_over_rows():
     with rlx.dispatch(interpret=INTERPRETER):
         report, hlo = run(

@@ -16,6 +16,8 @@ from rlx_jax.lowering.common.rows import FoldingRows, PlainRows, Rows
 
 IGNORED, INVALID = -2, -1
 """Integer labels whose loss is 0, and NaN. Any other label out of range is invalid too."""
+ELSEWHERE = 2**31 - 1
+"""For `linear_cross_entropy`, a class on another device. Its loss is the log-sum-exp alone."""
 
 State = tuple[Array, ...]
 """The largest logit m, `Σ exp(logit - m)`, `Σ label`, and `Σ label · (m - logit)`."""
@@ -63,7 +65,7 @@ def _split(logits: Array, labels: Array) -> tuple[list[Array], list[Array]]:
 
 
 def _in_range(labels: Array, classes: int) -> Array:
-    return (labels >= 0) & (labels < classes)
+    return (labels >= 0) & ((labels < classes) | (labels == ELSEWHERE))
 
 
 def checked_loss(loss: Array, labels: Array, classes: int) -> Array:

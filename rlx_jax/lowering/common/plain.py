@@ -20,7 +20,7 @@ from rlx_jax.lowering.common.attention.operands import (
     unpadded,
 )
 from rlx_jax.lowering.common.attention.passes import forward_results
-from rlx_jax.lowering.common.cross_entropy import checked_loss
+from rlx_jax.lowering.common.cross_entropy import ELSEWHERE, checked_loss
 from rlx_jax.lowering.common.group_norm import GroupNorm
 from rlx_jax.lowering.common.numerics import accumulator, activate
 
@@ -51,11 +51,14 @@ def cross_entropy(logits: Array, labels: Array) -> Array:
     is_soft, classes = labels.ndim == logits.ndim, logits.shape[-1]
     wide = accumulator(logits, labels if is_soft else None)
     weights = labels if is_soft else jnp.arange(classes, dtype=jnp.int32) == labels[..., None]
-    shifted, _, total = _shifted(logits.astype(wide))
+    shifted, top, total = _shifted(logits.astype(wide))
     is_idle = (weights == 0) & (shifted == -jnp.inf)
     surprise = jnp.log(jnp.where(total == 0, 1.0, total)) - jnp.where(is_idle, 0.0, shifted)
     loss = (weights.astype(wide) * surprise).sum(-1)
-    return loss if is_soft else checked_loss(loss, labels, classes)
+    if is_soft:
+        return loss
+    loss = jnp.where(labels == ELSEWHERE, (top + jnp.log(total)).squeeze(-1), loss)
+    return checked_loss(loss, labels, classes)
 
 
 def linear_cross_entropy(

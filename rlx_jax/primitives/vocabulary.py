@@ -1,0 +1,62 @@
+"""`linear_cross_entropy` with a kernel that is split over the vocabulary.
+
+Each device takes the loss over its own classes, and only a number for each token crosses the mesh.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from rlx_jax.lowering.common.cross_entropy import ELSEWHERE, INVALID
+from rlx_jax.primitives.sharding import Axes, mesh_axes
+
+
+def splitting_axes(hidden: Array, kernel: Array) -> Axes:
+    """The explicit mesh axes that split the classes, unless they split the tokens too."""
+    axes = mesh_axes(jax.typeof(kernel).sharding.spec[1])
+    of_tokens = {
+        name for entry in jax.typeof(hidden).sharding.spec[:-1] for name in mesh_axes(entry)
+    }
+    return axes if of_tokens.isdisjoint(axes) else ()
+
+
+def split_loss(
+    loss: Callable[..., Array], hidden: Array, kernel: Array, bias: Any, labels: Array, softcap: Any
+) -> Array:
+    axes, classes = splitting_axes(hidden, kernel), kernel.shape[1]
+
+    def local(hidden: Array, kernel: Array, bias: Any, labels: Array) -> Array:
+        own = labels - lax.axis_index(axes) * kernel.shape[1]
+        exists = (labels >= 0) & (labels < classes)
+        is_here = exists & (own >= 0) & (own < kernel.shape[1])
+        codes = jnp.where(is_here, own, jnp.where(exists, ELSEWHERE, labels))
+        part = loss(
+            hidden, kernel, bias, jnp.where(labels < classes, codes, INVALID), softcap=softcap
+        )
+
+        # The other devices have a log-sum-exp, from which the label's logit is still to be taken.
+        own = jnp.where(is_here, own, 0)
+        rows = jnp.where(is_here[..., None], hidden, 0).astype(part.dtype)
+        logit = (rows * kernel.T[own].astype(hidden.dtype).astype(part.dtype)).sum(-1)
+        logit = logit if bias is None else logit + bias[own].astype(part.dtype)
+        logit = softcap * jnp.tanh(logit / softcap) if softcap else logit
+        logit = lax.psum(jnp.where(is_here, logit, 0), axes)
+        term = jnp.where(exists, jnp.where(is_here, part, part - logit), 0)
+        top = lax.pmax(lax.stop_gradient(jnp.where(jnp.isfinite(term), term, 0)), axes)
+        total = top + jnp.log(lax.psum(jnp.exp(term - top), axes))
+        return jnp.where(exists, total, lax.psum(jnp.where(exists, 0, part), axes))
+
+    mesh, tokens = jax.typeof(kernel).sharding.mesh, jax.typeof(hidden).sharding.spec[:-1]
+    specs = P(*tokens), P(None, axes), None if bias is None else P(axes), P(*tokens)
+    with jax.sharding.use_abstract_mesh(mesh):
+        shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+        operands = jax.reshard((hidden, kernel, bias, labels), shardings)
+        manual = set(mesh.explicit_axes)
+        return jax.shard_map(local, in_specs=specs, out_specs=P(*tokens), axis_names=manual)(
+            *operands
+        )
