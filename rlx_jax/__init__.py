@@ -4,8 +4,8 @@ Only the names that `rlx_jax` and its `nnx`, `linen` and `splat` modules export 
 """
 
 import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
+import types
+import typing
 
 from rlx_jax._accelerate import accelerate
 from rlx_jax._compile import fuse, jit, rewrite_for_backend
@@ -52,7 +52,7 @@ from rlx_jax.primitives.splats import (
 )
 from rlx_jax.primitives.state_spaces import gated_delta_net, mamba2, selective_scan
 
-if TYPE_CHECKING:
+if typing.TYPE_CHECKING:
     from rlx_jax import linen as linen
     from rlx_jax import nnx as nnx
     from rlx_jax import splat as splat
@@ -117,7 +117,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> types.ModuleType:
     if name in ("nnx", "linen", "splat"):  # These, and so Flax, are imported on first use.
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -140,7 +140,8 @@ def dot_product_attention(
         of_queries, of_keys = segment_ids if isinstance(segment_ids, tuple) else [segment_ids] * 2
         seen &= of_queries[:, None, :, None] == of_keys[:, None, None, :]
     scores = xp.where(seen, scores, -1e300)
-    weights = xp.exp(scores - scores.max(-1, keepdims=True))
+    top = (scores if xp is np else lax.stop_gradient(scores)).max(-1, keepdims=True)
+    weights = xp.exp(scores - top)
     weights = weights / weights.sum(-1, keepdims=True)
     if query_seq_lengths is not None:
         weights = weights * (row < each_sequence(query_seq_lengths))
@@ -209,7 +210,8 @@ def fused_conv_bias_act(
     residual=0,
 ):
     xp, groups = _xp(x), feature_group_count
-    x = xp.pad(x, [(0, 0), *padding, (0, 0)])
+    x = xp.pad(x, [(0, 0), *np.maximum(padding, 0), (0, 0)])
+    x = x[:, *(slice(max(-low, 0), min(high, 0) or None) for low, high in padding)]
     rows, columns = (
         np.arange(0, size - (taps - 1) * gap, step)[:, None] + np.arange(taps) * gap
         for size, taps, gap, step in zip(

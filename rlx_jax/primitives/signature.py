@@ -23,7 +23,7 @@ class Signature:
     residuals: tuple[Dims, ...]
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def parse(text: str) -> Signature:
     """Reads a signature in the notation of `Signature`."""
     operands, results = text.split("->")

@@ -172,6 +172,25 @@ def test_attention_splits_over_heads(key_heads):
     assert "all-gather" not in compiled.as_text()
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("kind", ["selective_scan", "mamba2", "gated_delta_net"])
+def test_scans_split_over_heads_or_channels(kind):
+    ours, reference = (with_gradients(getattr(module, kind)) for module in (rlx, references))
+    heads, args = P("data", None, "model"), list(arguments(kind)[1:6])
+    specs = [heads] * 5
+    if kind != "gated_delta_net":
+        is_first = kind == "selective_scan"
+        args = [*args[:2], -abs(normal(6, 3) if is_first else normal(2)), *args[2:4]]
+        specs[2:] = P("model"), *[P("data") if is_first else heads] * 2
+    cotangent = like(jax.eval_shape(getattr(rlx, kind), *args))
+    want = in_float64(reference, cotangent, *args)
+    with jax.set_mesh(make_mesh((2, 2), EXPLICIT, EXPLICIT)), rlx.dispatch(interpret=INTERPRETER):
+        placed = jax.device_put([cotangent, *args], [(heads, P("data", "model")), *specs])
+        compiled = jax.jit(ours).lower(*placed).compile()
+        assert_close(compiled(*placed), want, 2e-5)
+    assert "all-gather" not in compiled.as_text()
+
+
 def test_attention_loops_on_an_auto_mesh_gather_nothing():
     mesh, x = make_mesh((2, 2), AUTO, AUTO), normal(2, 300, 2, 8)
     options = {"is_causal": True, "key_value_seq_lengths": np.int32([300, 20])}
