@@ -1,6 +1,6 @@
 """Random calls under random transforms, many threads, and many shapes.
 
-`RLX_STRESS=N` draws N calls for every kernel and backend, and makes all 10,000 eager calls.
+`RLX_STRESS=N` draws N calls for every kernel and backend.
 """
 
 import os
@@ -137,10 +137,9 @@ def test_eight_threads_with_their_own_policies():
 
 @pytest.mark.extended
 def test_eager_calls_over_changing_shapes_keep_our_caches_bounded():
-    calls, shapes = (10_000, 2_500) if ROUNDS else (1_000, 100)
-    for number in range(calls):
-        size = number % shapes
-        x, epsilon = np.ones((size // 50 + 1, size % 50 + 1), "f4"), 1.0 + size % 700
+    for number in range(10_000):
+        size = number // 17  # More distinct calls than the cache of eager programs holds.
+        x, epsilon = np.ones((size // 50 + 1, size % 50 + 1), "f4"), 1.0 + size
         assert np.asarray(rlx.rms_norm(x, epsilon=epsilon))[0, 0] == pytest.approx(
             (1 + epsilon) ** -0.5
         )

@@ -15,7 +15,7 @@ from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
 
 BACKENDS: tuple[str, ...] = ("xla_cpu", "triton", "mosaic_gpu", "mosaic_tpu")
-_ROW_NATIVES = dict.fromkeys(BACKENDS, "row_norm")
+_ROW_NATIVES: dict[str, str] = dict.fromkeys(BACKENDS, "row_norm")
 
 RMS_NORM = Declaration(
     OpKind.RMS_NORM,

@@ -32,8 +32,9 @@ def refusal(launch: Launch, *operands: Any, **attrs: Any) -> str | None:
 
 
 def padded(array: Any, multiple: int = THREADS) -> Any:
-    missing = 0 if array is None else -array.shape[-1] % multiple
-    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array
+    if array is None or not (missing := -array.shape[-1] % multiple):
+        return array
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)])
 
 
 def as_rows(array: Any) -> Any:
