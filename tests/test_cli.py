@@ -26,8 +26,8 @@ def test_every_kernel_has_workloads():
 def test_ops():
     output = subprocess.check_output([sys.executable, "-m", "rlx_jax", "ops"], text=True)
     rows = [line.split() for line in output.splitlines()]
-    assert ["kernel", "common", "xla_cpu", "cudnn", "triton", "mosaic_tpu"] in rows
-    assert ["group_norm", "yes", "yes", "-", "yes", "yes"] in rows
+    assert ["kernel", "common", "xla_cpu", "cudnn", "triton", "mosaic_gpu", "mosaic_tpu"] in rows
+    assert ["group_norm", "yes", "yes", "-", "yes", "yes", "yes"] in rows
 
 
 @pytest.mark.parametrize("kind", [param(k, extended=k != "swiglu") for k in FAMILIES])

@@ -176,4 +176,4 @@ def test_threads_keep_their_own_policies():
         return backend
 
     with rlx.dispatch("force_common"), ThreadPoolExecutor(len(settings)) as pool:
-        assert list(pool.map(work, settings)) == ["triton", "mosaic_tpu", "common", "xla_cpu"]
+        assert list(pool.map(work, settings)) == ["triton", "mosaic_tpu", "mosaic_gpu", "xla_cpu"]

@@ -15,6 +15,9 @@ _PAGE = """\
 Every kind of the [capability table](dispatch.md#kinds-and-claims). `rlx-jax ops --markdown` writes
 this page. A kind that is classified only has flags, so that a backend can claim it, and no
 function. Where JAX has a family of functions, one is named.
+
+A backend is marked with the furthest that it has been checked: *run* on hardware, *compiled* to
+machine code, *interpreted*, or only *lowered*. [Ops](ops.md#backends) has the devices.
 """
 
 
@@ -45,7 +48,8 @@ def _row(kind: OpKind) -> list[str]:
 def _standing(kind: OpKind) -> tuple[str, str]:
     for name, kernel in KERNELS.items():
         if kernel.kind == kind:
-            return "rlx kernel", f"rlx.{name}: {', '.join(['common', *kernel.natives])}"
+            backends = [f"{b} ({standing.checked(name, b)})" for b in ("common", *kernel.natives)]
+            return "rlx kernel", f"rlx.{name}: {', '.join(backends)}"
     if kind in standing.JAX_FUNCTIONS:
         return "JAX's own", standing.JAX_FUNCTIONS[kind]
     if forward := standing.forward_of(kind):

@@ -1,4 +1,4 @@
-"""What stands behind each kind of the table that is not a kernel of ours."""
+"""What stands behind each kind of the table."""
 
 from rlx_jax.ir.kinds import OpKind
 
@@ -48,3 +48,12 @@ def forward_of(kind: OpKind) -> OpKind | None:
     """The kind that `kind` is a derivative of, if it is one."""
     name, is_derivative, _ = kind.partition("_backward")
     return OpKind(_FORWARDS.get(name, name)) if is_derivative else None
+
+
+_ONLY_INTERPRETED = {("reduce", "mosaic_tpu"), ("selective_scan", "mosaic_tpu")}
+
+
+def checked(kernel: str, backend: str) -> str:
+    """The furthest that one of our lowerings has been checked."""
+    usual = {"common": "run", "xla_cpu": "run", "cudnn": "lowered"}.get(backend, "compiled")
+    return "interpreted" if (kernel, backend) in _ONLY_INTERPRETED else usual

@@ -152,7 +152,7 @@ class Site:
     def drawback(self, backend: Backend, target: Target) -> str | None:
         if self.exporting and not backend.exportable:
             return "its kernels have no stable serialised form for jax.export"
-        if backend.needs_tuning:
+        if backend.needs_tuning and self.call.kernel.kind != OpKind.CUSTOM:
             return "nobody has timed it on a device; rlx.tune can, and then it may be chosen"
         return None if self.is_empty else self._ask(backend, "drawback", target)
 

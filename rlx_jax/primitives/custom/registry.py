@@ -44,7 +44,7 @@ def register_op(
             By default they come from tracing `common`, or else a native.
         vjp: `vjp(inputs, outputs, cotangents, **attrs)` gives a gradient or None for each input.
             `inputs` is a tuple, and the other two have the structure of the op's result.
-        native: A `Native` for each of some backends: "xla_cpu", "triton" or "mosaic_tpu".
+        native: A `Native` for each of some backends: "xla_cpu", "triton" and so on.
         caps: What the passes may assume of it, such as `OpCaps.ELEMENTWISE`.
 
     >>> register_op("twice", num_inputs=1, common=lambda x: 2 * x)

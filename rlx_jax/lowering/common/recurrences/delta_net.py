@@ -29,9 +29,9 @@ def _chunk(state: Array, weights: None, *pieces: Array) -> tuple[Array, Array]:
         keys_left = key.mT[..., None, :] * decays.between
         reads, system = ((part.mT[..., None] * keys_left).sum(2) for part in _halves(rows))
         recalled, predicted = (part * since_start @ state for part in _halves(rows))
-    written = lax.linalg.triangular_solve(
-        system, beta * value - predicted, left_side=True, lower=True, unit_diagonal=True
-    )
+    # Transposed, the arrays are in the order that LAPACK and cuBLAS store them in.
+    errors = beta * value - predicted
+    written = lax.linalg.triangular_solve(system.mT, errors.mT, unit_diagonal=True).mT
     state = state * decays.whole[..., None] + of_columns(key * decays.until_end.mT, written)
     return state, (recalled + reads @ written).swapaxes(1, 2)
 
