@@ -93,7 +93,7 @@ def test_tangents_are_common_even_when_native_is_forced():
 
 def test_force_native_lists_every_refused_call():
     with rlx.dispatch("force_native"), pytest.raises(rlx.LegalizeError, match=r"7\.5") as raised:
-        rlx.explain(lambda x: loss(rlx.layer_norm(x)), X.astype("bfloat16"), device="t4")
+        rlx.explain(lambda x: loss(rlx.layer_norm(x)), X.update(dtype="bfloat16"), device="t4")
     assert [kind for _, kind in raised.value.offenders] == ["layer_norm", "rms_norm"]
 
 

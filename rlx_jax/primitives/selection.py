@@ -70,9 +70,13 @@ class Site:
         is_first_order = call.role != "tangent" and len(call.derivatives) < 2
         has_both = is_first_order and self.backends and not call.kernel.missing_common(call.role)
         is_free = policy_for(scope.config, *self._kinds) == "prefer_native" and not scope.interpret
-        is_static = all(isinstance(size, int) for aval in self.avals_in for size in aval.shape)
+        is_plain = all(
+            all(isinstance(size, int) for size in aval.shape)
+            and not jnp.issubdtype(aval.dtype, jax.dtypes.extended)
+            for aval in self.avals_in
+        )
         is_local = not self.placement.obstacle(self.device_count) and not self.is_empty
-        return bool(has_both) and is_free and is_static and is_local and not self.exporting
+        return bool(has_both) and is_free and is_plain and is_local and not self.exporting
 
     @property
     def key(self) -> str:

@@ -29,6 +29,7 @@ INTERPRETED = [
     for kind, kernel in KERNELS.items()
     if INTERPRETER in kernel.natives and "backward" in kernel.native_roles
 ]
+GATHERED_BY_XLA = ("grouped_matmul",)
 one_kernel = pytest.mark.parametrize("kind", ["group_norm"])
 every_native = pytest.mark.parametrize(
     ("kind", "interpret"),
@@ -107,7 +108,7 @@ def test_every_other_kernel(kind, mesh):
     wrap = {"wrap": manual} if mesh == "manual" else {}
     with rlx.dispatch(interpret=INTERPRETER):
         _, hlo = run(kind, make_mesh((4,), EXPLICIT if mesh == "explicit" else AUTO), **wrap)
-    assert "all-gather" not in hlo or mesh == "auto"
+    assert "all-gather" not in hlo or (mesh == "auto" and kind in GATHERED_BY_XLA)
 
 
 @one_kernel

@@ -4,6 +4,7 @@ A program is one warpgroup, over whose 128 threads a strip is spread evenly. Mos
 masked access, so rows are padded to a multiple of that first.
 """
 
+import contextvars
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -21,6 +22,9 @@ from rlx_jax.lowering.pallas import unravel
 
 THREADS = 128
 _PROGRAMS_PER_CORE = 4
+
+# The interpreter of JAX 0.10 knows no layouts.
+_interpreted = contextvars.ContextVar("interpreted", default=False)
 
 
 def refusal(launch: Launch, *operands: Any, **attrs: Any) -> str | None:
@@ -54,24 +58,22 @@ class Strip:
     start: Any
     width: int
 
-    @property
-    def _layout(self) -> Any:
-        """The same for every dtype, so that values can be combined."""
-        return plgpu.Layout.WG_STRIDED((self.width,), vec_size=math.gcd(self.width // THREADS, 4))
+    def _spread(self, values: Array) -> Array:
+        """In one layout for every dtype, so that values can be combined."""
+        layout = plgpu.Layout.WG_STRIDED((self.width,), vec_size=math.gcd(self.width // THREADS, 4))
+        return values if _interpreted.get() else plgpu.layout_cast(values, layout)
 
     @property
     def index(self) -> Array:
-        steps = plgpu.layout_cast(lax.iota(jnp.int32, self.width), self._layout)
-        return steps + self.start
+        return self._spread(lax.iota(jnp.int32, self.width)) + self.start
 
     def zeros(self) -> Array:
-        return plgpu.layout_cast(jnp.zeros(self.width, jnp.float32), self._layout)
+        return self._spread(jnp.zeros(self.width, jnp.float32))
 
     def load(self, ref: Any, *row: Any) -> Any:
         if ref is None:
             return None
-        values = ref[*row, pl.ds(self.start, self.width)]
-        return plgpu.layout_cast(values, self._layout).astype(jnp.float32)
+        return self._spread(ref[*row, pl.ds(self.start, self.width)]).astype(jnp.float32)
 
     def store(self, ref: Any, *row: Any, values: Array) -> None:
         ref[*row, pl.ds(self.start, self.width)] = values.astype(ref.dtype)
@@ -129,7 +131,11 @@ def launch_kernel(
     def body(*refs: Any) -> None:
         place = unravel(lax.axis_index("program"), grid)
         given, made = refs[: len(arrays)], refs[len(arrays) :]
-        kernel(*place, *input_tree.unflatten(given), *output_tree.unflatten(made))
+        token = _interpreted.set(bool(launch.interpret))
+        try:
+            kernel(*place, *input_tree.unflatten(given), *output_tree.unflatten(made))
+        finally:
+            _interpreted.reset(token)
 
     body.__name__ = name
     options: dict[str, Any] = {
