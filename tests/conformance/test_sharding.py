@@ -29,7 +29,7 @@ INTERPRETED = [
     for kind, kernel in KERNELS.items()
     if INTERPRETER in kernel.natives and "backward" in kernel.native_roles
 ]
-GATHERED_BY_XLA = ("grouped_matmul",)
+GATHERED_BY_XLA = ("grouped_matmul", "fft", "partitioned_conv")  # On an Auto mesh.
 one_kernel = pytest.mark.parametrize("kind", ["group_norm"])
 every_native = pytest.mark.parametrize(
     ("kind", "interpret"),
