@@ -13,10 +13,10 @@ from PIL import Image
 
 import rlx_jax as rlx
 from rlx_jax import splat
+from rlx_jax._replacing import replacing
 from rlx_jax.cli import output
 from rlx_jax.cli.errors import UsageError
 from rlx_jax.splat.cameras import bounding_sphere
-from rlx_jax.splat.replacing import replacing
 from rlx_jax.splat.scene import on_the_host
 
 _ANIMATED = {".png": "PNG", ".gif": "GIF", ".webp": "WEBP"}

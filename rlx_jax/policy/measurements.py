@@ -6,13 +6,13 @@ import json
 import math
 import os
 import sys
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from rlx_jax._replacing import replacing
 from rlx_jax.policy.targets import Target
 
 FORMAT = 1
@@ -119,16 +119,11 @@ def _read(file: Path) -> Table:
 
 
 def _write(file: Path, table: Table) -> None:
-    file = file.resolve()
     if file.exists() and not os.access(file, os.W_OK):
         raise PermissionError("it is read-only")
     devices: dict[str, Any] = {}
     for (device, version, call), each in table.items():
         devices.setdefault(device, {}).setdefault(version, {})[call] = dataclasses.asdict(each)
-    with tempfile.TemporaryDirectory(dir=file.parent) as folder:
-        draft = Path(folder, file.name)
-        with draft.open("w") as stream:
-            json.dump({"format": FORMAT, "devices": devices}, stream, indent=1, sort_keys=True)
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(file)
+    with replacing(file) as stream:
+        content = {"format": FORMAT, "devices": devices}
+        stream.write(json.dumps(content, indent=1, sort_keys=True).encode())

@@ -9,9 +9,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from rlx_jax._replacing import replacing
 from rlx_jax.primitives import checks
 from rlx_jax.splat import dot_splat, ply, spz
-from rlx_jax.splat.replacing import replacing
 from rlx_jax.splat.scene import FormatError, Scene, on_the_host
 
 

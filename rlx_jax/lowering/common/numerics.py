@@ -50,6 +50,11 @@ def even_piece(length: int, limit: int, multiple: int = 8) -> int:
     return min(length, -(-length // (multiple * count)) * multiple)
 
 
+def largest_divisor(number: int, limit: int) -> int:
+    """The largest one that is at most `limit`, or else 1."""
+    return max(d for d in range(1, max(min(number, limit), 1) + 1) if number % d == 0)
+
+
 def activate(name: str | None, z: Array) -> Array:
     return z if name is None else ACTIVATIONS[name](z)
 

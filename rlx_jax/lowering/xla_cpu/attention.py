@@ -15,16 +15,12 @@ from rlx_jax.lowering.common.attention import loops, passes
 from rlx_jax.lowering.common.attention.loops import Loops
 from rlx_jax.lowering.common.attention.operands import Operands, Options, arrange
 from rlx_jax.lowering.common.attention.tile import Tile
-from rlx_jax.lowering.common.numerics import even_piece
+from rlx_jax.lowering.common.numerics import even_piece, largest_divisor
 from rlx_jax.lowering.contract import Launch
 
 _ELEMENTS_PER_CORE = 2**18
 _SIDE = 256
 _DECODED_KEYS = 4096
-
-
-def _largest_divisor(number: int, limit: int) -> int:
-    return max(d for d in range(1, max(min(number, limit), 1) + 1) if number % d == 0)
 
 
 def _tiling(launch: Launch, call: Operands) -> loops.Tiling:
@@ -41,8 +37,8 @@ def _tiling(launch: Launch, call: Operands) -> loops.Tiling:
         return {}  # With no loop, XLA lets the backward share the forward's scores.
     # With few queries, the keys and values are most of a tile.
     heads = budget // (width * max(sizes["g"] * height, sizes["h"]))
-    key_heads = _largest_divisor(sizes["k"], heads)
-    batch = _largest_divisor(sizes["b"], heads // key_heads)
+    key_heads = largest_divisor(sizes["k"], heads)
+    batch = largest_divisor(sizes["b"], heads // key_heads)
     return {"b": batch, "k": key_heads, "t": height, "s": width}
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rlx_jax.lowering.common.numerics import largest_divisor
 from rlx_jax.lowering.contract import Launch
 
 Line = Callable[..., list[Array]]
@@ -75,7 +76,7 @@ def gradients(
     fitting = max(launch.scaled(max(_STRIP_ELEMENTS, 2 * depth**2)) // (columns * depth), 2)
     strips = -(-height // fitting)
     rows = 2 * -(-height // (2 * strips))
-    images = max(n for n in range(1, max(fitting // rows, 1) + 1) if batch % n == 0)
+    images = largest_divisor(batch, fitting // rows)
     extra = strips * rows - height, columns - width
     x = jnp.pad(x, [(0, 0), (0, extra[0]), (0, extra[1]), (0, 0)])
     halo = [(2 - low, 2 - high + more, 0) for (low, high), more in zip(padding, extra, strict=True)]
