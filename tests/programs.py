@@ -123,6 +123,9 @@ RAISED = {
     "Linen GroupNorm": ("group_norm", *linen(nn.GroupNorm(2), IMAGE)),
     "Linen, one group": ("group_norm", *linen(nn.GroupNorm(1, use_fast_variance=False), IMAGE)),
     "Linen, groups of one": ("group_norm", *linen(nn.GroupNorm(None, group_size=1), X[:1])),
+    "Linen, no batch": ("group_norm", *linen(nn.GroupNorm(2, reduction_axes=(0, 1, 2)), IMAGE[0])),
+    "Linen, two batch axes": ("group_norm", *linen(nn.GroupNorm(2, reduction_axes=(2, 3)), IMAGE)),
+    "group, NCHW": ("layer_norm", lambda x: layer(x.reshape(2, 2, -1)).reshape(x.shape), (IMAGE,)),
     **{
         f"group, {act}": ("group_norm", lambda x, act=act: getattr(nn, act)(group(x)), (IMAGE,))
         for act in ("silu", "relu", "gelu")
@@ -182,6 +185,11 @@ RAISED = {
     ),
     "einsum, capped": ("attention", *attention(lambda s: 2 * jnp.tanh(s / 2) - CAUSAL * 3.0)),
     "einsum, own softmax": ("attention", *attention(softmax=own_softmax)),
+    "einsum, where": ("attention", *attention(softmax=lambda s: jax.nn.softmax(s, where=MASK))),
+    "einsum, where causal": (
+        "attention",
+        *attention(softmax=lambda s: nn.softmax(s, where=CAUSAL)),
+    ),
     "einsum, learnt scale": (
         "attention",
         lambda q, k, v, t: attend(q, k, v, lambda s: s * t),
@@ -201,6 +209,12 @@ RAISED = {
     ),
     "log_softmax": (INTEGER, picked, (X,)),
     "log_softmax, clipped": (INTEGER, lambda x: picked(x, LABELS * 3, mode="clip"), (X,)),
+    "arange": (INTEGER, lambda x: jax.nn.log_softmax(x)[jnp.arange(6), LABELS[1] - 1], (X[0],)),
+    "arange, two axes": (
+        INTEGER,
+        lambda x: nn.logsumexp(x, -1) - x[jnp.arange(2)[:, None], np.arange(6), LABELS],
+        (X,),
+    ),
     "projection": (LINEAR, lambda x, w: integer_loss(x @ w, LABELS), (X, HEAD)),
     "tied, with a bias": (LINEAR, lambda x, e, b: picked(x @ e.T + b), (X, HEAD.T, B[:10])),
     "capped and shifted": (
@@ -265,6 +279,13 @@ LEFT_ALONE = {
     "times the root": (None, lambda x: x * jnp.sqrt(mean(x**2) + 1e-3), (X,)),
     "fourth powers": (None, *_rms_with(lambda x: mean(x**4) + 1e-3)),
     "instance norm": ("axes [1, 2]", *linen(nn.InstanceNorm(), IMAGE)),
+    "masked LayerNorm": ("masked", *linen(nn.LayerNorm(), X, mask=X > -1)),
+    "masked RMSNorm": ("masked", *linen(nn.RMSNorm(), X, mask=X > -1)),
+    "masked GroupNorm": (
+        "masked",
+        *linen(nn.GroupNorm(2, use_fast_variance=False), X, mask=X > -1),
+    ),
+    "groups of some pixels": ("axes [1, 4]", *linen(nn.GroupNorm(2, reduction_axes=(1, 3)), IMAGE)),
     "another's sigmoid": (None, lambda a, b: a * jax.nn.sigmoid(b) * 2, (X, X[::-1])),
     "stopped gate": ("stop_gradient", lambda a: a * stop_gradient(nn.sigmoid(a)) * a[::-1], (X,)),
     "plain chain": (None, lambda x: jnp.tanh(x * 2 + 1) * x, (X,)),
@@ -288,6 +309,16 @@ LEFT_ALONE = {
         (Q, K, V, normal(6, 6)),
     ),
     "dropout": ("dropout", *attention(softmax=lambda s: jax.nn.softmax(s) * MASK)),
+    "where, and a mask": (
+        "beside the `where`",
+        *attention(
+            lambda s: jnp.where(MASK, s, -1e9), softmax=lambda s: nn.softmax(s, where=CAUSAL)
+        ),
+    ),
+    "masked after the softmax": (
+        "change after",
+        *attention(softmax=lambda s: jnp.where(CAUSAL, jax.nn.softmax(s), 0)),
+    ),
     "stopped scores": ("stop_gradient", *attention(stop_gradient)),
     "weights are read": ("used elsewhere", _with_weights, (Q, K, V)),
     "loss over rows": (
@@ -295,6 +326,8 @@ LEFT_ALONE = {
         lambda x: jnp.take_along_axis(jax.nn.log_softmax(x, 1), LABELS[..., None], -1),
         (X,),
     ),
+    "rows reversed": (None, lambda x: nn.log_softmax(x)[jnp.arange(6)[::-1], LABELS[0]], (X[0],)),
+    "one row, six times": (None, lambda x: nn.log_softmax(x)[np.zeros(6, int), LABELS[0]], (X[0],)),
     "another's logsumexp": (
         None,
         lambda x, y: (

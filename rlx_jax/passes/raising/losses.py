@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.passes.marks import Mark
 from rlx_jax.passes.matching import layouts
-from rlx_jax.passes.matching.graph import Node
+from rlx_jax.passes.matching.graph import Node, Value
 from rlx_jax.passes.matching.rewrites import Miss, Operand, Rewrite, attempt
 from rlx_jax.passes.matching.terms import Reduction, Term, is_float, term
 from rlx_jax.passes.raising.softmax import Softmax, log_softmax, logsumexp
@@ -37,17 +38,36 @@ def match(node: Node) -> Iterator[Rewrite | Miss | None]:
         yield attempt(_picked if node.op == "gather" else _weighted, node)
 
 
-def _picks_from_rows(node: Node) -> bool:
-    """Whether a gather takes one entry from each row, as `take_along_axis` does."""
-    numbers, shape = node.eqn.params["dimension_numbers"], node.inputs[0].aval.shape
+def _labels(gather: Node) -> Term | None:
+    """The column of each row, if a gather takes one entry from each, in order."""
+    numbers, shape = gather.eqn.params["dimension_numbers"], gather.inputs[0].aval.shape
+    index, rows = gather.inputs[1], math.prod(shape[:-1])
+    if any(size != 1 for size in gather.eqn.params["slice_sizes"]):
+        return None
+    if len(shape) > 1 and tuple(numbers.start_index_map) == tuple(range(len(shape))):
+        return _beside_every_row(index, shape[:-1])
     batch, own = list(numbers.operand_batching_dims), list(numbers.start_indices_batching_dims)
-    return (
+    is_along_axis = (
         tuple(numbers.start_index_map) == (len(shape) - 1,)
-        and all(size == 1 for size in node.eqn.params["slice_sizes"])
         and all(size == 1 or axis in batch for axis, size in enumerate(shape[:-1]))
         and (batch, own) == (sorted(batch), sorted(own))
-        and node.inputs[1].aval.size == math.prod(shape[:-1])
+        and index.aval.size == rows
     )
+    return term(index) if is_along_axis else None
+
+
+def _beside_every_row(index: Value, rows: tuple[int, ...]) -> Term | None:
+    """The `labels` of `logits[arange(rows), labels]`, with an `arange` for each leading axis."""
+    node = index.node
+    if not node or node.op != "concatenate" or len(node.inputs) != len(rows) + 1:
+        return None
+    if any(part.aval.shape != (*rows, 1) for part in node.inputs):
+        return None
+    for part, places in zip(node.inputs, np.indices(rows, sparse=True), strict=False):
+        array = part.known.array if part.known else None
+        if array is None or not (array == places[..., None]).all():
+            return None
+    return term(node.inputs[-1])
 
 
 def _check_classes(found: Softmax, shape: tuple[int, ...], anchor: Node, mark: Any) -> None:
@@ -58,7 +78,7 @@ def _check_classes(found: Softmax, shape: tuple[int, ...], anchor: Node, mark: A
 def _difference(root: Node, total: Term, picked: Term, sign: int) -> Rewrite | None:
     """`logsumexp(logits) - logits[label]`."""
     gather = picked.node
-    if picked.op != "gather" or not is_float(gather.inputs[0]) or not _picks_from_rows(gather):
+    if picked.op != "gather" or not is_float(gather.inputs[0]):
         return None
     shape = gather.inputs[0].aval.shape
     if picked.inner.layout != layouts.whole(picked.size) or picked.size != math.prod(shape[:-1]):
@@ -71,18 +91,20 @@ def _difference(root: Node, total: Term, picked: Term, sign: int) -> Rewrite | N
 
 def _picked(gather: Node) -> Rewrite | None:
     """`log_softmax(logits)[label]`."""
-    found = log_softmax(term(gather.inputs[0])) if _picks_from_rows(gather) else None
+    found = log_softmax(term(gather.inputs[0]))
     return found and _indexed(gather, gather, found, -1)
 
 
-def _indexed(root: Node, gather: Node, found: Softmax, sign: int) -> Rewrite:
+def _indexed(root: Node, gather: Node, found: Softmax, sign: int) -> Rewrite | None:
     """The labels are the gather's own indices, so a negative one has wrapped as it did before."""
+    if (labels := _labels(gather)) is None:
+        return None
     shape, params = gather.inputs[0].aval.shape, gather.eqn.params
     _check_classes(found, shape, root, _INTEGER)
     fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
     if fills and not math.isnan(params["fill_value"]):
         raise Miss(OpKind.SOFTMAX_CROSS_ENTROPY_WITH_LOGITS, root, "its gather has a fill value")
-    operands = [Operand(found.logits, shape), Operand(term(gather.inputs[1]), shape[:-1])]
+    operands = [Operand(found.logits, shape), Operand(labels, shape[:-1])]
     options = {"sign": sign, "fills": fills}
     return Rewrite(
         root, _with_indices, operands, options, _INTEGER, shifts=found.shifts, anchor=root

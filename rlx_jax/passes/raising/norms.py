@@ -55,7 +55,7 @@ def _sum_of_squares(t: Term, depth: int = 5) -> Reduction | None:
     """The one that `t` is made from, if there is one close by. From there on, a failure is told."""
     if t.op == "reduce_sum" and is_float(t.node.inputs[0]):
         reduction = Reduction.of(t.node)
-        terms = reduction.operand, *reduction.operand.args_if("add")
+        terms = reduction.operand, *reduction.operand.args_if("add", "select_n")
         return reduction if any(map(_base_of_square, terms)) else None
     found = (_sum_of_squares(arg, depth - 1) for arg in t.args_if(*_ON_THE_WAY) if depth)
     return next(filter(None, found), None)
@@ -72,7 +72,8 @@ class _Norm:
         squares: Any = _sum_of_squares(radicand)
         self.anchor, self.radicand = anchor, radicand
         self.squares: Reduction = squares
-        base = _base_of_square(squares.operand)
+        terms = squares.operand, *squares.operand.args_if("select_n")
+        base = next(filter(None, map(_base_of_square, terms)), None)
         stages = [
             radicand,
             *(arg for t in radicand.args_if("add") for arg in (t, *t.args_if("max"))),
@@ -85,13 +86,16 @@ class _Norm:
 
     @property
     def _has_groups(self) -> bool:
-        rank = len(self.squares.shape)
-        return rank > 3 and self.squares.axes == (*range(1, rank - 2), rank - 1)
+        """Whether it reduces `[..., *pixels, groups, channels]` over pixels and channels."""
+        rank, axes = len(self.squares.shape), self.squares.axes
+        return rank > 3 and len(axes) > 1 and axes == (*range(axes[0], rank - 2), rank - 1)
 
     def miss(self, reason: str) -> Miss:
         return Miss(self.kind, self.anchor, reason)
 
     def rewrite(self, root: Node, others: list[Factor]) -> Rewrite:
+        if self.squares.operand.op == "select_n":
+            raise self.miss("its statistics are masked, and the kernel's are of every value")
         epsilon, variance = self._epsilon()
         x = self._data(variance)
         shape, axes = self.squares.shape, self.squares.axes
@@ -106,7 +110,8 @@ class _Norm:
         aval = root.outputs[0].aval
         options = {"kind": self.kind, "epsilon": epsilon, "groups": None, "dtype": aval.dtype}
         if self.kind == OpKind.GROUP_NORM:
-            options["groups"], shape = shape[-2], (*shape[:-2], shape[-2] * shape[-1])
+            samples, pixels = math.prod(shape[: axes[0]]), shape[axes[0] : -2]
+            options["groups"], shape = shape[-2], (samples, *pixels, shape[-2] * shape[-1])
         else:
             shape = (*shape[:kept], self.squares.count)
         options["signs"] = tuple(sign for _, sign in rest)

@@ -73,6 +73,8 @@ def _rewrite(dot: Node, side: int, found: Softmax, scores: Scores) -> Rewrite:
         raise Miss(_KIND, dot, "its softmax is not over the axis of the keys")
     if scores.flaw or not math.isfinite(scores.scale):
         raise Miss(_KIND, dot, scores.flaw or "its scale is not finite")
+    if found.where and len(scores.masks) > 1:
+        raise Miss(_KIND, dot, "it has a mask beside the `where` of its softmax")
     query, key = sorted(products.operands(scores.product), key=lambda v: v.varies(keys))
     if query.varies(keys) or any(factor.varies(keys) for factor, _ in scores.factors):
         raise Miss(_KIND, dot, "its queries or their scale differ from key to key")
@@ -99,7 +101,7 @@ def _rewrite(dot: Node, side: int, found: Softmax, scores: Scores) -> Rewrite:
         weights=tuple(weight for _, weight in biases),
         keeps=tuple(keeps for _, keeps in conditions),
         band=band,
-        nan_if_empty=fill == -math.inf,
+        if_empty=None if fill > -math.inf else "zero" if found.where else "nan",
         precision=products.matmul_precision(dot, scores.product.node),
         layout=_result_layout(dot, side, sum(rows, []), value.size),  # noqa: RUF017
         shape=dot.outputs[0].aval.shape,

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import operator
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +27,8 @@ class Form:
     keeps: tuple[bool, ...]
     """For each mask, the value under which a score counts."""
     band: Band | None
-    nan_if_empty: bool
-    """A fill of -inf makes NaN of a query that sees no key, where the kernel gives a mean."""
+    if_empty: Literal["nan", "zero"] | None
+    """What a query that sees no key gives, if not the kernel's mean of the values."""
     precision: str | None
     layout: layouts.Layout
     shape: layouts.Shape
@@ -60,11 +60,12 @@ def attend(query: Array, key: Array, value: Array, *others: Array, form: Form) -
             **_window(form.band, queries, keys),
         }
         output = dot_product_attention(query, key, value, bias, mask, **options)
-    if form.nan_if_empty and mask is not None:
+    if form.if_empty and mask is not None:
         if form.band:
             ahead = jnp.arange(keys) - jnp.arange(queries)[:, None]
             mask = mask & (ahead >= form.band[0]) & (ahead <= form.band[1])
-        output = jnp.where(mask.any(-1).swapaxes(1, 2)[..., None], output, jnp.nan)
+        fill = jnp.nan if form.if_empty == "nan" else 0
+        output = jnp.where(mask.any(-1).swapaxes(1, 2)[..., None], output, fill)
     return layouts.arrange(output, form.layout, form.shape)
 
 
