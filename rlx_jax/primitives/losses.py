@@ -14,6 +14,7 @@ from rlx_jax.lowering.common.cross_entropy import ELSEWHERE, IGNORED, INVALID
 from rlx_jax.primitives import checks, vocabulary
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
+from rlx_jax.primitives.sharding import Axes
 
 Axis = int | tuple[int, ...] | None
 _NATIVES: dict[str, str] = dict.fromkeys(("triton", "mosaic_gpu", "mosaic_tpu"), "cross_entropy")
@@ -167,6 +168,7 @@ def linear_cross_entropy(
     bias: ArrayLike | None = None,
     ignore_index: int = -100,
     logit_softcap: float | None = None,
+    axis_name: str | tuple[str, ...] | None = None,
 ) -> Array:
     """The cross-entropy of `hidden @ kernel + bias` for each token, without holding the logits.
 
@@ -180,6 +182,9 @@ def linear_cross_entropy(
         bias: `[V]`.
         ignore_index: A label whose loss and gradient are 0.
         logit_softcap: `c`, to turn each logit `z` into `c · tanh(z / c)`.
+        axis_name: Inside `shard_map`, the mesh axes that split the vocabulary. `kernel` and `bias`
+            are then this device's classes. Each device has the same tokens, whose labels count the
+            classes of all.
 
     >>> linear_cross_entropy(jnp.ones((2, 3)), jnp.zeros((3, 1)), jnp.array([0, -100])).tolist()
     [0.0, 0.0]
@@ -194,14 +199,24 @@ def linear_cross_entropy(
         )
     bias = checks.weight(op, "bias", bias, kernel.shape[1])
     labels = _integer_labels(op, labels, hidden.shape[:-1], ignore_index)
-    return projected_loss(hidden, kernel, bias, labels, checks.softcap(op, logit_softcap))
+    softcap, axes = checks.softcap(op, logit_softcap), vocabulary.named_axes(op, axis_name)
+    return projected_loss(hidden, kernel, bias, labels, softcap, axes)
 
 
 def projected_loss(
-    hidden: Array, kernel: Array, bias: Array | None, labels: Array, softcap: float | None
+    hidden: Array,
+    kernel: Array,
+    bias: Array | None,
+    labels: Array,
+    softcap: float | None,
+    axes: Axes = (),
 ) -> Array:
     """The kernel of `linear_cross_entropy`, for labels that are in its own code already."""
     hidden = hidden.astype(jnp.promote_types(hidden.dtype, kernel.dtype))
+    if axes:
+        return vocabulary.loss_across(
+            _linear, hidden, kernel, bias, labels, softcap=softcap, axes=axes
+        )
     if vocabulary.splitting_axes(hidden, kernel):
         return vocabulary.split_loss(_linear, hidden, kernel, bias, labels, softcap)
     return _linear(hidden, kernel, bias, labels, softcap=softcap)

@@ -30,7 +30,6 @@ INTERPRETED = [
     if INTERPRETER in kernel.natives and "backward" in kernel.native_roles
 ]
 GATHERED_BY_XLA = ("grouped_matmul", "fft", "partitioned_conv")  # On an Auto mesh.
-one_kernel = pytest.mark.parametrize("kind", ["group_norm"])
 every_native = pytest.mark.parametrize(
     ("kind", "interpret"),
     [param(kind, INTERPRETER, extended=is_splat(kind)) for kind in INTERPRETED]
@@ -111,10 +110,9 @@ def test_every_other_kernel(kind, mesh):
     assert "all-gather" not in hlo or (mesh == "auto" and kind in GATHERED_BY_XLA)
 
 
-@one_kernel
-def test_partly_manual_mesh_stays_native(kind):
+def test_partly_manual_mesh_stays_native():
     with rlx.dispatch(interpret=INTERPRETER):
-        report, _ = run(kind, make_mesh((2, 2), EXPLICIT, EXPLICIT), wrap=manual)
+        report, _ = run("group_norm", make_mesh((2, 2), EXPLICIT, EXPLICIT), wrap=manual)
     assert paths(report) == ["native"] * 2
 
 
@@ -131,11 +129,10 @@ def test_auto_mesh_goes_common(kind, types):
     assert "all-gather" not in hlo or KERNELS[kind].maps_in_a_loop
 
 
-@one_kernel
 @pytest.mark.parametrize(("shape", "types"), [((1,), [AUTO]), ((4, 1), [EXPLICIT, AUTO])])
-def test_an_auto_axis_of_size_one_is_no_sharding(kind, shape, types):
+def test_an_auto_axis_of_size_one_is_no_sharding(shape, types):
     with rlx.dispatch(interpret=INTERPRETER):
-        report, _ = run(kind, make_mesh(shape, *types))
+        report, _ = run("group_norm", make_mesh(shape, *types))
     assert paths(report) == ["native"] * 2
 
 
@@ -206,30 +203,63 @@ def test_attention_loops_on_an_auto_mesh_gather_nothing():
     assert "all-gather" not in compiled.as_text()
 
 
-@pytest.mark.parametrize("interpret", [None, param(INTERPRETER, extended=True)])
-def test_a_vocabulary_is_never_gathered(interpret):
-    labels = np.arange(12).reshape(4, 3) * 5 % 24
-    labels[1, 1] = -100
-
-    def ours(hidden, kernel, bias):
-        return rlx.linear_cross_entropy(hidden, kernel, labels, bias=bias, logit_softcap=9.0)
-
+def vocabulary_loss(labels, **options):
     def reference(hidden, kernel, bias):
         loss = references.linear_cross_entropy(hidden, kernel, labels, bias=bias, logit_softcap=9.0)
         return loss * (labels >= 0)
 
+    def ours(hidden, kernel, bias, labels=labels):
+        return rlx.linear_cross_entropy(
+            hidden, kernel, labels, bias=bias, logit_softcap=9.0, **options
+        )
+
+    return ours, reference
+
+
+SPLIT = P("data"), P("data"), P(None, "model"), P("model")
+
+
+@pytest.mark.parametrize(
+    ("is_manual", "interpret"),
+    [(False, None), (True, None), param(False, INTERPRETER, extended=True)],
+)
+def test_a_vocabulary_is_never_gathered(is_manual, interpret):
+    labels = np.arange(12).reshape(4, 3) * 5 % 24
+    labels[1, 1] = -100
+    ours, reference = vocabulary_loss(labels, axis_name="model" if is_manual else None)
+    if is_manual:
+        ours = jax.shard_map(ours, in_specs=(*SPLIT[1:], P("data")), out_specs=P("data"))
     args = normal(4, 3), normal(4, 3, 8), normal(8, 24), normal(24)
     want = in_float64(with_gradients(reference), *args)
     args[1][1, 1] = np.nan  # The ignored token.
     with jax.set_mesh(make_mesh((2, 2), EXPLICIT, EXPLICIT)), rlx.dispatch(interpret=interpret):
-        placed = jax.device_put(args, (P("data"), P("data"), P(None, "model"), P("model")))
-        f = jax.jit(with_gradients(ours))
+        placed = jax.device_put(args, SPLIT)
+        labels, invalid = jax.device_put((labels, np.tile([24, -1, 0], (4, 1))), P("data"))
+        f = jax.jit(with_gradients(lambda *operands: ours(*operands, labels)))
         assert paths(rlx.explain(f, *placed)) == ["native" if interpret else "common"] * 2
         compiled = f.lower(*placed).compile()
         assert_close(compiled(*placed), want, 2e-5)
-        invalid = jax.jit(rlx.linear_cross_entropy)(*placed[1:3], np.tile([24, -1, 0], (4, 1)))
+        invalid = jax.jit(ours)(*placed[1:], invalid)
     assert "all-gather" not in compiled.as_text()
     assert np.isnan(invalid).tolist() == [[True, True, False]] * 4
+
+
+@pytest.mark.parametrize("classes", [1100, param(1024, extended=True), param(1102, extended=True)])
+def test_nor_is_a_vocabulary_of_several_pieces_on_an_auto_mesh(classes):
+    labels = np.arange(2048).reshape(4, 512) * 7 % classes
+    ours, reference = map(with_gradients, vocabulary_loss(labels))
+    args = normal(4, 512), normal(4, 512, 8), normal(8, classes), normal(classes)
+    mesh = make_mesh((2, 2), AUTO, AUTO)
+    placed = jax.device_put(args, tuple(NamedSharding(mesh, spec) for spec in SPLIT))
+    compiled = jax.jit(ours).lower(*placed).compile()
+    assert_close(compiled(*placed), in_float64(reference, *args), 2e-5)
+    assert "while" in compiled.as_text()
+    assert "all-gather" not in compiled.as_text()
+
+
+def test_axis_name_needs_a_shard_map():
+    with pytest.raises(ValueError, match="enclosing shard_map, but got 'model'"):
+        rlx.linear_cross_entropy(normal(2, 4), normal(4, 6), np.int32([0, 1]), axis_name="model")
 
 
 def test_resize_splits_over_rows():

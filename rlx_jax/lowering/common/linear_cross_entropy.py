@@ -2,9 +2,13 @@
 
 Each piece of the kernel's gradient is one product over all the tokens, so it is rounded once. The
 backward forms the logits again: a cotangent for each token is not known any sooner.
+
+On an Auto mesh XLA may have split the vocabulary, and would gather it to cut a piece from one
+place. There a piece takes columns from several equal stripes, so that every device holds a share.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,9 +17,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.lowering.common.cross_entropy import IGNORED, INVALID, checked_cotangent, checked_loss
-from rlx_jax.lowering.common.numerics import accumulator, even_piece, soft_capped
+from rlx_jax.lowering.common.numerics import accumulator, even_piece, largest_divisor, soft_capped
 
 _PIECE_ELEMENTS = 2**20
+_MOST_STRIPES = 16
 _NO_LABEL = min(IGNORED, INVALID) - 1
 
 
@@ -100,6 +105,10 @@ class Piece(NamedTuple):
     """The class of the first column."""
     repeated: Any
     """How many of the first columns the piece before has as well; None if none ever are."""
+    stripes: int = 1
+    """`start` and `repeated` count within each. A native kernel only ever gets one."""
+    span: Any = 0
+    """The classes in a stripe."""
 
     def localize(self, tokens: Tokens) -> tuple[Tokens, Array | None]:
         """For a kernel: labels that count from this piece's start, and `repeated` as a vector."""
@@ -107,13 +116,30 @@ class Piece(NamedTuple):
         return tokens._replace(labels=jnp.maximum(tokens.labels - self.start, -1)), repeated
 
 
-def _width(tokens: Any, depth: Any, classes: Any) -> Any:
+def _stripes(kernel: Array) -> int:
+    meshes: list[Any] = [jax.typeof(kernel).sharding.mesh, jax.sharding.get_abstract_mesh()]
+    devices = max(math.prod(mesh.shape[name] for name in mesh.auto_axes) for mesh in meshes)
+    parts = math.gcd(devices, kernel.shape[1]) if isinstance(kernel.shape[1], int) else 1
+    return largest_divisor(parts, _MOST_STRIPES)
+
+
+def _striped(array: Array, stripes: int) -> Array:
+    if stripes == 1:
+        return array
+    return array.reshape(*array.shape[:-1], stripes, array.shape[-1] // stripes)
+
+
+def _joined(array: Array, stripes: int) -> Array:
+    return array if stripes == 1 else lax.collapse(array, array.ndim - 2)
+
+
+def _width(tokens: Any, depth: Any, span: Any, stripes: int) -> Any:
     """Narrower than the depth, adding up the gradient of `hidden` would be most of the traffic."""
-    if not (isinstance(depth, int) and isinstance(classes, int)):
-        return classes
+    if not (isinstance(depth, int) and isinstance(span, int)):
+        return span
     fitting = _PIECE_ELEMENTS // max(tokens, 1) if isinstance(tokens, int) else 0
-    width = even_piece(classes, max(depth, 512, fitting), multiple=128)
-    exact = (other for other in range(width, width * 3 // 2 + 1, 128) if classes % other == 0)
+    width = even_piece(span, max(depth, 512, fitting) // stripes, multiple=128)
+    exact = (other for other in range(width, width * 3 // 2 + 1, 128) if span % other == 0)
     return next(exact, width)  # Pieces that do not overlap need no mask.
 
 
@@ -121,39 +147,45 @@ def _each_piece(
     visit: Callable[[Any, Piece], Any], carry: Any, hidden: Array, kernel: Array, bias: Array | None
 ) -> Any:
     """The last piece is moved back to fit. It comes first, so that its overlap is overwritten."""
-    classes = kernel.shape[1]
-    width = _width(hidden.shape[0], *kernel.shape)
-    if width == classes:
-        return visit(carry, Piece(kernel.astype(hidden.dtype), bias, 0, None))
+    stripes = _stripes(kernel)
+    span = kernel.shape[1] // stripes
+    width = _width(*hidden.shape, span, stripes)
+    if width == span:
+        return visit(carry, Piece(kernel.astype(hidden.dtype), bias, 0, None, stripes, span))
+    columns, biases = jax.tree.map(lambda array: _striped(array, stripes), (kernel, bias))
 
     def step(carry: Any, first: Array) -> tuple[Any, None]:
-        start = jnp.minimum(first, classes - width)
+        start = jnp.minimum(first, span - width)
 
         def cut(array: Array) -> Array:
-            return lax.dynamic_slice_in_dim(array, start, width, -1, allow_negative_indices=False)
+            part = lax.dynamic_slice_in_dim(array, start, width, -1, allow_negative_indices=False)
+            return _joined(part, stripes)
 
-        repeated = first - start if classes % width else None
-        own_bias = None if bias is None else cut(bias)
-        return visit(
-            carry, Piece(cut(kernel).astype(hidden.dtype), own_bias, start, repeated)
-        ), None
+        repeated = first - start if span % width else None
+        own = cut(columns).astype(hidden.dtype), None if biases is None else cut(biases)
+        return visit(carry, Piece(*own, start, repeated, stripes, span)), None
 
-    firsts = jnp.arange(0, classes, width, dtype=jnp.int32)
+    firsts = jnp.arange(0, span, width, dtype=jnp.int32)
     return lax.scan(jax.checkpoint(step, prevent_cse=False), carry, firsts, reverse=True)[0]
 
 
 def _logits(hidden: Array, piece: Piece, softcap: float | None) -> Logits:
     index = jnp.arange(piece.kernel.shape[1], dtype=jnp.int32)[None]
+    start = piece.start
+    if piece.stripes > 1:
+        stripe, index = jnp.divmod(index, index.size // piece.stripes)
+        start += stripe * piece.span
     counted = None if piece.repeated is None else index >= piece.repeated
     products = jnp.dot(hidden, piece.kernel, preferred_element_type=accumulator(hidden))
-    return Logits(products, piece.bias, piece.start + index, counted, softcap)
+    return Logits(products, piece.bias, start + index, counted, softcap)
 
 
 def _summarize(
     hidden: Array, kernel: Array, bias: Array | None, labels: Array, softcap: float | None
 ) -> Summary:
     def fold(state: Summary, piece: Piece) -> Summary:
-        return _logits(hidden, piece, softcap).fold(state, labels[:, None], gather=True)
+        logits = _logits(hidden, piece, softcap)
+        return logits.fold(state, labels[:, None], gather=piece.stripes == 1)
 
     return _each_piece(
         fold, Summary.start(hidden.shape[0], accumulator(hidden)), hidden, kernel, bias
@@ -201,11 +233,12 @@ def backward_with(
     rows = _rows(hidden, is_used)
     top, share = jnp.where(is_used, saved[0], jnp.inf), jnp.where(is_used, 1 / saved[1], 0.0)
     tokens = Tokens(*map(jnp.ravel, (labels, top, share, dloss)))
-    dot = functools.partial(jnp.dot, preferred_element_type=wide)
+    dot, stripes = functools.partial(jnp.dot, preferred_element_type=wide), _stripes(kernel)
 
     def visit(gradients: tuple[Any, ...], piece: Piece) -> tuple[Any, ...]:
         def put(whole: Array, part: Array) -> Array:
-            return lax.dynamic_update_slice_in_dim(whole, part.astype(whole.dtype), piece.start, -1)
+            part = _striped(part.astype(whole.dtype), stripes)
+            return lax.dynamic_update_slice_in_dim(whole, part, piece.start, -1)
 
         drows, dkernel, dbias = gradients
         dlogits = logit_gradient(rows, piece, tokens, softcap)
@@ -216,9 +249,11 @@ def backward_with(
             None if dbias is None else put(dbias, dlogits.sum(0, wide)),
         )
 
-    dbias = None if bias is None else jnp.zeros(bias.shape, wide)
-    start = (jnp.zeros(rows.shape, wide), jnp.zeros(kernel.shape, kernel.dtype), dbias)
-    drows, dkernel, dbias = _each_piece(visit, start, rows, kernel, bias)
+    dkernel = _striped(jnp.zeros(kernel.shape, kernel.dtype), stripes)
+    dbias = None if bias is None else _striped(jnp.zeros(bias.shape, wide), stripes)
+    start = jnp.zeros(rows.shape, wide), dkernel, dbias
+    drows, *weights = _each_piece(visit, start, rows, kernel, bias)
+    dkernel, dbias = jax.tree.map(lambda array: _joined(array, stripes), weights)
     return drows.reshape(hidden.shape), dkernel, dbias, None
 
 

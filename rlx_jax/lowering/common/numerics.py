@@ -70,6 +70,10 @@ def activation_gradient(name: str, z: Array, cotangent: Array) -> Array:
     return jax.jvp(ACTIVATIONS[name], (z,), (cotangent,))[1]
 
 
+def capped(z: Array, cap: float | None) -> Array:
+    return cap * jnp.tanh(z / cap) if cap else z
+
+
 def soft_capped(ratio: Array, cap: float) -> tuple[Array, Array]:
     """For `ratio = z / cap`: `cap · tanh(ratio)`, and its derivative with respect to `z`."""
     bent = jnp.tanh(ratio)

@@ -22,7 +22,7 @@ from rlx_jax.lowering.common.attention.operands import (
 from rlx_jax.lowering.common.attention.passes import forward_results
 from rlx_jax.lowering.common.cross_entropy import ELSEWHERE, checked_loss
 from rlx_jax.lowering.common.group_norm import GroupNorm
-from rlx_jax.lowering.common.numerics import accumulator, activate
+from rlx_jax.lowering.common.numerics import accumulator, activate, capped
 
 
 def row_norm(x: Array, scale: Array | None, bias: Array | None, *, spec: rows.RowNorm) -> Array:
@@ -68,16 +68,14 @@ def linear_cross_entropy(
     wide = accumulator(hidden)
     logits = jnp.dot(hidden, kernel.astype(hidden.dtype), preferred_element_type=wide)
     logits = logits if bias is None else logits + bias.astype(wide)
-    return cross_entropy(softcap * jnp.tanh(logits / softcap) if softcap else logits, labels)
+    return cross_entropy(capped(logits, softcap), labels)
 
 
 def attention(*operands: Any, options: Options) -> Any:
     call = Operands(*operands)
     clean, wide, sizes = call.cleaned(), accumulator(call.query), call.sizes
     scores = jnp.einsum("btkgh,bskh->bkgts", clean.query, clean.key, preferred_element_type=wide)
-    scores = scores * options.scale
-    if options.softcap:
-        scores = options.softcap * jnp.tanh(scores / options.softcap)
+    scores = capped(scores * options.scale, options.softcap)
     if call.bias is not None:
         scores = scores + call.bias.astype(wide)
 
