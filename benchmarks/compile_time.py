@@ -3,9 +3,7 @@
 python benchmarks/compile_time.py [LAYER...]
 """
 
-import gc
 import sys
-import time
 from typing import Any
 
 import jax
@@ -15,6 +13,7 @@ from flax import nnx
 from jax import Array
 
 import rlx_jax as rlx
+from rlx_jax._tuning.timing import cold_seconds
 
 LAYERS, WIDTH, ROUNDS = 32, 512, 3
 
@@ -34,11 +33,8 @@ class Block(nnx.Module):
 
 
 def compile_seconds(model: nnx.Module, x: Array) -> float:
-    jax.clear_caches()
-    gc.collect()
-    start = time.perf_counter()
-    jax.jit(jax.grad(lambda model, x: jnp.mean(model(x) ** 2))).lower(model, x).compile()
-    return time.perf_counter() - start
+    step = jax.jit(jax.grad(lambda model, x: jnp.mean(model(x) ** 2)))
+    return cold_seconds(lambda: step.lower(model, x).compile())
 
 
 def with_only(name: str, stock: nnx.Module) -> nnx.Module:

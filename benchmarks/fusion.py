@@ -7,10 +7,7 @@ PYTHONPATH=examples python benchmarks/fusion.py [step] [passes]
 import collections
 import dataclasses
 import functools
-import gc
 import sys
-import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,7 +17,7 @@ from finetune_llama import by_hand
 from flax import nnx
 
 import rlx_jax as rlx
-from rlx_jax._tuning.timing import keep_freed_memory, race, speedup
+from rlx_jax._tuning.timing import cold_seconds, keep_freed_memory, race, runner, speedup
 from rlx_jax.passes.pipeline import fuse_program
 
 SMOLLM2 = llama.Config(49152, 576, 1536, 30, 9, 3, 1e-5, 100000.0, tie_word_embeddings=True)
@@ -41,12 +38,8 @@ def step_times(length: int, seconds: float) -> None:
     report = rlx.explain(llama.loss, models["accelerate"], tokens)
     print(dict(collections.Counter(entry.name for entry in report)))
 
-    def run(compiled: Any, model: Any, calls: int) -> None:
-        for _ in range(calls):
-            jax.block_until_ready(compiled(model, tokens))
-
     built = {name: step.lower(model, tokens).compile() for name, model in models.items()}
-    times = race({n: functools.partial(run, built[n], models[n]) for n in models}, seconds)
+    times = race({n: runner(built[n], models[n], tokens) for n in models}, seconds)
     for name, compiled in built.items():
         memory: Any = compiled.memory_analysis()
         print(
@@ -55,14 +48,6 @@ def step_times(length: int, seconds: float) -> None:
             f"temporaries {memory.temp_size_in_bytes >> 20:,} MiB",
             flush=True,
         )
-
-
-def cold(f: Callable[[], Any]) -> float:
-    jax.clear_caches()
-    gc.collect()
-    start = time.perf_counter()
-    f()
-    return time.perf_counter() - start
 
 
 def abstract(layers: int) -> tuple[llama.Llama, Any]:
@@ -81,7 +66,7 @@ def compile_times() -> None:
     for title, transform in (("forward", lambda f: f), ("training step", jax.value_and_grad)):
         jobs = {name: functools.partial(build, transform, model) for name, model in models.items()}
         jobs["the passes alone"] = functools.partial(fuse_program, jaxpr)
-        rounds = np.array([list(map(cold, jobs.values())) for _ in range(ROUNDS)])
+        rounds = np.array([list(map(cold_seconds, jobs.values())) for _ in range(ROUNDS)])
         for name, times in zip(jobs, rounds.T, strict=True):
             of_stock, of_hand = np.median(times[:, None] / rounds[:, :2], 0)
             print(
@@ -94,7 +79,9 @@ def compile_times() -> None:
 def growth() -> None:
     sizes = (20, 80, 320)
     jaxprs = [jax.make_jaxpr(llama.loss)(*abstract(layers)) for layers in sizes]
-    rounds = [[cold(functools.partial(fuse_program, j)) for j in jaxprs] for _ in range(ROUNDS)]
+    rounds = [
+        [cold_seconds(functools.partial(fuse_program, j)) for j in jaxprs] for _ in range(ROUNDS)
+    ]
     for layers, seconds in zip(sizes, np.median(rounds, 0), strict=True):
         print(
             f"passes on {layers} layers: {seconds:.2f} s, {1e3 * seconds / layers:.1f} ms a layer"

@@ -4,14 +4,13 @@ python benchmarks/splats.py plant.splat
 """
 
 import argparse
-import functools
 from typing import Any
 
 import jax
 import numpy as np
 
 import rlx_jax as rlx
-from rlx_jax._tuning.timing import keep_freed_memory, race, speedup
+from rlx_jax._tuning.timing import keep_freed_memory, race, runner, speedup
 from rlx_jax.cli.workloads import FAMILIES
 from rlx_jax.cli.workloads.splats import View
 from rlx_jax.cli.workloads.workload import PASSES, Workload
@@ -23,15 +22,11 @@ SIZE: dict[str, Any] = {"width": 512, "height": 512}
 
 def measure(programs: dict[str, tuple[Workload, str, str]]) -> dict[str, np.ndarray]:
     """Races programs, each a workload, whose function to take, and a pass."""
-
-    def run(compiled: Any, args: Any, calls: int) -> None:
-        jax.block_until_ready([compiled(*args) for _ in range(calls)])
-
     built = {}
     for name, (workload, whose, which) in programs.items():
         args = workload.draw()
         built[name] = jax.jit(PASSES[which](getattr(workload, whose))).lower(*args).compile(), args
-    times = race({name: functools.partial(run, *pair) for name, pair in built.items()}, SECONDS)
+    times = race({name: runner(f, *args) for name, (f, args) in built.items()}, SECONDS)
     for name, (compiled, _) in built.items():
         mib = compiled.memory_analysis().temp_size_in_bytes / 2**20
         print(f"{name}: {np.median(times[name]) * 1e3:,.1f} ms, temporaries {mib:,.0f} MiB")

@@ -3,7 +3,6 @@
 PYTHONPATH=examples python benchmarks/transformer.py
 """
 
-import functools
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ import numpy as np
 from finetune_llama import by_hand
 from flax import nnx
 
-from rlx_jax._tuning.timing import keep_freed_memory, race, speedup
+from rlx_jax._tuning.timing import keep_freed_memory, race, runner, speedup
 from rlx_jax.cli.workloads import FAMILIES, training_dtype
 from rlx_jax.cli.workloads.workload import forward_pass, training_pass
 from rlx_jax.policy.targets import default_device, device_target
@@ -28,14 +27,10 @@ def temporary_mib(compiled: Any) -> str:
 
 def report(title: str, programs: dict[str, tuple[Any, Any]]) -> None:
     """Races "stock" and "rlx", each a function and its arguments."""
-
-    def run(compiled: Any, args: Any, calls: int) -> None:
-        jax.block_until_ready([compiled(*args) for _ in range(calls)])
-
     built = {
         name: (jax.jit(f).lower(*args).compile(), args) for name, (f, args) in programs.items()
     }
-    times = race({name: functools.partial(run, *pair) for name, pair in built.items()}, SECONDS)
+    times = race({name: runner(f, *args) for name, (f, args) in built.items()}, SECONDS)
     print(
         f"{title}: {speedup(times['stock'], times['rlx']):.2f}×; stock takes "
         f"{np.median(times['stock']) * 1e3:.3g} ms; temporaries "

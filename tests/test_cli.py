@@ -98,7 +98,7 @@ def fail(device, lowered):
 )
 @pytest.mark.triton
 def test_compile_fails_on_errors_and_spills(monkeypatch, capsys, device, inspect, status, message):
-    toolchain = types.SimpleNamespace(COLUMNS={}, open_device=lambda name: None, inspect=inspect)
+    toolchain = types.SimpleNamespace(COLUMNS={}, open_devices=lambda *_: [None], inspect=inspect)
     monkeypatch.setitem(sys.modules, "rlx_jax.cli.toolchains.cuda", toolchain)
     monkeypatch.setattr(compilation, "lower_for", lambda *args: None)
     assert main(["compile", "rms_norm", "--device", device]) == status

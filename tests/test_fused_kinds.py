@@ -9,8 +9,7 @@ from cases import CASES
 from support import assert_same_function, kinds_of, param
 
 import rlx_jax as rlx
-from rlx_jax.cli import main, ops
-from rlx_jax.ir import standing
+from rlx_jax.cli import main, ops, standing
 from rlx_jax.primitives.factory import KERNELS
 
 UNFUSED = [kind for kind in rlx.OpKind if not kind.is_fused and kind != "custom"]

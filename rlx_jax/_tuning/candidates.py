@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rlx_jax._tuning.timing import race, speedup
+from rlx_jax._tuning.timing import race, runner, speedup
 from rlx_jax.policy.backends import BACKENDS
 from rlx_jax.policy.choice import COMMON, Choice, choose
 from rlx_jax.policy.measurements import Measurement
@@ -33,13 +33,7 @@ def fastest(
     built = _agreeing(site, choices, inputs, log) if len(choices) > 1 else {}
     if not built:
         return None
-
-    def run(compiled: Any, calls: int) -> None:
-        for _ in range(calls - 1):
-            compiled(*inputs)
-        jax.block_until_ready(compiled(*inputs))
-
-    times = race({name: functools.partial(run, built[name]) for name in built}, seconds)
+    times = race({name: runner(built[name], *inputs) for name in built}, seconds)
     usual: Any = choose(site, "prefer_native", target, call.scope)
     default = (usual.backend, 1.0) if (usual.backend, 1.0) in built else (COMMON, 1.0)
     gains = {name: speedup(times[default], own) for name, own in times.items()}

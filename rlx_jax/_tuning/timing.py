@@ -1,13 +1,15 @@
 """Timing several functions against each other on a machine whose speed drifts."""
 
 import ctypes
+import gc
 import math
 import random
 import sys
 import time
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 Name = TypeVar("Name")
@@ -27,6 +29,26 @@ def keep_freed_memory() -> bool:
     trim_threshold, mmap_max, arena_max = -1, -4, -8
     settings = ((mmap_max, 0), (arena_max, 1), (trim_threshold, -1))
     return mallopt is not None and all(mallopt(*setting) for setting in settings)
+
+
+def runner(
+    call: Callable[..., Any], *args: Any, wait: Callable[[Any], Any] = jax.block_until_ready
+) -> Runner:
+    def run(calls: int) -> None:
+        for _ in range(calls - 1):
+            call(*args)
+        wait(call(*args))
+
+    return run
+
+
+def cold_seconds(f: Callable[[], Any]) -> float:
+    """The time of one call, with nothing in JAX's caches."""
+    jax.clear_caches()
+    gc.collect()
+    start = time.perf_counter()
+    f()
+    return time.perf_counter() - start
 
 
 def race(

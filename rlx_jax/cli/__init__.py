@@ -10,6 +10,7 @@ from typing import Any
 
 import rlx_jax
 from rlx_jax.cli.errors import UsageError
+from rlx_jax.policy.backends import PALLAS_BACKENDS
 from rlx_jax.policy.targets import NAMED_TARGETS
 from rlx_jax.primitives.factory import KERNELS
 
@@ -140,8 +141,15 @@ def _parser() -> argparse.ArgumentParser:
     compile_.add_argument("--device", required=True, type=str.lower, choices=accelerators)
     compile_.add_argument(
         "--backend",
-        choices=("triton", "mosaic_gpu", "mosaic_tpu"),
+        choices=PALLAS_BACKENDS,
         help="compile only the kernels that this one has (default: the first that runs there)",
+    )
+    compile_.add_argument(
+        "--chips",
+        type=int,
+        choices=(1, 4),
+        default=1,
+        help="4 splits the batch, and heads or the vocabulary, over a 2 × 2 mesh (default: 1)",
     )
     return parser
 

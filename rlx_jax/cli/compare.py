@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
 
             report(0)
             family = FAMILIES[kind]
-            size = family.small if options.small else family.cpu if on_cpu else family.accelerator
+            size = family.size(target.platform, small=options.small)
             try:
                 measured = measure(family.build(dtype, **size), seconds, report)
             except jax.errors.JaxRuntimeError as error:

@@ -3,36 +3,36 @@
 import argparse
 import functools
 import importlib
+import itertools
 from collections.abc import Callable
 from typing import Any, cast
 
 import jax
+from jax.sharding import NamedSharding
 
 import rlx_jax as rlx
 from rlx_jax.cli import output
 from rlx_jax.cli.errors import UsageError
-from rlx_jax.cli.toolchains import Toolchain, lower_for, stay_on_host
+from rlx_jax.cli.toolchains import FOUR_CHIPS, Toolchain, lower_for, stay_on_host
 from rlx_jax.cli.workloads import FAMILIES, training_dtype
-from rlx_jax.cli.workloads.workload import PASSES, Workload, telling
-from rlx_jax.policy.backends import BACKENDS
+from rlx_jax.cli.workloads.workload import PASSES, Function, Workload, telling
+from rlx_jax.policy.backends import BACKENDS, PALLAS_BACKENDS
 from rlx_jax.policy.config import only_backend
 from rlx_jax.policy.targets import named_target
 from rlx_jax.primitives.factory import KERNELS
 
-_COMPILED = ("triton", "mosaic_gpu", "mosaic_tpu")  # cuDNN builds its kernels on the device.
-
 
 def run(options: argparse.Namespace) -> int:
-    """Returns 1 if anything fails to compile or a native spills registers."""
+    """Returns 1 if anything fails to compile, spills registers in a native, or gathers."""
     stay_on_host()
     target = named_target(options.device)
     module = importlib.import_module(f"rlx_jax.cli.toolchains.{target.platform}")
     toolchain = cast(Toolchain, module)
-    device = toolchain.open_device(options.device)
+    devices = toolchain.open_devices(options.device, options.chips)
     dtype = options.dtype or training_dtype(target)
     runnable = (
         name
-        for name in ([options.backend] if options.backend else _COMPILED)
+        for name in ([options.backend] if options.backend else PALLAS_BACKENDS)
         if BACKENDS[name].platform == target.platform and not BACKENDS[name].refusal(target)
     )
     if (backend := next(runnable, None)) is None:
@@ -44,13 +44,13 @@ def run(options: argparse.Namespace) -> int:
     cases = [
         (kind, FAMILIES[kind].build(dtype, **size), name)
         for kind in dict.fromkeys(options.ops or filter(has_backend, FAMILIES))
-        for size in (FAMILIES[kind].accelerator, *FAMILIES[kind].awkward)
+        for size in (FAMILIES[kind].accelerator, *FAMILIES[kind].awkward * (options.chips == 1))
         for name in PASSES
     ]
 
     def build(f: Callable[..., Any], *types: Any) -> dict[str, Any]:
         try:
-            return toolchain.inspect(device, lower_for(device, f, *types))
+            return toolchain.inspect(devices[0], lower_for(devices, f, *types))
         except Exception as error:  # Compilers raise many types, and the report should go on.
             return {"error": f"{type(error).__name__}: {error}"}
 
@@ -60,12 +60,14 @@ def run(options: argparse.Namespace) -> int:
         for kind, workload, name in cases:
             progress.update(task, description=kind, refresh=True)
             case = {"op": kind, "size": workload.label, "pass": name}
-            results.append(case | _compile(workload, name, options.device, backend, build))
+            f, types = PASSES[name](workload.ours), _types(workload, options.chips)
+            results.append(case | _compile(f, types, options.device, backend, build))
             progress.advance(task)
 
     failures = [problem for result in results for problem in _problems(result)]
     figures = {
         "device": target.device_kind,
+        "chips": options.chips,
         "backend": backend,
         "dtype": dtype,
         "jax": jax.__version__,
@@ -76,11 +78,23 @@ def run(options: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
+def _types(workload: Workload, chips: int) -> tuple[Any, Any]:
+    """Of the operands and the cotangent. Four chips split the batch, and the `model_axes`."""
+    if chips == 1:
+        return list(workload.types), workload.result_type
+    batch, operands = jax.tree.leaves(workload.result_type)[0].shape[0], []
+    for t, model in itertools.zip_longest(workload.types, workload.model_axes):
+        spec = ["model" if axis == model else None for axis in range(t.ndim)]
+        spec[0] = "data" if t.shape[0] == batch else spec[0]
+        operands.append(t.update(sharding=NamedSharding(FOUR_CHIPS, jax.P(*spec))))
+    with jax.sharding.use_abstract_mesh(FOUR_CHIPS):
+        return operands, jax.eval_shape(workload.ours, *operands)
+
+
 def _compile(
-    workload: Workload, name: str, device: str, backend: str, build: Callable[..., dict[str, Any]]
+    f: Function, types: Any, device: str, backend: str, build: Callable[..., dict[str, Any]]
 ) -> dict[str, Any]:
     """Compiles the common lowering, and the native; or, with no native, the policy's fallback."""
-    f, types = PASSES[name](workload.ours), (list(workload.types), workload.result_type)
     with rlx.dispatch("prefer_native"):
         default = telling(rlx.explain(f, *types, device=device))
     try:
@@ -105,6 +119,8 @@ def _problems(result: dict[str, Any]) -> list[str]:
     ]
     if spilled := (result["native"] or {}).get("spill_bytes"):
         problems.append(f"{place}, native: spills {spilled} bytes of registers")
+    if gathers := (result["native"] or result["common"]).get("all_gathers"):
+        problems.append(f"{place}: has {gathers} all-gathers")
     return problems
 
 
@@ -119,7 +135,8 @@ def _show(columns: dict[str, str], figures: dict[str, Any]) -> None:
         + [cell(case, key) for key in columns]
         for case in figures["cases"]
     ]
-    title = f"{figures['device']}, {figures['dtype']}, JAX {figures['jax']}"
+    title = f"{figures['chips']} × " * (figures["chips"] > 1)
+    title += f"{figures['device']}, {figures['dtype']}, JAX {figures['jax']}"
     title += f": {figures['backend']} / common"
     screen = output.console()
     screen.print(output.table(title, ["op", "size", "pass", "default", *columns.values()], rows))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import rlx_jax as rlx
-from rlx_jax._tuning.timing import Runner, race, speedup
+from rlx_jax._tuning.timing import Runner, race, runner, speedup
 from rlx_jax.cli.workloads.workload import PASSES, Workload, telling, training_pass
 from rlx_jax.policy.config import Policy
 from rlx_jax.policy.targets import default_device
@@ -29,9 +29,7 @@ class _Contender:
     temporary_bytes: int | None = None
 
     def run(self, calls: int) -> None:
-        for _ in range(calls - 1):
-            self.call()
-        self.wait(self.call())
+        runner(self.call, wait=self.wait)(calls)
 
 
 def _compiled(f: Callable[..., Any], *args: Any) -> _Contender:

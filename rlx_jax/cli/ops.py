@@ -2,8 +2,7 @@
 
 import argparse
 
-from rlx_jax.cli import output
-from rlx_jax.ir import standing
+from rlx_jax.cli import output, standing
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.policy.backends import BACKENDS
 from rlx_jax.primitives.factory import KERNELS

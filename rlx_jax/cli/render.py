@@ -16,6 +16,7 @@ from rlx_jax import splat
 from rlx_jax._replacing import replacing
 from rlx_jax.cli import output
 from rlx_jax.cli.errors import UsageError
+from rlx_jax.lowering.common.splats.footprints import LEAST_ALPHA
 from rlx_jax.splat.cameras import bounding_sphere
 from rlx_jax.splat.scene import on_the_host
 
@@ -35,7 +36,7 @@ def run(options: argparse.Namespace) -> int:
         cameras = splat.orbit(scene, options.orbit or 1, options.up, **size, **angles)
     except (OSError, ValueError) as error:
         raise UsageError(str(error)) from None
-    if not (scene.opacities > 1 / 255).any():
+    if not (scene.opacities > LEAST_ALPHA).any():
         raise UsageError(f"{options.scene} holds no Gaussian that can be seen")
     near = min(0.01, bounding_sphere(on_the_host("render", scene))[1] / 100)  # For tiny scenes.
 

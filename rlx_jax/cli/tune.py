@@ -33,10 +33,8 @@ def run(options: argparse.Namespace) -> int:
 
 def _workload(op: str, options: argparse.Namespace) -> Iterator[tuple[Any, ...]]:
     family, device = FAMILIES[op], device_target(default_device())
-    size = family.cpu if device.platform == "cpu" else family.accelerator
-    workload = family.build(
-        options.dtype or training_dtype(device), **(family.small if options.small else size)
-    )
+    size = family.size(device.platform, small=options.small)
+    workload = family.build(options.dtype or training_dtype(device), **size)
     for make in PASSES.values():
         yield make(workload.ours), *workload.draw()
 

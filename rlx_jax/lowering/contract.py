@@ -36,6 +36,10 @@ class Launch:
     def scaled(self, size: int) -> int:
         return max(int(size * self.block_scale), 1)
 
+    def resident_programs(self, per_core: int) -> int:
+        """How many programs fill a GPU."""
+        return self.scaled((self.target.cores or 128) * per_core)
+
 
 class Native(Protocol):
     """A module whose functions take a `Launch`, and then what the common ones take.

@@ -52,10 +52,6 @@ def fuse_epilogues(jaxpr: AnyJaxpr) -> AnyJaxpr:
     return rewritten(jaxpr, epilogues.match)
 
 
-def form_regions(jaxpr: AnyJaxpr) -> AnyJaxpr:
-    return regions.formed(jaxpr)
-
-
 PIPELINE: tuple[Pass, ...] = (
     descend,
     drop_dead_code,
@@ -64,7 +60,7 @@ PIPELINE: tuple[Pass, ...] = (
     absorb_operands,
     fuse_residuals,
     fuse_epilogues,
-    form_regions,
+    regions.formed,
     merge_duplicates,
     fold_constants,
     note_derivatives,

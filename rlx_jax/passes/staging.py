@@ -9,8 +9,6 @@ import functools
 import inspect
 import numbers
 import operator
-import os
-import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +21,7 @@ from jax.core import Tracer, eval_jaxpr
 from rlx_jax.ir.walk import is_library
 from rlx_jax.passes.marks import Mark
 from rlx_jax.passes.nesting import Pass
+from rlx_jax.policy.config import report
 
 _INERT = (jax.Array, np.ndarray, np.generic, np.dtype, numbers.Number, str, bytes, enum.Enum, type)
 
@@ -125,8 +124,7 @@ def staged_if_possible(
     except Untraceable as error:
         reason = str(error)
     mark = str(Mark("unfused", None, reason))
-    if os.environ.get("RLX_DISPATCH_REPORT", "0") not in ("", "0"):
-        print(f"rlx: a function runs unfused, as {reason}", file=sys.stderr)
+    report(f"a function runs unfused, as {reason}")
     try:
         with jax.named_scope(mark):
             return f(*args)

@@ -74,3 +74,5 @@ BACKENDS = {
         Backend("mosaic_tpu", "tpu", NAMED_TARGETS["v5e"], element_limit=2**31),
     )
 }
+PALLAS_BACKENDS = tuple(name for name, backend in BACKENDS.items() if backend.interpreted_as)
+"""They have an interpreter, and compile with no device."""

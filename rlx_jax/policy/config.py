@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any, Literal, Self, get_args
@@ -86,6 +87,12 @@ class Scope:
 
 # A user context is thread-local and part of jit's cache key, so jitted functions follow it.
 _scope = jax.make_user_context(Scope(DispatchConfig.from_env()))
+
+
+def report(line: str) -> None:
+    """Prints a decision, if the environment asks for them."""
+    if os.environ.get("RLX_DISPATCH_REPORT", "0") not in ("", "0"):
+        print(f"rlx: {line}", file=sys.stderr)
 
 
 def current_scope() -> Scope:

@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import os
-import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -18,6 +16,7 @@ from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding
 
 from rlx_jax.ir.walk import Node
 from rlx_jax.policy.choice import COMMON, Choice, Refusal
+from rlx_jax.policy.config import report
 from rlx_jax.policy.targets import Target, describe, platform_of
 from rlx_jax.primitives.call import Call, select
 from rlx_jax.primitives.programs import Program, common_program, native_program, tracing_context
@@ -89,12 +88,8 @@ def lower(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) 
     choice = site.select(_target(platform, ctx, site.placement.mesh))
     if isinstance(choice, Refusal):
         raise refusal_error([(Node(str(ctx.primitive)), call.kernel.kind, choice)])
-    if os.environ.get("RLX_DISPATCH_REPORT", "0") not in ("", "0"):
-        print(
-            f"rlx: {call.kernel.label} {call.role} {avals[0].str_short(True)}: "
-            f"{choice.backend} ({choice.reason})",
-            file=sys.stderr,
-        )
+    first = avals[0].str_short(True)
+    report(f"{call.kernel.label} {call.role} {first}: {choice.backend} ({choice.reason})")
     program = site.placement.distribute(recorded(site, _program(site, choice)), device_count)
 
     # Programs are written for plain arrays, so they are not told what varies in a shard_map.

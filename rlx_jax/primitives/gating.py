@@ -17,7 +17,7 @@ _swiglu = define(
         "... features*, ... features* -> ... features*",
         common.forward,
         common.backward,
-        {"triton": "swiglu"},
+        {"triton": "rows:SWIGLU"},
         alias="swiglu",
     )
 )

@@ -1,6 +1,5 @@
 """Cross-entropy losses."""
 
-import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,13 +10,16 @@ from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import cross_entropy, plain
 from rlx_jax.lowering.common import linear_cross_entropy as projected
 from rlx_jax.lowering.common.cross_entropy import ELSEWHERE, IGNORED, INVALID
+from rlx_jax.lowering.common.reduction import as_rows
 from rlx_jax.primitives import checks, vocabulary
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
 from rlx_jax.primitives.sharding import Axes
 
 Axis = int | tuple[int, ...] | None
-_NATIVES: dict[str, str] = dict.fromkeys(("triton", "mosaic_gpu", "mosaic_tpu"), "cross_entropy")
+_NATIVES: dict[str, str] = dict.fromkeys(
+    ("triton", "mosaic_gpu", "mosaic_tpu"), "rows:CROSS_ENTROPY"
+)
 
 _soft = define(
     Declaration(
@@ -68,18 +70,12 @@ def _class_axes(op: str, axis: Axis, logits: Array) -> tuple[int, ...]:
     return tuple(item % logits.ndim for item in axes)
 
 
-def _classes_last(array: Array, axes: tuple[int, ...]) -> Array:
-    kept = array.ndim - len(axes)
-    moved = jnp.moveaxis(array, axes, range(kept, array.ndim))
-    return moved.reshape(*moved.shape[:kept], math.prod(moved.shape[kept:]))
-
-
 def _mask(op: str, where: Any, axes: tuple[int, ...], logits: Array) -> Array:
     """As in optax, a mask of lower rank has an entry for each example."""
     where = jnp.asarray(where, bool)
     if where.ndim != logits.ndim and where.ndim + len(axes) == logits.ndim:
         where = jnp.expand_dims(where, axes)
-    return _classes_last(checks.broadcast(op, "where", where, logits.shape), axes)
+    return as_rows(checks.broadcast(op, "where", where, logits.shape), axes)
 
 
 def softmax_cross_entropy(
@@ -108,7 +104,7 @@ def softmax_cross_entropy(
     logits, labels = checks.broadcast_together(op, {"logits": logits, "labels": labels}, hint)
     axes = _class_axes(op, axis, logits)
     mask = None if where is None else _mask(op, where, axes, logits)
-    logits, labels = _classes_last(logits, axes), _classes_last(labels, axes)
+    logits, labels = as_rows(logits, axes), as_rows(labels, axes)
     if mask is not None:
         logits, labels = jnp.where(mask, logits, -jnp.inf), jnp.where(mask, labels, 0)
     return _soft(logits, labels)
@@ -141,7 +137,7 @@ def softmax_cross_entropy_with_integer_labels(
     logits = checks.floating(op, "logits", logits, least_rank=1)
     axes = _class_axes(op, axis, logits)
     mask = None if where is None else _mask(op, where, axes, logits)
-    logits = _classes_last(logits, axes)
+    logits = as_rows(logits, axes)
     labels = _integer_labels(op, labels, logits.shape[:-1], ignore_index)
     if mask is None:
         return _integer(logits, labels)

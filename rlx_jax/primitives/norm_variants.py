@@ -14,7 +14,7 @@ from rlx_jax.lowering.common.row_norm import RowNorm, scaled
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import apply, define
-from rlx_jax.primitives.norms import BACKENDS, LAYER_NORM, RMS_NORM
+from rlx_jax.primitives.norms import LAYER_NORM, NORM_BACKENDS, RMS_NORM
 from rlx_jax.primitives.sharding import broadcast_over_batch
 
 
@@ -42,7 +42,7 @@ def _define_residual(kind: OpKind, name: str) -> Callable[..., Any]:
             _residual_signature,
             RESIDUAL.forward,
             RESIDUAL.backward,
-            dict.fromkeys(BACKENDS, "row_norm:RESIDUAL"),
+            dict.fromkeys(NORM_BACKENDS, "row_norm:RESIDUAL"),
             alias=name,
             decomposed=_add_then_norm,
         )

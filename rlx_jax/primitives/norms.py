@@ -14,8 +14,8 @@ from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
 
-BACKENDS: tuple[str, ...] = ("xla_cpu", "triton", "mosaic_gpu", "mosaic_tpu")
-_ROW_NATIVES: dict[str, str] = dict.fromkeys(BACKENDS, "row_norm")
+NORM_BACKENDS: tuple[str, ...] = ("xla_cpu", "triton", "mosaic_gpu", "mosaic_tpu")
+_ROW_NATIVES: dict[str, str] = dict.fromkeys(NORM_BACKENDS, "row_norm")
 
 RMS_NORM = Declaration(
     OpKind.RMS_NORM,
@@ -54,7 +54,7 @@ GROUP_NORM = Declaration(
     _group_norm_signature,
     common_group_norm.forward,
     common_group_norm.backward,
-    dict.fromkeys(BACKENDS, "group_norm"),
+    dict.fromkeys(NORM_BACKENDS, "group_norm"),
     backward_kinds=(
         OpKind.GROUP_NORM_BACKWARD_INPUT,
         OpKind.GROUP_NORM_BACKWARD_GAMMA,

@@ -108,7 +108,7 @@ def _with_fresh_residuals(call: Call, backward: Callable[..., Any]) -> Program:
     return program
 
 
-def as_cotangent(cotangent: Any, output: Array) -> Any:
+def _as_cotangent(cotangent: Any, output: Array) -> Any:
     """JAX wants an empty one for an output that is not a real or complex number."""
     is_inexact = jnp.issubdtype(output.dtype, jnp.inexact)
     return cotangent if is_inexact else np.zeros(output.shape, jax.dtypes.float0)
@@ -124,7 +124,7 @@ def _differentiate(function: Program, step: Derivative, ignored: int) -> Program
 
         if step.transposed:
             outputs, pull_back = jax.vjp(restricted, *varied)
-            return list(pull_back(list(map(as_cotangent, linear, outputs))))
+            return list(pull_back(list(map(_as_cotangent, linear, outputs))))
         pairs = zip(*jax.jvp(restricted, varied, linear), strict=True)
         return [jnp.zeros_like(y) if t.dtype == jax.dtypes.float0 else t for y, t in pairs]
 

@@ -18,13 +18,13 @@ def _signature(*, op: str, axes: tuple[int, ...], rank: int) -> str:
     return f"{' '.join(dims)} -> {' '.join(dim for dim in dims if dim.endswith('*'))}"
 
 
-REDUCE = Declaration(
+_REDUCE = Declaration(
     OpKind.REDUCE,
     _signature,
     reduction.forward,
-    natives=dict.fromkeys(("triton", "mosaic_tpu"), "reduction"),
+    natives=dict.fromkeys(("triton", "mosaic_tpu"), "rows:REDUCE"),
 )
-_reduce = define(REDUCE)
+_reduce = define(_REDUCE)
 
 
 def reduce(

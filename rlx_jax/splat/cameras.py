@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
+from rlx_jax.lowering.common.splats.footprints import LEAST_ALPHA
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.splats import checked_size
 from rlx_jax.splat.scene import Scene, on_the_host
@@ -102,7 +103,7 @@ def orbit(
 
 def bounding_sphere(scene: Scene) -> tuple[np.ndarray, float]:
     sizes = 2 * abs(scene.scales).max(1).astype(np.float64)
-    shown = np.isfinite(scene.means).all(1) & np.isfinite(sizes) & (scene.opacities > 1 / 255)
+    shown = np.isfinite(scene.means).all(1) & np.isfinite(sizes) & (scene.opacities > LEAST_ALPHA)
     if not shown.any():
         return np.zeros(3), 1.0
     means, sizes = scene.means[shown].astype(np.float64), sizes[shown]

@@ -6,7 +6,8 @@ from typing import BinaryIO
 import numpy as np
 
 from rlx_jax.lowering.common.splats.harmonics import CONSTANT
-from rlx_jax.splat.scene import FormatError, Scene, cut_short
+from rlx_jax.splat.decoding import FormatError, cut_short
+from rlx_jax.splat.scene import Scene
 
 _ROW = np.dtype([("mean", "<f4", 3), ("scale", "<f4", 3), ("rgba", "u1", 4), ("quat", "u1", 4)])
 # With no signature of its own, it would take these files for Gaussians.

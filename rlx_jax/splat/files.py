@@ -12,7 +12,8 @@ import numpy as np
 from rlx_jax._replacing import replacing
 from rlx_jax.primitives import checks
 from rlx_jax.splat import dot_splat, ply, spz
-from rlx_jax.splat.scene import FormatError, Scene, on_the_host
+from rlx_jax.splat.decoding import FormatError
+from rlx_jax.splat.scene import Scene, on_the_host
 
 
 def load(path: str | os.PathLike[str], *, max_bytes: int = 2**30) -> Scene:

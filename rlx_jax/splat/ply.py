@@ -7,8 +7,9 @@ import numpy as np
 
 from rlx_jax.lowering.common.splats.harmonics import CONSTANT
 from rlx_jax.splat import ply_tables
+from rlx_jax.splat.decoding import FormatError, bit_fields, harmonics, with_largest
 from rlx_jax.splat.ply_tables import Header, Table
-from rlx_jax.splat.scene import FormatError, Scene, bit_fields, harmonics, with_largest
+from rlx_jax.splat.scene import Scene
 
 _REST_COUNTS = (0, 9, 24, 45, 72)
 _CHUNK = 256  # Splats that share their bounds in a compressed file.

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from rlx_jax.splat.scene import FormatError, cut_short, warn
+from rlx_jax.splat.decoding import FormatError, cut_short, warn
 
 _LONGEST_HEADER = 2**20
 _ORDERS = {"ascii": None, "binary_little_endian": "<", "binary_big_endian": ">"}

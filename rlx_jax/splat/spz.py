@@ -11,15 +11,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from rlx_jax.splat.axes import from_axes
-from rlx_jax.splat.scene import (
-    FormatError,
-    Scene,
-    bit_fields,
-    cut_short,
-    harmonics,
-    warn,
-    with_largest,
-)
+from rlx_jax.splat.decoding import FormatError, bit_fields, cut_short, harmonics, warn, with_largest
+from rlx_jax.splat.scene import Scene
 
 _MAGIC = b"NGSP"
 _HEADER = struct.Struct("<4sIIBBBB")

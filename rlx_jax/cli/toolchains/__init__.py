@@ -2,12 +2,16 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from rlx_jax.policy.targets import platform_of
+
+FOUR_CHIPS = AbstractMesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
 _FREE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
 
 
@@ -17,12 +21,12 @@ class Toolchain(Protocol):
     COLUMNS: dict[str, str]
     """The heading for each of the figures that `inspect` adds."""
 
-    def open_device(self, name: str) -> Any:
-        """A device that can only be compiled for."""
+    def open_devices(self, name: str, count: int) -> list[Any]:
+        """One device or four, which can only be compiled for."""
         ...
 
     def inspect(self, device: Any, lowered: jax.stages.Lowered) -> dict[str, Any]:
-        """Compiles, and returns `kernels`, `temporary_bytes` and the platform's own figures."""
+        """Compiles, and returns the `shared_figures` and the platform's own."""
         ...
 
 
@@ -32,23 +36,41 @@ def stay_on_host() -> None:
     jax.config.update("jax_platforms", "cpu")
 
 
-def lower_for(device: Any, f: Callable[..., Any], *types: Any) -> jax.stages.Lowered:
-    """Lowers `f` for `device`. The mesh is how the device's model reaches the lowering rules."""
-    mesh = Mesh([device], ("device",))
-    sharding = NamedSharding(mesh, PartitionSpec())
-    placed = jax.tree.map(
-        lambda t: jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=sharding), types
-    )
+def lower_for(devices: Sequence[Any], f: Callable[..., Any], *types: Any) -> jax.stages.Lowered:
+    """Lowers `f` for one device, or for four and types on `FOUR_CHIPS`.
+
+    The mesh is how the devices' model reaches the lowering rules.
+    """
+    device, mesh = devices[0], Mesh(devices, ("device",))
+    if len(devices) > 1:
+        grid = np.reshape(devices, FOUR_CHIPS.axis_sizes)
+        mesh = Mesh(grid, FOUR_CHIPS.axis_names, FOUR_CHIPS.axis_types)
+
+    def place(t: Any) -> jax.ShapeDtypeStruct:
+        spec = t.sharding.spec if t.sharding else PartitionSpec()
+        return jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=NamedSharding(mesh, spec))
+
+    placed = jax.tree.map(place, types)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         traced = jax.jit(f).trace(*placed)
         # Mosaic GPU takes the architecture from the default device.
         with jax.default_device(device if device.platform == "gpu" else None):
-            return traced.lower()
+            return traced.lower(lowering_platforms=(platform_of(device),))
 
 
 def entry_computation(compiled: jax.stages.Compiled) -> str:
     """The optimised HLO of the program's top level."""
     return (compiled.as_text() or "").partition("\nENTRY")[2]
+
+
+def shared_figures(compiled: jax.stages.Compiled) -> dict[str, int]:
+    """Those that every platform has."""
+    memory: Any = compiled.memory_analysis()
+    return {
+        "kernels": count_kernels(entry_computation(compiled)),
+        "temporary_bytes": memory.temp_size_in_bytes,
+        "all_gathers": len(re.findall(r" all-gather(?:-start)?\(", compiled.as_text() or "")),
+    }
 
 
 def count_kernels(entry: str) -> int:

@@ -15,7 +15,7 @@ import jax
 from jax.experimental import topologies
 
 from rlx_jax.cli.errors import UsageError
-from rlx_jax.cli.toolchains import count_kernels, entry_computation
+from rlx_jax.cli.toolchains import shared_figures
 from rlx_jax.policy.targets import KIB, MIB, named_target
 
 COLUMNS = {"registers": "registers", "spill_bytes": "spilled bytes", "shared_bytes": "shared bytes"}
@@ -27,7 +27,7 @@ _DATA_SHEETS = {
     "l4": (1536, 128, 300, 48, 2.04, 24),
     "t4": (1024, 64, 320, 4, 1.59, 16),
 }
-_INSTALL = 'Run: pip install "jax[cuda13]" (or "jax[cuda13-local]" beside a CUDA toolkit).'
+_INSTALL = 'Run: pip install "jax[cuda13]<0.12.2" (or "jax[cuda13-local]" beside a CUDA toolkit).'
 
 
 def _ptxas() -> str:
@@ -46,7 +46,7 @@ def _text_proto(fields: dict[str, Any]) -> str:
     )
 
 
-def open_device(name: str) -> Any:
+def open_devices(name: str, count: int) -> list[Any]:
     target = named_target(name)
     threads, units, bandwidth, cache, clock, memory = _DATA_SHEETS[name]
     major, minor = divmod(target.compute_capability, 10)
@@ -85,14 +85,14 @@ def open_device(name: str) -> Any:
     jax.devices()  # Discovers the plugins.
     try:
         topology = topologies.get_topology_desc(
-            "", "cuda", target_config=_text_proto(config), topology="1x1x1"
+            "", "cuda", target_config=_text_proto(config), topology=f"1x1x{count}"
         )
     except (RuntimeError, NotImplementedError) as error:
         raise UsageError(
             f"Compiling for a GPU needs JAX's CUDA plugin ({error}). {_INSTALL}"
         ) from None
     _ptxas()
-    return topology.devices[0]
+    return topology.devices
 
 
 def _assemble(path: Path) -> str:
@@ -131,10 +131,8 @@ def inspect(device: Any, lowered: jax.stages.Lowered) -> dict[str, Any]:
     registers = numbers(r"Used (\d+) registers", log)
     if not registers:
         raise RuntimeError("XLA dumped no PTX, so registers and spills cannot be checked")
-    memory: Any = compiled.memory_analysis()
     return {
-        "kernels": count_kernels(entry_computation(compiled)),
-        "temporary_bytes": memory.temp_size_in_bytes,
+        **shared_figures(compiled),
         "registers": max(registers),
         "spill_bytes": sum(numbers(r"(\d+) bytes spill stores", log)),
         "shared_bytes": max(

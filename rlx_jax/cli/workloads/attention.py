@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+from jax import Array
 
 import rlx_jax as rlx
-from rlx_jax.cli.workloads.norms import Shape
-from rlx_jax.cli.workloads.workload import Family, Workload
+from rlx_jax.cli.workloads.workload import Family, Shape, Workload, array_types
 from rlx_jax.policy.config import only_backend
 
 
@@ -60,11 +59,12 @@ def _attention(
     ]
     return Workload(
         ", ".join([str(list(shape)), *notes]),
-        tuple(ShapeDtypeStruct(s, jnp.dtype(dtype)) for s in shapes),
+        array_types(dtype, *shapes),
         ours,
         stock,
         None if bias or softcap else pytorch,
         beside_cudnn={"triton": only_backend("triton")(ours), "stock cudnn": cudnn},
+        model_axes=(2, 2, 2),
     )
 
 

@@ -4,18 +4,15 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array, ShapeDtypeStruct
 
 import rlx_jax as rlx
-from rlx_jax.cli.workloads.workload import Family, Shape, Workload
+from rlx_jax.cli.workloads.workload import Family, Shape, Workload, array_types
 
 
 def norm_types(dtype: str, shape: Shape, weights: int) -> tuple[ShapeDtypeStruct, ...]:
-    return ShapeDtypeStruct(shape, jnp.dtype(dtype)), *[
-        ShapeDtypeStruct(shape[-1:], jnp.float32)
-    ] * weights
+    return array_types(dtype, shape) + array_types("float32", shape[-1:]) * weights
 
 
 def flax_norm(layer: type[nn.Module], x: Array, *weights: Array) -> Any:
@@ -36,7 +33,7 @@ def _with_epilogue(dtype: str, shape: Shape) -> Workload:
     def stock(x: Array, scale: Array, bias: Array, other: Array) -> Array:
         return nn.gelu(flax_norm(nn.LayerNorm, x, scale, bias)) * other
 
-    types = *norm_types(dtype, shape, 2), *norm_types(dtype, shape, 0)
+    types = *norm_types(dtype, shape, 2), *array_types(dtype, shape)
     return Workload(f"{list(shape)} + epilogue", types, rlx.fuse(stock), stock, None)
 
 
@@ -77,7 +74,7 @@ def _resize(dtype: str, shape: Shape) -> Workload:
     def pytorch(torch: Any, x: Any) -> Any:
         return torch.nn.functional.interpolate(x.movedim(-1, 1), scale_factor=2).movedim(1, -1)
 
-    types = norm_types(dtype, shape, 0)
+    types = array_types(dtype, shape)
     return Workload(
         str(list(shape)),
         types,

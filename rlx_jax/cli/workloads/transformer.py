@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
-from jax import Array, ShapeDtypeStruct
+from jax import Array
 
 import rlx_jax as rlx
 from rlx_jax.cli.workloads.norms import flax_norm, norm_types
-from rlx_jax.cli.workloads.workload import Family, Shape, Workload, sizes
+from rlx_jax.cli.workloads.workload import Family, Shape, Workload, array_types, sizes
 
 
 def _residual_norm(name: str, dtype: str, shape: Shape) -> Workload:
@@ -39,14 +39,14 @@ def _ada_layer_norm(dtype: str, shape: Shape) -> Workload:
         return torch.nn.functional.layer_norm(x, shape[-1:], eps=1e-6) * (1 + scale) + shift
 
     weight = (shape[0], 1, shape[2])
-    types = tuple(ShapeDtypeStruct(s, jnp.dtype(dtype)) for s in (shape, weight, weight))
+    types = array_types(dtype, shape, weight, weight)
     return Workload(str(list(shape)), types, rlx.ada_layer_norm, stock, pytorch)
 
 
 def _swiglu(dtype: str, shape: Shape) -> Workload:
     return Workload(
         str(list(shape)),
-        norm_types(dtype, shape, 0) * 2,
+        array_types(dtype, shape, shape),
         rlx.swiglu,
         lambda gate, up: nn.silu(gate) * up,
         lambda torch, gate, up: torch.nn.functional.silu(gate) * up,
@@ -67,7 +67,7 @@ def _rope(dtype: str, shape: Shape) -> Workload:
         cos, sin, a, b = angles.cos().to(x), angles.sin().to(x), x[..., :half], x[..., half:]
         return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
-    types = norm_types(dtype, shape, 0)
+    types = array_types(dtype, shape)
     return Workload(
         str(list(shape)), types, rlx.rope, stock, pytorch, backward_reads_operands=False
     )
@@ -81,7 +81,7 @@ def _soft_cross_entropy(dtype: str, shape: Shape) -> Workload:
     """The formula is optax's, on logits widened as a training loop widens them."""
     return Workload(
         str(list(shape)),
-        norm_types(dtype, shape, 0) * 2,
+        array_types(dtype, shape, shape),
         rlx.softmax_cross_entropy,
         lambda logits, labels: -(labels * jax.nn.log_softmax(_wide(logits))).sum(-1),
         lambda torch, logits, labels: torch.nn.functional.cross_entropy(
@@ -104,7 +104,7 @@ def _integer_cross_entropy(dtype: str, shape: Shape) -> Workload:
     labels = np.random.default_rng(0).integers(shape[1], size=shape[0])
     return Workload(
         str(list(shape)),
-        norm_types(dtype, shape, 0),
+        array_types(dtype, shape),
         functools.partial(rlx.softmax_cross_entropy_with_integer_labels, labels=labels),
         functools.partial(_label_losses, labels=labels),
         functools.partial(_torch_label_losses, labels=labels),
@@ -117,10 +117,11 @@ def _linear_cross_entropy(dtype: str, shape: Shape) -> Workload:
     labels, scale = np.random.default_rng(0).integers(classes, size=tokens), depth**-0.5
     return Workload(
         " × ".join(map(str, shape)),
-        tuple(ShapeDtypeStruct(s, jnp.dtype(dtype)) for s in ((tokens, depth), (depth, classes))),
+        array_types(dtype, (tokens, depth), (depth, classes)),
         lambda hidden, kernel: rlx.linear_cross_entropy(hidden * scale, kernel, labels),
         lambda hidden, kernel: _label_losses(hidden * scale @ kernel, labels),
         lambda torch, hidden, kernel: _torch_label_losses(torch, hidden * scale @ kernel, labels),
+        model_axes=(None, 1),
     )
 
 

@@ -33,6 +33,8 @@ class Workload:
     """The operands, where normal values would not be valid."""
     scales: Sequence[float] = ()
     """For each operand, the deviation of its normal values, if those are not all 1."""
+    model_axes: Sequence[int | None] = ()
+    """For each operand, the axis of its heads or classes, which tensor parallelism splits."""
 
     @functools.cached_property
     def result_type(self) -> Any:
@@ -58,6 +60,10 @@ class Workload:
         return operands + result + (backward if training else 0)
 
 
+def array_types(dtype: str, *shapes: Shape) -> tuple[ShapeDtypeStruct, ...]:
+    return tuple(ShapeDtypeStruct(shape, jnp.dtype(dtype)) for shape in shapes)
+
+
 def layer(
     dtype: str, data: Sequence[Shape], weights: Sequence[Shape], *functions: Any, label: str = ""
 ) -> Workload:
@@ -65,7 +71,7 @@ def layer(
     ours, stock, *torch = functions
     return Workload(
         label or " × ".join(str(list(shape)) for shape in (data[0], *weights[:1])),
-        tuple(ShapeDtypeStruct(shape, jnp.dtype(dtype)) for shape in (*data, *weights)),
+        array_types(dtype, *data, *weights),
         ours,
         stock,
         torch[0] if torch else None,
@@ -107,6 +113,9 @@ class Family:
     accelerator: dict[str, Any]
     awkward: tuple[dict[str, Any], ...]
     """Other sizes from real models, which `compile` adds."""
+
+    def size(self, platform: str, *, small: bool) -> dict[str, Any]:
+        return self.small if small else self.cpu if platform == "cpu" else self.accelerator
 
 
 def sizes(small: Shape, cpu: Shape, accelerator: Shape, *awkward: Shape) -> dict[str, Any]:

@@ -126,13 +126,13 @@ def backward_with(
     saved: State,
     dloss: Array,
     *,
-    labels_wanted: bool = True,
+    wanted: Sequence[bool] = (True, True),
 ) -> tuple[Array, Array | None]:
     top, total, mass = saved
     is_soft = labels.ndim == logits.ndim
     if not is_soft:
         dloss = checked_cotangent(dloss, labels, logits.shape[-1])
-    dtypes = [logits.dtype, labels.dtype] if is_soft and labels_wanted else [logits.dtype]
+    dtypes = [logits.dtype, labels.dtype] if is_soft and wanted[1] else [logits.dtype]
 
     def gradients(index: Array, logits: Array, labels: Array, *columns: Array) -> list[Array]:
         top, share, log_total, dloss = columns

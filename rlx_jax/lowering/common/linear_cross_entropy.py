@@ -81,6 +81,10 @@ class Logits(NamedTuple):
         result = jnp.where(self._is_label(tokens.labels), chance - 1, chance) * tokens.dloss
         return result if slope is None else result * slope
 
+    def after(self, repeated: Any) -> "Logits":
+        """In a kernel: without the classes that `Piece.localize` says are repeated."""
+        return self._replace(counted=None if repeated is None else self.classes >= repeated[0])
+
     def _is_label(self, labels: Array) -> Array:
         return self._or(self.classes, _NO_LABEL) == labels
 
@@ -149,7 +153,7 @@ def _each_piece(
     """The last piece is moved back to fit. It comes first, so that its overlap is overwritten."""
     stripes = _stripes(kernel)
     span = kernel.shape[1] // stripes
-    width = _width(*hidden.shape, span, stripes)
+    width = _width(hidden.shape[0], kernel.shape[0], span, stripes)
     if width == span:
         return visit(carry, Piece(kernel.astype(hidden.dtype), bias, 0, None, stripes, span))
     columns, biases = jax.tree.map(lambda array: _striped(array, stripes), (kernel, bias))

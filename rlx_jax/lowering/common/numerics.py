@@ -44,6 +44,22 @@ def accumulator(*arrays: Any) -> np.dtype:
     return np.dtype(np.float64 if any(dtype == np.float64 for dtype in dtypes) else np.float32)
 
 
+def retyped(array: Array, dtype: Any, *, weak: bool) -> Array:
+    """A cast that also sets whether the type is weak, which `astype` cannot."""
+    return lax.convert_element_type_p.bind(array, new_dtype=dtype, weak_type=weak, sharding=None)
+
+
+def wide_index(index: Array) -> Array:
+    """In at least 32 bits, so that it can be compared with any size."""
+    return index.astype(jnp.int32) if index.dtype.itemsize < 4 else index
+
+
+def pad_last(array: Array, length: int) -> Array:
+    """With zeros at the end of its last axis, up to `length`."""
+    missing = length - array.shape[-1]
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array
+
+
 def even_piece(length: int, limit: int, multiple: int = 8) -> int:
     """The size of the fewest equal pieces, of at most about `limit`, that cover `length`."""
     count = -(-length // limit)

@@ -11,11 +11,8 @@ from jax import Array, lax
 from rlx_jax.lowering.common import row_norm as rows
 from rlx_jax.lowering.common.attention import masking
 from rlx_jax.lowering.common.attention.operands import (
-    DIMS,
-    SCORES,
     Operands,
     Options,
-    arrange,
     finite_padding,
     unpadded,
 )
@@ -79,10 +76,8 @@ def attention(*operands: Any, options: Options) -> Any:
     if call.bias is not None:
         scores = scores + call.bias.astype(wide)
 
-    pairs = zip(call[3:], DIMS[3:], strict=True)
-    spread = Operands(*call[:3], *(None if a is None else arrange(a, d, SCORES) for a, d in pairs))
     queries, keys = (jnp.arange(sizes[dim], dtype=jnp.int32) for dim in "ts")
-    visible = masking.visible(spread, options, queries[:, None], keys)
+    visible = masking.visible(call.over_scores(), options, queries[:, None], keys)
     shifted, top, total = _shifted(
         scores if visible is None else jnp.where(visible, scores, -jnp.inf)
     )

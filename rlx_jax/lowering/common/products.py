@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rlx_jax.lowering.common.numerics import accumulator
+from rlx_jax.lowering.common.numerics import accumulator, wide_index
 
 
 def lora(x: Array, kernel: Array, a: Array, b: Array, *, scale: float) -> Array:
@@ -14,8 +14,7 @@ def lora(x: Array, kernel: Array, a: Array, b: Array, *, scale: float) -> Array:
 
 
 def grouped(x: Array, kernel: Array, experts: Array) -> Array:
-    count = len(kernel)
-    experts = experts.astype(jnp.int32) if experts.dtype.itemsize < 4 else experts
+    count, experts = len(kernel), wide_index(experts)
     exists = (experts >= 0) & (experts < count)
     experts = jnp.where(exists, experts, 0).astype(jnp.int32)
     order = jnp.argsort(experts)

@@ -8,11 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from rlx_jax.lowering.common.numerics import accumulator
+from rlx_jax.lowering.common.numerics import accumulator, pad_last
 from rlx_jax.lowering.common.rows import FoldingRows
 
 OPS = ("sum", "mean", "max", "min", "prod")
-XLA_IS_MINIMAL = "XLA reduces any axis in one read, with no transpose, and fuses what feeds it"
 _NEUTRAL = {"sum": 0.0, "max": -math.inf, "min": math.inf, "prod": 1.0}
 
 
@@ -35,11 +34,12 @@ def by_rows(
     """
     axes, result = normalized_axes(axes, x.ndim), x
     for group in [axes] if at_once and axes else [(axis,) for axis in reversed(axes)]:
-        result = reduce_rows(_as_rows(result, group))
+        result = reduce_rows(as_rows(result, group))
     return result
 
 
-def _as_rows(x: Array, axes: Sequence[int]) -> Array:
+def as_rows(x: Array, axes: Sequence[int]) -> Array:
+    """With `axes` merged into the last one."""
     kept = x.ndim - len(axes)
     moved = jnp.moveaxis(x, axes, range(kept, x.ndim))
     return moved.reshape(*moved.shape[:kept], math.prod(moved.shape[kept:]))
@@ -83,8 +83,12 @@ def _reduce_rows(rows: FoldingRows, op: str, x: Array) -> Array:
 
 def _padded_for_halving(x: Array) -> Array:
     """Pieces of a row longer than this are powers of two on every backend."""
-    missing = 2 ** (x.shape[-1] - 1).bit_length() - x.shape[-1] if x.shape[-1] < 2048 else 0
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x
+    return pad_last(x, 2 ** (x.shape[-1] - 1).bit_length()) if x.shape[-1] < 2048 else x
+
+
+def drawback(*_: Any, **attrs: Any) -> str:
+    """Of every native."""
+    return "XLA reduces any axis in one read, with no transpose, and fuses what feeds it"
 
 
 def forward_with(
@@ -95,9 +99,9 @@ def forward_with(
 
 
 def backward_with(
-    rows: FoldingRows, x: Array, dy: Array, *, op: str, axes: tuple[int, ...], rank: int
+    rows: FoldingRows, x: Array, dy: Array, *, op: str, axes: tuple[int, ...], **_: Any
 ) -> Array:
-    matrix, wide = _as_rows(x, axes), accumulator(x)
+    matrix, wide = as_rows(x, axes), accumulator(x)
     length, dy = matrix.shape[-1], dy.astype(wide)
 
     def count_equal(state: Any, index: Array, x: Array, wanted: Array) -> tuple[Array]:

@@ -1,11 +1,14 @@
 """Passes along the rows of `[..., width]` arrays, which a backend may cut into pieces."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from rlx_jax.lowering.contract import Launch
 
 Formula = Callable[..., Sequence[Array]]
 
@@ -40,6 +43,25 @@ class FoldingRows(Rows, Protocol):
     ) -> Sequence[Array]:
         """Each row's state after `state = f(state, ...)` for every piece."""
         ...
+
+
+@dataclasses.dataclass(frozen=True)
+class OnRows:
+    """The native that a backend's `Rows` make of a module's `forward_with` and `backward_with`."""
+
+    formulas: Any
+    rows: Callable[[Launch, str], Rows]
+    """From a launch and a name for its kernels."""
+    name: str
+    drawback: Callable[..., str | None] | None = None
+    refusal: Callable[..., str | None] | None = None
+
+    def forward(self, launch: Launch, *operands: Any, **attrs: Any) -> Any:
+        return self.formulas.forward_with(self.rows(launch, self.name), *operands, **attrs)
+
+    def backward(self, launch: Launch, *inputs: Any, **attrs: Any) -> Any:
+        rows = self.rows(launch, self.name)
+        return self.formulas.backward_with(rows, *inputs, wanted=launch.wanted, **attrs)
 
 
 class PlainRows:

@@ -1,6 +1,7 @@
 """`silu(gate) * up`."""
 
 import functools
+from typing import Any
 
 from jax import Array
 
@@ -15,7 +16,7 @@ def forward_with(rows: Rows, gate: Array, up: Array) -> Array:
     return rows.map(result, [gate, up], [], [gate.dtype], accumulator(gate, up))[0]
 
 
-def backward_with(rows: Rows, gate: Array, up: Array, dy: Array) -> tuple[Array, ...]:
+def backward_with(rows: Rows, gate: Array, up: Array, dy: Array, **_: Any) -> tuple[Array, ...]:
     def gradients(index: Array, gate: Array, up: Array, dy: Array) -> list[Array]:
         return [activation_gradient("silu", gate, dy * up), activate("silu", gate) * dy]
 

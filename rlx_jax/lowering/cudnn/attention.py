@@ -19,7 +19,6 @@ from rlx_jax.ir.compat import has_pallas_triton
 from rlx_jax.lowering.common.attention import masking, passes
 from rlx_jax.lowering.common.attention.loops import FEW_QUERIES
 from rlx_jax.lowering.common.attention.operands import (
-    DIMS,
     OUTPUT,
     ROWS,
     SCORES,
@@ -96,9 +95,7 @@ class _Call:
 
     def _placed(self) -> tuple[Operands, Array, Array]:
         rows, columns = (arrange(jnp.arange(self.call.sizes[d]), d, SCORES) for d in "ts")
-        pairs = zip(self.call[3:], DIMS[3:], strict=True)
-        others = (None if array is None else arrange(array, dims, SCORES) for array, dims in pairs)
-        return Operands(*self.call[:3], *others), rows, columns
+        return self.call.over_scores(), rows, columns
 
     def _hidden(self) -> Array:
         placed, rows, columns = self._placed()

@@ -13,6 +13,7 @@ from rlx_jax.lowering.common.group_norm import Formula, GroupNorm, Terms, flatte
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.mosaic_gpu import strips
 from rlx_jax.lowering.mosaic_gpu.strips import Slabs, Strip
+from rlx_jax.lowering.pallas import like
 
 _WIDEST = 1024  # The backward holds five vectors beside two images.
 
@@ -84,7 +85,7 @@ class _Passes:
         def finish(sample: Any, slab: Any, strip: Strip, evaluate: Any, ref: Any) -> None:
             cut.slabs.down(slab, lambda row, _: strip.store(ref, sample, row, values=evaluate(row)))
 
-        result = cut.run(f, finish, strips.like(cut.images[0], dtype), "group_norm_map")
+        result = cut.run(f, finish, like(cut.images[0], dtype), "group_norm_map")
         return result.reshape(cut.samples, -1)[:, : cut.size].reshape(images[0].shape)
 
 

@@ -13,7 +13,8 @@ from rlx_jax.lowering.common.norm_variants import Residual
 from rlx_jax.lowering.common.row_norm import Gradients, RowNorm, Stats
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.mosaic_gpu import strips
-from rlx_jax.lowering.mosaic_gpu.strips import Slabs, Strip, as_rows, like, refusal, unpadded
+from rlx_jax.lowering.mosaic_gpu.strips import Slabs, Strip, as_rows, refusal, unpadded
+from rlx_jax.lowering.pallas import like
 
 # The widest rows that compile without spilling registers.
 _WIDEST_FORWARD = 4096

@@ -17,8 +17,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.ir.compat import mosaic_gpu_interpreter
+from rlx_jax.lowering.common.numerics import pad_last
 from rlx_jax.lowering.contract import Launch
-from rlx_jax.lowering.pallas import unravel
+from rlx_jax.lowering.pallas import Trees, unravel
 
 THREADS = 128
 _PROGRAMS_PER_CORE = 4
@@ -36,17 +37,11 @@ def refusal(launch: Launch, *operands: Any, **attrs: Any) -> str | None:
 
 
 def padded(array: Any, multiple: int = THREADS) -> Any:
-    if array is None or not (missing := -array.shape[-1] % multiple):
-        return array
-    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)])
+    return None if array is None else pad_last(array, pl.cdiv(array.shape[-1], multiple) * multiple)
 
 
 def as_rows(array: Any) -> Any:
     return None if array is None else padded(array.reshape(-1, array.shape[-1]))
-
-
-def like(array: Array, dtype: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, dtype)
 
 
 def unpadded(rows: Array, shape: tuple[int, ...]) -> Array:
@@ -103,7 +98,7 @@ class Slabs:
     @classmethod
     def of(cls, launch: Launch, rows: int, length: int, widest: int, samples: int = 1) -> "Slabs":
         width = max(w for w in range(THREADS, widest + 1, THREADS) if length % w == 0)
-        programs = launch.scaled((launch.target.cores or 128) * _PROGRAMS_PER_CORE)
+        programs = launch.resident_programs(_PROGRAMS_PER_CORE)
         height = pl.cdiv(rows, pl.cdiv(programs, samples * (length // width)))
         return cls(rows, height, width, (pl.cdiv(rows, height), length // width))
 
@@ -124,29 +119,29 @@ def launch_kernel(
     name: str,
     grid: tuple[int, ...],
 ) -> Any:
-    """Runs `kernel(*place_in_grid, *input_refs, *output_refs)`, on pytrees that may hold None."""
-    arrays, input_tree = jax.tree.flatten(list(inputs))
-    types, output_tree = jax.tree.flatten(list(outputs))
+    """Runs `kernel(*place_in_grid, *input_refs, *output_refs)`, on `Trees`."""
+    trees = Trees(inputs, outputs)
 
     def body(*refs: Any) -> None:
         place = unravel(lax.axis_index("program"), grid)
-        given, made = refs[: len(arrays)], refs[len(arrays) :]
         token = _interpreted.set(bool(launch.interpret))
         try:
-            kernel(*place, *input_tree.unflatten(given), *output_tree.unflatten(made))
+            kernel(*place, *trees.references(refs))
         finally:
             _interpreted.reset(token)
 
     body.__name__ = name
     options: dict[str, Any] = {
-        "out_type": types,
+        "out_type": trees.types,
         "grid": (math.prod(grid),),
         "grid_names": ("program",),
         "compiler_params": plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
     }
     if not launch.interpret:
-        return output_tree.unflatten(plgpu.kernel(body, **options)(*arrays))
+        return trees.results(plgpu.kernel(body, **options)(*trees.arrays))
 
     # The interpreter's own callbacks are ordered, which a primitive's lowering cannot hold.
     run = mosaic_gpu_interpreter(lambda params: plgpu.kernel(body, interpret=params, **options))
-    return output_tree.unflatten(jax.pure_callback(run, types, *arrays, vmap_method="sequential"))
+    return trees.results(
+        jax.pure_callback(run, trees.types, *trees.arrays, vmap_method="sequential")
+    )

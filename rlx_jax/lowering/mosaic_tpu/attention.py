@@ -25,14 +25,10 @@ from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.mosaic_tpu import attention_grid, blocks
 from rlx_jax.lowering.mosaic_tpu.attention_grid import Grid, as_column
 
-_LARGEST_HEAD = 256
-
 
 def refusal(launch: Launch, *operands: Any, options: Options) -> str | None:
     call = Operands(*operands)
-    if (size := max(call.sizes["h"], call.sizes["e"])) > _LARGEST_HEAD:
-        return f"takes head sizes up to {_LARGEST_HEAD}, not {size}"
-    return attention_grid.too_many_lines(call)
+    return call.too_wide() or attention_grid.too_many_lines(call)
 
 
 def drawback(launch: Launch, *operands: Any, options: Options) -> str | None:

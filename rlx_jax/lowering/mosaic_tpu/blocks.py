@@ -72,7 +72,7 @@ def load(ref: Any) -> Array | None:
     return None if ref is None else ref[...].astype(jnp.float32)
 
 
-def add_rows(total_ref: Any, values: Array, block: Array, rows: int) -> None:
+def add_column_sums(total_ref: Any, values: Array, block: Array, rows: int) -> None:
     """Adds in the `block`-th block of an array of `rows` rows. Rows past the end hold garbage."""
 
     @pl.when(block == 0)

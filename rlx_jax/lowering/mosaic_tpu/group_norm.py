@@ -37,7 +37,7 @@ class _Passes:
     def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Array:
         def kernel(input_refs: Any, sums_ref: Any) -> None:
             for index, term in enumerate(f(*map(load, input_refs))):
-                blocks.add_rows(sums_ref.at[index], term, pl.program_id(1), pixels.count)
+                blocks.add_column_sums(sums_ref.at[index], term, pl.program_id(1), pixels.count)
 
         pixels = _Pixels(self.launch, images, vectors)
         totals = Blocked(

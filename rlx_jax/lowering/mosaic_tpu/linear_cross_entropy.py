@@ -104,10 +104,7 @@ def _logit_gradient(
     launch: Launch, hidden: Array, piece: Piece, tokens: Tokens, softcap: float | None
 ) -> Array:
     def gradient(scalars: Any, refs: Any, token_refs: Tokens, out: Any) -> None:
-        logits, (repeated,) = grid.logits(refs), scalars
-        logits = logits._replace(
-            counted=None if repeated is None else logits.classes >= repeated[0]
-        )
+        logits = grid.logits(refs).after(*scalars)
         out[...] = logits.gradient(Tokens(*(ref[...] for ref in token_refs))).astype(out.dtype)
 
     grid = _Grid(launch, hidden, piece.kernel, piece.bias, softcap)

@@ -141,7 +141,7 @@ def backward(
         ).astype(dx_ref.dtype)
         for ref, term in zip(total_refs, (dy * x_hat, dy), strict=True):
             if ref is not None:
-                blocks.add_rows(ref, term, pl.program_id(0), rows.count)
+                blocks.add_column_sums(ref, term, pl.program_id(0), rows.count)
 
     rows = _Rows(launch, x)
     total = rows.new_total()

@@ -1,4 +1,4 @@
-"""Passes along rows, a block at a time."""
+"""Passes along rows, a block at a time, and the natives that need no more."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 
-from rlx_jax.lowering.common.rows import Formula
+from rlx_jax.lowering.common import cross_entropy, reduction
+from rlx_jax.lowering.common.rows import Formula, OnRows
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.mosaic_tpu import blocks
 from rlx_jax.lowering.mosaic_tpu.blocks import Blocked
@@ -98,3 +99,11 @@ class BlockedRows:
             self.launch, kernel, grid.inputs, [outputs], name=f"{self.name}_map", grid=grid.steps
         )
         return [result.reshape(matrices[0].shape) for result in results]
+
+
+def _costly_logits(launch: Launch, logits: Any, labels: Any) -> str | None:
+    return blocks.costly_dtype(logits)
+
+
+CROSS_ENTROPY = OnRows(cross_entropy, BlockedRows, "cross_entropy", _costly_logits)
+REDUCE = OnRows(reduction, BlockedRows, "reduce", reduction.drawback)

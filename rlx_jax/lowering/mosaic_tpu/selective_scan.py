@@ -11,6 +11,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from rlx_jax.lowering.common.numerics import pad_last
 from rlx_jax.lowering.common.recurrences import selective_scan
 from rlx_jax.lowering.common.recurrences.chunks import chunking, padded
 from rlx_jax.lowering.common.recurrences.selective_scan import CHUNK, Step
@@ -42,8 +43,7 @@ class _Grid:
         return ShapeDtypeStruct((*shape, self.shape[1] * self.width), jnp.float32)
 
     def widened(self, array: Array) -> Array:
-        missing = self.shape[1] * self.width - self.channels
-        return jnp.pad(array.astype(jnp.float32), [(0, 0)] * (array.ndim - 1) + [(0, missing)])
+        return pad_last(array.astype(jnp.float32), self.shape[1] * self.width)
 
     def rows(self, array: Array | None = None) -> Blocked:
         steps = self.count * self.length

@@ -16,18 +16,13 @@ from rlx_jax.lowering.common.attention.masking import Schedule
 from rlx_jax.lowering.common.attention.operands import OUTPUT, ROWS, Operands, Options
 from rlx_jax.lowering.common.attention.tile import Saved, Softmax
 from rlx_jax.lowering.contract import Launch
-from rlx_jax.lowering.pallas import unravel
+from rlx_jax.lowering.pallas import like, unravel
 from rlx_jax.lowering.triton import tiles
 from rlx_jax.lowering.triton.attention_tiles import Blocks, Place, View, choose_blocks
 
-_LARGEST_HEAD = 256
-
 
 def refusal(launch: Launch, *operands: Any, options: Options) -> str | None:
-    sizes = Operands(*operands).sizes
-    if (size := max(sizes["h"], sizes["e"])) > _LARGEST_HEAD:
-        return f"takes head sizes up to {_LARGEST_HEAD}, not {size}"
-    return None
+    return Operands(*operands).too_wide()
 
 
 def drawback(launch: Launch, *operands: Any, options: Options) -> str | None:
@@ -192,12 +187,9 @@ def forward(launch: Launch, *operands: Any, options: Options) -> Any:
 def _differentiate(
     launch: Launch, call: Operands, options: Options, *known: Any
 ) -> passes.Gradients:
-    def like(*arrays: Array) -> list[ShapeDtypeStruct]:
-        return [ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
-
     work = _Pass(launch, call, options, choose_blocks(launch, call, "query"))
     inputs = [work.plan("s"), *known]
-    (dquery,) = work.run(_query_kernel, "query", work.grid("bkgt"), inputs, like(call.query))
+    (dquery,) = work.run(_query_kernel, "query", work.grid("bkgt"), inputs, [like(call.query)])
     dbias = None
     if call.bias is not None and launch.wanted[3]:
         work = _Pass(launch, call, options, choose_blocks(launch, call, "bias"))
@@ -206,7 +198,7 @@ def _differentiate(
         output = ShapeDtypeStruct(call.bias.shape, jnp.float32)
         (dbias,) = work.run(kernel, "bias", own, [*inputs, *known], [output])
     work = _Pass(launch, call, options, choose_blocks(launch, call, "key"))
-    inputs, outputs = [work.plan("t"), *known], like(call.key, call.value)
+    inputs, outputs = [work.plan("t"), *known], [like(call.key), like(call.value)]
     dkey, dvalue = work.run(_key_kernel, "key", work.grid("bks"), inputs, outputs)
     return dquery, dkey, dvalue, dbias
 

@@ -27,7 +27,7 @@ class _Passes:
         samples, pixels, channels = flat_images[0].shape
         height, width = tiles.image_tile(pixels, channels, self.launch.scaled(_TILE_ELEMENTS))
         blocks, strips = pl.cdiv(pixels, height), pl.cdiv(channels, width)
-        wanted = pl.cdiv(tiles.resident_programs(self.launch, _PROGRAMS_PER_CORE), samples * strips)
+        wanted = pl.cdiv(self.launch.resident_programs(_PROGRAMS_PER_CORE), samples * strips)
         steps = pl.cdiv(blocks, wanted)
         slabs = pl.cdiv(blocks, steps)
 

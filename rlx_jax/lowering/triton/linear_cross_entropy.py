@@ -39,7 +39,7 @@ def _summarize(
     launch: Launch, hidden: Array, kernel: Array, bias: Any, labels: Array, softcap: float | None
 ) -> Summary:
     blocks, steps = pl.cdiv(labels.size, _ROWS), pl.cdiv(kernel.shape[1], _COLUMNS)
-    parts = min(max(_PARTS, tiles.resident_programs(launch, 2) // blocks), steps)
+    parts = min(max(_PARTS, launch.resident_programs(2) // blocks), steps)
 
     def summarize(refs: Any, labels: Any, outs: Summary) -> None:
         block, part = tiles.unravel_program(blocks, parts)
@@ -77,10 +77,7 @@ def _logit_gradient(
     def gradient(refs: Any, token_refs: Tokens, repeated: Any, out: Any) -> None:
         row, column = tiles.unravel_program(*grid)
         tile = Tile(span(row, _ROWS), span(column, _COLUMNS))
-        logits = _logits(launch, refs, tile, softcap)
-        logits = logits._replace(
-            counted=None if repeated is None else logits.classes >= repeated[0]
-        )
+        logits = _logits(launch, refs, tile, softcap).after(repeated)
         tile.store(out, logits.gradient(Tokens(*(_column(ref, tile.rows) for ref in token_refs))))
 
     return tiles.launch_kernel(

@@ -34,7 +34,7 @@ class _Tiling:
     def of(cls, launch: Launch, x: Array, widest: int) -> "_Tiling":
         rows, features = x.shape
         width = pl.next_power_of_2(features) if features <= widest else TILE_ELEMENTS
-        share = pl.next_power_of_2(pl.cdiv(rows, tiles.resident_programs(launch, 2)))
+        share = pl.next_power_of_2(pl.cdiv(rows, launch.resident_programs(2)))
         height = max(1, min(launch.scaled(TILE_ELEMENTS) // width, share))
         return cls(height, width, pl.cdiv(rows, height), pl.cdiv(features, width))
 
@@ -183,9 +183,7 @@ def backward(
     tiling = _Tiling.of(launch, inputs[0], _WIDEST_BACKWARD)
     means = _wide_row_means(launch, tiling, inputs, spec) if tiling.pieces > 1 else []
     per_core = max(1, 2 * TILE_ELEMENTS // (tiling.height * tiling.width))
-    steps = pl.cdiv(
-        tiling.blocks, pl.cdiv(tiles.resident_programs(launch, per_core), tiling.pieces)
-    )
+    steps = pl.cdiv(tiling.blocks, pl.cdiv(launch.resident_programs(per_core), tiling.pieces))
     slabs = pl.cdiv(tiling.blocks, steps)
 
     def kernel(x_ref: Any, dy_ref: Any, scale_ref: Any, stat_refs: Any, *refs: Any) -> None:

@@ -1,4 +1,4 @@
-"""Passes along rows, a tile at a time."""
+"""Passes along rows, a tile at a time, and the natives that need no more."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 
-from rlx_jax.lowering.common.rows import Formula
+from rlx_jax.lowering.common import cross_entropy, reduction, swiglu
+from rlx_jax.lowering.common.rows import Formula, OnRows
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.triton import tiles
 from rlx_jax.lowering.triton.tiles import TILE_ELEMENTS, Tile, span
@@ -97,3 +98,8 @@ def _cut(
 def _load(tile: Tile, matrix_refs: Any, column_refs: Any) -> list[Array]:
     columns = (tiles.load_line(ref, tile.rows, dtype=ref.dtype)[:, None] for ref in column_refs)
     return [tile.columns[None, :], *map(tile.load, matrix_refs), *columns]
+
+
+CROSS_ENTROPY = OnRows(cross_entropy, TiledRows, "cross_entropy")
+REDUCE = OnRows(reduction, TiledRows, "reduce", reduction.drawback)
+SWIGLU = OnRows(swiglu, TiledRows, "swiglu", lambda *_: tiles.XLA_IS_MINIMAL)

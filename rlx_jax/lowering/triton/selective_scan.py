@@ -15,6 +15,7 @@ from rlx_jax.lowering.common.recurrences import selective_scan
 from rlx_jax.lowering.common.recurrences.chunks import chunking
 from rlx_jax.lowering.common.recurrences.selective_scan import CHUNK, Step
 from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.pallas import like
 from rlx_jax.lowering.triton import tiles
 from rlx_jax.lowering.triton.tiles import Tile, span
 
@@ -80,10 +81,6 @@ def _steps(x: Array, dt: Array, b: Array, c: Array, restarts: Any) -> Step:
     return Step(x, dt, b, c, None if restarts is None else restarts[..., None].astype(jnp.int32))
 
 
-def _like(array: Array) -> ShapeDtypeStruct:
-    return ShapeDtypeStruct(array.shape, array.dtype)
-
-
 def _scan(launch: Launch, state: Array, a: Array, *sequences: Any) -> tuple[Array, Array, Array]:
     count, length = chunking(sequences[0].shape[1], CHUNK)
 
@@ -106,7 +103,7 @@ def _scan(launch: Launch, state: Array, a: Array, *sequences: Any) -> tuple[Arra
         own.store(last_ref, lax.fori_loop(0, count, chunk, own.load(first_ref)))
 
     firsts = ShapeDtypeStruct((count, *state.shape), state.dtype) if launch.training else None
-    outputs = [_like(sequences[0]), _like(state), firsts]
+    outputs = [like(sequences[0]), like(state), firsts]
     return _launch(launch, kernel, [a, _steps(*sequences), state], outputs, "forward")
 
 
@@ -170,7 +167,7 @@ def _scan_back(
 
     x, dt, b = sequences[:3]
     shared = ShapeDtypeStruct((_cut(a)[2], *b.shape), jnp.float32)
-    outputs = [_like(dstate), _like(dstate), [_like(x), _like(dt), shared, shared]]
+    outputs = [like(dstate), like(dstate), [like(x), like(dt), shared, shared]]
     inputs = [a, _steps(*sequences), firsts, dy, dstate]
     dstate, da, (dx, ddt, db, dc) = _launch(launch, kernel, inputs, outputs, "backward")
     return dstate, da.sum(0), [dx, ddt, db.sum(0), dc.sum(0)]

@@ -132,5 +132,5 @@ def _limit(launch: Launch, tiling: Tiling, count: int) -> str | None:
     return None
 
 
-RENDER = stages.Native(stages.Render(), _Blender, _limit)
-RASTERIZE = stages.Native(stages.Rasterize(), _Blender, _limit)
+RENDER = stages.Blended(stages.Render(), _Blender, _limit)
+RASTERIZE = stages.Blended(stages.Rasterize(), _Blender, _limit)

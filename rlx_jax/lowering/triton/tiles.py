@@ -29,11 +29,6 @@ def warps_for(tile_elements: int) -> int:
     return min(max(tile_elements // 512, 1), 16)
 
 
-def resident_programs(launch: Launch, per_core: int) -> int:
-    """How many programs fill the chip."""
-    return launch.scaled((launch.target.cores or 128) * per_core)
-
-
 def launch_kernel(
     launch: Launch,
     kernel: Callable[..., None],
@@ -102,14 +97,14 @@ class Tile:
     def store(self, ref: Any, values: Array) -> None:
         plt.store(self._at(ref), values.astype(ref.dtype), mask=self.inside(ref))
 
-    def load_for_columns(self, ref: Any, *leading: Array) -> Array:
+    def load_for_columns(self, ref: Any) -> Array:
         """A vector, repeated for each row.
 
         Loaded in the tile's shape it gets the tile's layout. Broadcast, it would be rearranged
         through shared memory.
         """
         columns = jnp.broadcast_to(self.columns, (self.rows.size, self.columns.size))
-        return load_line(ref, *leading, columns)
+        return load_line(ref, columns)
 
     def masked(self, ref: Any, values: Array) -> Array:
         """`values`, with zeros where the tile lies outside `ref`."""

@@ -46,10 +46,10 @@ def backward(
     else:
         dx = affine.input_gradient(product, x, kernel, wide)
         dkernel = _by_taps(product, x, kernel, wide)
-    return dx, dkernel, column_sums(wide), dz
+    return dx, dkernel, _column_sums(wide), dz
 
 
-def column_sums(array: Array) -> Array:
+def _column_sums(array: Array) -> Array:
     rows = array.reshape(-1, array.shape[-1])
     return lax.optimization_barrier(jnp.ones(len(rows), rows.dtype)) @ rows
 

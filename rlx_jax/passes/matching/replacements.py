@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from rlx_jax.ir.compat import AnyJaxpr
+from rlx_jax.lowering.common.numerics import retyped
 from rlx_jax.passes.matching import layouts
 from rlx_jax.passes.matching.rewrites import Operand, Rewrite, leaves
 from rlx_jax.policy.config import current_scope, in_scope
@@ -91,8 +92,7 @@ def _conformed(result: Any, aval: Any) -> Array:
         result = lax.reshape(result, aval.shape)
     own = jax.typeof(result)
     if (own.dtype, own.weak_type) != (aval.dtype, aval.weak_type):
-        options = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
-        result = lax.convert_element_type_p.bind(result, **options)
+        result = retyped(result, aval.dtype, weak=aval.weak_type)
     if missing := aval.mat.varying - own.mat.varying:
         result = lax.pcast(result, tuple(sorted(missing)), to="varying")
     if aval.sharding.mesh.explicit_axes and own.sharding.spec != aval.sharding.spec:

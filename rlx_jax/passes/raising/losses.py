@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from rlx_jax.ir.kinds import OpKind
+from rlx_jax.lowering.common.numerics import wide_index
 from rlx_jax.passes.marks import Mark
 from rlx_jax.passes.matching import layouts
 from rlx_jax.passes.matching.graph import Node, Value
@@ -112,7 +113,7 @@ def _indexed(root: Node, gather: Node, found: Softmax, sign: int) -> Rewrite | N
 
 
 def _with_indices(logits: Array, labels: Array, *, sign: int, fills: bool) -> Array:
-    labels = labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
+    labels = wide_index(labels)
     clipped = jnp.clip(labels, 0, logits.shape[-1] - 1)
     loss = softmax_cross_entropy_with_integer_labels(logits, clipped.astype(jnp.int32))
     loss = jnp.where(clipped == labels, loss, jnp.nan) if fills else loss

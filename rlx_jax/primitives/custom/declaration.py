@@ -7,14 +7,16 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 from jax.sharding import AbstractMesh
 
 from rlx_jax.ir.equations import Role
 from rlx_jax.ir.kinds import OpCaps, OpKind
 from rlx_jax.ir.plain_tracing import traced_plainly
+from rlx_jax.lowering.common.numerics import retyped
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.primitives.custom import results
+from rlx_jax.primitives.custom.adoption import adopted
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import apply
 from rlx_jax.primitives.signature import Signature
@@ -55,11 +57,8 @@ class Options:
         return {name: value for name, _, value in self.items}
 
     def as_given(self, inputs: Sequence[Array]) -> tuple[Array, ...]:
-        def weakened(x: Array) -> Array:
-            options = {"new_dtype": x.dtype, "weak_type": True, "sharding": None}
-            return lax.convert_element_type_p.bind(x, **options)
-
-        return tuple(weakened(x) if weak else x for x, weak in zip(inputs, self.weak, strict=True))
+        pairs = zip(inputs, self.weak, strict=True)
+        return tuple(retyped(x, x.dtype, weak=True) if weak else x for x, weak in pairs)
 
     def __repr__(self) -> str:
         return repr(self.attrs)
@@ -148,8 +147,6 @@ class _Lowering:
         return self.op.pull_back(f"the {self.backend} backward", f, *arguments, options=options)
 
     def _adopted(self, launch: Launch, f: Any) -> Function:
-        from rlx_jax.lowering.pallas import adopted  # Pallas is imported on first use.
-
         return lambda *args, **attrs: adopted(launch, self.backend, lambda: f(*args, **attrs))
 
 

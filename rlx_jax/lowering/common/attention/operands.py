@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+LARGEST_HEAD = 256
+"""That a Pallas kernel takes."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -37,6 +40,15 @@ class Operands(NamedTuple):
         """The size of each dimension of whole arrays."""
         shapes = (*self.query.shape, self.key.shape[1], self.value.shape[-1])
         return dict(zip("btkghse", shapes, strict=True))
+
+    def too_wide(self) -> str | None:
+        size = max(self.sizes["h"], self.sizes["e"])
+        return f"takes head sizes up to {LARGEST_HEAD}, not {size}" if size > LARGEST_HEAD else None
+
+    def over_scores(self) -> "Operands":
+        """Whole arrays, with all after the values arranged like `SCORES`."""
+        pairs = zip(self[3:], DIMS[3:], strict=True)
+        return Operands(*self[:3], *(a if a is None else arrange(a, d, SCORES) for a, d in pairs))
 
     def cleaned(self) -> "Operands":
         """Whole arrays, with zeros for their padding."""

@@ -73,7 +73,7 @@ def _chunk(state: Array, a: Array, *pieces: Any) -> tuple[Array, Array]:
     return state, y.squeeze(2).swapaxes(0, 1)
 
 
-SCAN = Chunked(_chunk, CHUNK)
+_SCAN = Chunked(_chunk, CHUNK)
 
 Forward = Callable[..., tuple[Array, Array, Array]]
 Backward = Callable[..., tuple[Array, Array, list[Any]]]
@@ -104,8 +104,8 @@ def backward_with(scan: Backward, *inputs: Any) -> tuple[Any, ...]:
 
 
 def forward(*operands: Any) -> tuple[Any, Any]:
-    return forward_with(SCAN.forward, *operands)
+    return forward_with(_SCAN.forward, *operands)
 
 
 def backward(*inputs: Any) -> tuple[Any, ...]:
-    return backward_with(SCAN.backward, *inputs)
+    return backward_with(_SCAN.backward, *inputs)

@@ -72,7 +72,7 @@ class Rasterize:
 
     def forward(self, blender: Blender, *operands: Array, **view: Any) -> tuple[Image, Residuals]:
         table, order = _sorted(self.footprints(*operands, **view))
-        tiling = tiling_of(blender, view)
+        tiling = _tiling(blender, view)
         state = _start(tiling, jnp.zeros((CHANNELS, tiling.height, tiling.width), table.dtype))
 
         def blend(bins: Bins, state: Array, other: None) -> tuple[Array, None]:
@@ -83,7 +83,7 @@ class Rasterize:
 
     def backward(self, blender: Blender, *inputs: Any, **view: Any) -> tuple[Array, ...]:
         *operands, (table, order, planes), color, alpha, depth = inputs
-        tiling = tiling_of(blender, view)
+        tiling = _tiling(blender, view)
         cotangents = jnp.concatenate([jnp.moveaxis(color, -1, 0), depth[None], alpha[None]])
         # An empty pixel depends on nothing, and `depth / alpha` gives it a cotangent of NaN.
         cotangents = jnp.where(planes[-1] == 0, 0, cotangents)
@@ -121,7 +121,7 @@ class Render(Rasterize):
 
 
 @dataclasses.dataclass(frozen=True)
-class Native:
+class Blended:
     """One of those kernels, on a backend's blender."""
 
     kernel: Rasterize
@@ -136,10 +136,10 @@ class Native:
         return self.kernel.backward(self.blender(launch), *inputs, **view)
 
     def refusal(self, launch: Launch, first: Any, *others: Any, **view: Any) -> str | None:
-        return self.limit(launch, tiling_of(self.blender(launch), view), first.shape[0])
+        return self.limit(launch, _tiling(self.blender(launch), view), first.shape[0])
 
 
-def tiling_of(blender: Blender, view: dict[str, Any]) -> Tiling:
+def _tiling(blender: Blender, view: dict[str, Any]) -> Tiling:
     return Tiling(view["width"], view["height"], blender.side, blender.entries)
 
 

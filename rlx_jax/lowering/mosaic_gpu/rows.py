@@ -1,4 +1,4 @@
-"""Softmax cross-entropy that reads the logits once forward and once backward, a row a program."""
+"""Passes along rows, a row a program, and the native that needs no more."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,20 +8,19 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from rlx_jax.lowering.common import cross_entropy
-from rlx_jax.lowering.common.rows import Formula
+from rlx_jax.lowering.common.rows import Formula, OnRows
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.mosaic_gpu import strips
 from rlx_jax.lowering.mosaic_gpu.strips import Strip
-from rlx_jax.lowering.mosaic_gpu.strips import refusal as refusal
 
 _WIDEST = 2048
 
 
-class _Rows:
+class StripRows:
     """See `common.rows.FoldingRows`. A piece is a strip of one row, and a column is a scalar."""
 
-    def __init__(self, launch: Launch) -> None:
-        self.launch, self.widest = launch, launch.scaled(_WIDEST)
+    def __init__(self, launch: Launch, name: str) -> None:
+        self.launch, self.name, self.widest = launch, name, launch.scaled(_WIDEST)
 
     def fold(
         self,
@@ -43,7 +42,7 @@ class _Rows:
 
         types = [ShapeDtypeStruct((count,), wide)] * len(start)
         (state,) = strips.launch_kernel(
-            self.launch, kernel, [inputs], [types], name="cross_entropy_fold", grid=(count,)
+            self.launch, kernel, [inputs], [types], name=f"{self.name}_fold", grid=(count,)
         )
         return [column.reshape(matrices[0].shape[:-1]) for column in state]
 
@@ -66,7 +65,7 @@ class _Rows:
 
         types = [ShapeDtypeStruct((count, length), dtype) for dtype in dtypes]
         (results,) = strips.launch_kernel(
-            self.launch, kernel, [inputs], [types], name="cross_entropy_map", grid=(count,)
+            self.launch, kernel, [inputs], [types], name=f"{self.name}_map", grid=(count,)
         )
         return [strips.unpadded(result, matrices[0].shape) for result in results]
 
@@ -91,9 +90,9 @@ def _highest(top: Array, logits: Array) -> Array:
     return jnp.where(best > top, best, top)
 
 
-def forward(launch: Launch, *operands: Any) -> Any:
-    return cross_entropy.forward_with(_Rows(launch), *operands, highest=_highest)
+class _CrossEntropy(OnRows):
+    def forward(self, launch: Launch, *operands: Any, **attrs: Any) -> Any:
+        return super().forward(launch, *operands, highest=_highest)
 
 
-def backward(launch: Launch, *inputs: Any) -> Any:
-    return cross_entropy.backward_with(_Rows(launch), *inputs, labels_wanted=launch.wanted[1])
+CROSS_ENTROPY = _CrossEntropy(cross_entropy, StripRows, "cross_entropy", refusal=strips.refusal)
