@@ -8,6 +8,7 @@ import pytest
 from cases import DIFFERENTIABLE
 from support import param
 
+from rlx_jax import cli
 from rlx_jax.cli import compare, compilation, main
 from rlx_jax.cli.toolchains import count_kernels
 from rlx_jax.cli.workloads import FAMILIES
@@ -20,7 +21,7 @@ def _leave_the_process_alone(monkeypatch):
 
 
 def test_every_kernel_has_workloads():
-    assert set(FAMILIES) == {*DIFFERENTIABLE, "vae_block"}
+    assert set(FAMILIES) == {*DIFFERENTIABLE, "vae_block"} == cli._OPS
 
 
 def test_ops():
@@ -28,6 +29,7 @@ def test_ops():
     rows = [line.split() for line in output.splitlines()]
     assert ["kernel", "common", "xla_cpu", "cudnn", "triton", "mosaic_gpu", "mosaic_tpu"] in rows
     assert ["group_norm", "yes", "yes", "-", "yes", "yes", "yes"] in rows
+    assert ["fused_conv_bias_act", "yes", "backward", "-", "-", "-", "-"] in rows
 
 
 @pytest.mark.parametrize("kind", [param(k, extended=k != "swiglu") for k in FAMILIES])
@@ -91,6 +93,7 @@ def fail(device, lowered):
     [
         ("h100", lambda *_: {"spill_bytes": 0}, 0, "0 failures"),
         ("h100", lambda *_: {"spill_bytes": 8}, 1, "spills 8 bytes"),
+        ("h100", lambda *_: {"all_gathers": 2}, 1, "has 2 all-gathers"),
         ("h100", fail, 1, "out of shared memory"),
         ("t4", lambda *_: {"spill_bytes": 0}, 0, "rms_norm is common. triton: needs compute"),
         ("t4", fail, 1, "common: RuntimeError"),

@@ -326,6 +326,8 @@ def test_symbolic_shapes_are_left_alone():
     types = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 6, 16"), jnp.float32)
     exported = jax.export.export(rlx.jit(lambda x: weighted(x + x[::-1], W)))(types)
     assert_close(exported.call(X), weighted(X + X[::-1], W))
+    (miss,) = rlx.explain(rlx.fuse(lambda x: weighted(x, W)), types).near_misses
+    assert "symbolic" in miss.reason
 
 
 def test_a_folded_result_is_an_array():

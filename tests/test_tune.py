@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 import references
 from cases import CASES
@@ -84,14 +85,28 @@ def test_a_native_that_disagrees_on_the_real_inputs_is_left_out(capsys):
 def test_a_training_step_is_tuned_and_its_state_left_alone():
     rngs = nnx.Rngs(0)
     model = rlx.accelerate(nnx.Sequential(nnx.Dropout(0.5, rngs=rngs), nnx.RMSNorm(16, rngs=rngs)))
-    report = rlx.tune(nnx.jit(nnx.grad(lambda model, x: jnp.sin(model(x)).sum())), model, X)
+    optimizer, steps = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param), jax.new_ref(0)
+
+    @nnx.jit
+    def step(model, optimizer, device):
+        optimizer.update(model, nnx.grad(lambda model: jnp.sin(model(device)).sum())(model))
+        steps[...] += 1
+
+    report = rlx.tune(step, model, optimizer, device=X)
     assert [(e.role, e.reason[:6]) for e in report] == [
         ("forward", "tuned:"),
         ("backward", "tuned:"),
     ]
-    assert model.layers[0].rngs.count[...] == 0
+    assert model.layers[0].rngs.count[...] == optimizer.step[...] == steps[...] == 0
     with pytest.raises(TypeError, match="real arrays"):
         rlx.tune(rlx.rms_norm, jax.ShapeDtypeStruct((2, 2), "f4"))
+
+
+def test_a_gradient_that_cancels_is_no_disagreement(capsys):
+    rlx.tune(jax.grad(lambda x: rlx.layer_norm(x).sum()), normal(64, 512))
+    log = capsys.readouterr().err
+    assert "layer_norm backward" in log
+    assert "disagrees" not in log
 
 
 def test_a_shard_is_tuned_as_one_device_sees_it():
@@ -128,7 +143,12 @@ def test_a_file_of_format_1_opens_whole(file):
         b"[]",
         b'{"format": 2, "devices": {}}',
         b'{"format": 1, "devices": {"CPU": {"0": {"call": {"backend": "common"}}}}}',
+        *(
+            STORED.read_bytes().replace(b'"block_scale": 2.0', b'"block_scale": ' + scale)
+            for scale in (b"3", b"1.1235582092889474e307")
+        ),
     ],
+    ids=len,
 )
 def test_a_file_that_cannot_be_read_is_never_overwritten(file, content):
     file.parent.mkdir()
@@ -180,6 +200,9 @@ def test_the_command(file, tmp_path, capsys, monkeypatch):
     assert main(["tune", f"{script}:call"]) == 0
     assert "tuned:" in capsys.readouterr().out
     assert [main(["tune", bad]) for bad in (f"{script}:absent", "softmax")] == [2, 2]
+    file.write_text('{"format": 2}')
+    with pytest.warns(UserWarning, match="only as long as this process"):
+        assert main(["tune", f"{script}:call"]) == 1
 
 
 SCALED = ("layer_norm", "group_norm", "softmax_cross_entropy", "dot_product_attention")

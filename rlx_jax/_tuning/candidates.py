@@ -29,7 +29,7 @@ def fastest(
     call = call.replace(mesh=jax.sharding.AbstractMesh((), ()))
     avals = list(map(jax.typeof, inputs))
     site = Site(call, avals, emit.abstract_eval(*avals, call=call), 1)
-    choices = list(_choices(site, target))
+    choices, inputs = list(_choices(site, target)), _with_noisy_cotangents(call, inputs)
     built = _agreeing(site, choices, inputs, log) if len(choices) > 1 else {}
     if not built:
         return None
@@ -40,6 +40,19 @@ def fastest(
     winner = max(gains, key=lambda name: gains[name] * (_LEAST_GAIN if name == default else 1))
     medians = (float(np.median(times[name])) for name in (winner, (COMMON, 1.0)))
     return Measurement(*winner, *medians)
+
+
+def _with_noisy_cotangents(call: Call, inputs: Sequence[Array]) -> list[Array]:
+    """A real one, like that of `layer_norm(x).sum()`, may leave only rounding errors to compare."""
+    fixed = call.fixed_inputs if call.role == "backward" else len(inputs)
+    random = np.random.default_rng(0)
+
+    def noisy(array: Array) -> Array:
+        if not jnp.issubdtype(array.dtype, jnp.inexact):
+            return array
+        return array * (2 * random.random(array.shape, np.float32) - 1).astype(array.dtype)
+
+    return [*inputs[:fixed], *map(noisy, inputs[fixed:])]
 
 
 def _choices(site: Site, target: Target) -> Iterator[Choice]:

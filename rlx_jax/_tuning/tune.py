@@ -10,7 +10,7 @@ from jax.core import Tracer, eval_jaxpr
 from jax.sharding import AbstractMesh
 
 from rlx_jax._tuning.candidates import fastest
-from rlx_jax.passes.explanation import explain
+from rlx_jax.passes.explanation import report_on
 from rlx_jax.passes.report import Report
 from rlx_jax.passes.tracing import trace
 from rlx_jax.policy import measurements
@@ -45,7 +45,8 @@ def tune(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         )
     with recording() as record:
         run = jax.jit(functools.partial(eval_jaxpr, jaxpr.jaxpr))
-        results = jax.block_until_ready(run(jaxpr.consts, *arrays))
+        constants = [jax.new_ref(c[...]) if isinstance(c, jax.Ref) else c for c in jaxpr.consts]
+        results = jax.block_until_ready(run(constants, *arrays))
     device = results[0].addressable_shards[0].device if results else default_device()
     target, total = device_target(device), len(record.calls)
     del results
@@ -66,7 +67,7 @@ def tune(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             jax.clear_caches()
     if not total:
         _log("nothing to tune: no call has a choice of lowerings under prefer_native")
-    return explain(f, *args, **kwargs)
+    return report_on(f, args, kwargs)
 
 
 def _log(line: str) -> None:

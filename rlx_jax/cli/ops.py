@@ -5,6 +5,7 @@ import argparse
 from rlx_jax.cli import output, standing
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.policy.backends import BACKENDS
+from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import KERNELS
 
 _HEADERS = ["kind", "flags", "standing", "detail"]
@@ -27,12 +28,17 @@ def run(options: argparse.Namespace) -> int:
         output.console().print(output.table("Kinds", _HEADERS, list(map(_row, OpKind))))
     else:
         rows = [
-            [kind, "yes", *("yes" if backend in kernel.natives else "-" for backend in BACKENDS)]
+            [kind, "yes", *(_roles(kernel, backend) for backend in BACKENDS)]
             for kind, kernel in sorted(KERNELS.items())
         ]
-        title = "Kernels, forward and backward"
+        title = "Kernels; yes is forward and backward"
         output.console().print(output.table(title, ["kernel", "common", *BACKENDS], rows))
     return 0
+
+
+def _roles(kernel: Declaration, backend: str) -> str:
+    roles = [role for role in ("forward", "backward") if backend in kernel.backends(role)]
+    return "yes" if len(roles) == 2 else "".join(roles) or "-"
 
 
 def page() -> str:

@@ -27,6 +27,9 @@ def run(options: argparse.Namespace) -> int:
         for f, *args in calls:
             with rlx.dispatch("prefer_native"):
                 print(rlx.tune(f, *args))
+    if not measurements.is_saved():
+        print(f"The results could not be kept in {measurements.path()}", file=sys.stderr)
+        return 1
     print(f"Results are kept in {measurements.path()}")
     return 0
 

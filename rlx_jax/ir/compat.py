@@ -19,7 +19,10 @@ CPU_BATCHES_PRODUCTS_WELL = jax.__version_info__ >= (0, 11)
 @functools.cache
 def has_pallas_triton() -> bool:
     """JAX 0.12.2 removed it."""
-    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+    try:
+        return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+    except ImportError:
+        return False
 
 
 def as_jaxpr(value: object) -> Jaxpr | None:

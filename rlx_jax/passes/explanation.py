@@ -35,6 +35,13 @@ def explain(f: Callable[..., Any], /, *args: Any, device: Any = None, **kwargs: 
     Raises:
         LegalizeError: Where `force_native` is set and the call itself would raise.
     """
+    return report_on(f, args, kwargs, device)
+
+
+def report_on(
+    f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], device: Any = None
+) -> Report:
+    """`explain`, for a function that may have a `device` argument of its own."""
     try:
         jaxpr, arrays = trace(f, args, kwargs)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:

@@ -1,8 +1,12 @@
 """The passes of `fuse`, in order. Each takes a jaxpr and returns one with the same results."""
 
+from collections.abc import Callable
 from typing import Any
 
+from jax.extend.core import JaxprEqn
+
 from rlx_jax.ir.compat import AnyJaxpr, as_jaxpr, with_equations
+from rlx_jax.ir.shapes import is_static
 from rlx_jax.passes.cleanup import drop_dead_code, merge_duplicates
 from rlx_jax.passes.folding import fold_constants
 from rlx_jax.passes.fusing import epilogues, products, projection, regions, residuals, weights
@@ -17,17 +21,27 @@ def descend(jaxpr: AnyJaxpr) -> AnyJaxpr:
     return in_bodies(jaxpr, fuse_body)
 
 
-def note_derivatives(jaxpr: AnyJaxpr) -> AnyJaxpr:
-    """Says why nothing will be found in code that was differentiated before it was fused."""
+def _noting(jaxpr: AnyJaxpr, is_affected: Callable[[JaxprEqn], bool], reason: str) -> AnyJaxpr:
+    """Says why nothing will be found in some equations."""
     inner: Any = as_jaxpr(jaxpr)
-    late = [eqn for eqn in inner.eqns if is_differentiated(eqn)]
-    if not late or any(
-        mark.is_fusion or mark.sort == "unfused" for e in late for mark in marks_of(e)
-    ):
+    eqns = list(filter(is_affected, inner.eqns))
+    if not eqns or any(m.is_fusion or m.sort == "unfused" for e in eqns for m in marks_of(e)):
         return jaxpr
+    note = marked(eqns[0], Mark("unfused", None, reason))
+    return with_equations(jaxpr, (note if eqn is eqns[0] else eqn for eqn in inner.eqns))
+
+
+def note_derivatives(jaxpr: AnyJaxpr) -> AnyJaxpr:
     reason = "the code is already differentiated; fuse first, as in jax.grad(rlx.fuse(f))"
-    note = marked(late[0], Mark("unfused", None, reason))
-    return with_equations(jaxpr, (note if eqn is late[0] else eqn for eqn in inner.eqns))
+    return _noting(jaxpr, is_differentiated, reason)
+
+
+def note_symbolic_shapes(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    inner: Any = as_jaxpr(jaxpr)
+    if all(is_static(var.aval) for var in (*inner.constvars, *inner.invars)):
+        return jaxpr
+    reason = "code with symbolic shapes is not raised"
+    return _noting(jaxpr, lambda eqn: not all(is_static(a.aval) for a in eqn.invars), reason)
 
 
 def raise_resizes(jaxpr: AnyJaxpr) -> AnyJaxpr:
@@ -81,9 +95,15 @@ def fold_tables(jaxpr: AnyJaxpr) -> AnyJaxpr:
     return fold_constants(jaxpr, tables=True)
 
 
-PROGRAM: tuple[Pass, ...] = (products.dissolved, fuse_body, fuse_products, fold_tables)
-"""The last two wait for every body. A product would be hidden from a pattern that spans a call, and
-a folded mask could no longer be seen to be causal."""
+PROGRAM: tuple[Pass, ...] = (
+    products.dissolved,
+    fuse_body,
+    fuse_products,
+    fold_tables,
+    note_symbolic_shapes,
+)
+"""Products and tables wait for every body. A product would be hidden from a pattern that spans a
+call, and a folded mask could no longer be seen to be causal."""
 
 
 def fuse_program(jaxpr: AnyJaxpr) -> AnyJaxpr:

@@ -27,7 +27,8 @@ def trace(
     Everything else stays static.
 
     `f` may itself hold arrays, as an NNX module does. It is then called on a traced copy, so one
-    that updates its state can be traced, and is left as it was.
+    that updates its state can be traced, and is left as it was. The jaxpr returns the new state
+    too, or what only leads to it would be dead code.
     """
     check_callable(f)
     if inspect.ismethod(f):
@@ -38,7 +39,9 @@ def trace(
 
     def flat(*values: Any) -> list[jax.Array]:
         f, args, kwargs = jax.tree.unflatten(tree, merge(leaves, values, traced))
-        return [leaf for leaf in jax.tree.leaves(f(*args, **kwargs)) if isinstance(leaf, jax.Array)]
+        results, given = jax.tree.leaves(f(*args, **kwargs)), set(map(id, values))
+        results += [leaf for leaf in jax.tree.leaves((f, args, kwargs)) if id(leaf) not in given]
+        return [leaf for leaf in results if isinstance(leaf, jax.Array)]
 
     inputs = select(leaves, traced)
     return jax.make_jaxpr(flat)(*inputs), inputs

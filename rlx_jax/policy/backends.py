@@ -33,6 +33,8 @@ class Backend:
                 return f"{needed}, and that of {target.device_kind} is not known"
             return f"{needed}, and {target.device_kind} has {target.compute_capability / 10}"
         if self.name == "triton" and not has_pallas_triton():
+            if jax.__version_info__ <= (0, 12, 1):
+                return "Pallas Triton cannot be imported"
             return f"JAX {jax.__version__} has no Pallas Triton (0.12.1 is the last that has)"
         if self.needs_device and target.absent:
             return f"cannot build a kernel for {target.device_kind} without the device"

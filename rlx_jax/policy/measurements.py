@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import math
 import os
 import sys
 import warnings
@@ -17,6 +16,8 @@ from rlx_jax.policy.targets import Target
 
 FORMAT = 1
 _LOCK_SECONDS = 30
+_LONGEST_SECONDS = 1e6
+_BLOCK_SCALES = frozenset(2.0**power for power in range(-8, 9))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,15 +30,17 @@ class Measurement:
     common_seconds: float
 
     def __post_init__(self) -> None:
-        numbers = self.block_scale, self.seconds, self.common_seconds
-        is_valid = isinstance(self.backend, str) and all(0 < n < math.inf for n in numbers)
-        if not is_valid or math.frexp(self.block_scale)[0] != 0.5:
-            raise ValueError(f"{self} is not a measurement")
+        is_timed = all(0 < n < _LONGEST_SECONDS for n in (self.seconds, self.common_seconds))
+        if not (isinstance(self.backend, str) and is_timed and self.block_scale in _BLOCK_SCALES):
+            raise ValueError(f"{self!r} is not a measurement")
 
     def __str__(self) -> str:
         blocks = f" with blocks ×{self.block_scale:g}" * (self.block_scale != 1)
         rival = f", against {self.common_seconds * 1e3:.3g} ms for common"
-        rival = ", the least of any lowering" if self.backend == "common" else rival
+        if self.backend == "common":
+            rival = ", and no native that agreed with it was clearly faster"
+        elif self.seconds >= self.common_seconds:
+            rival += ", which is no clear difference"
         return f"tuned: {self.backend}{blocks} took {self.seconds * 1e3:.3g} ms{rival}"
 
 
@@ -60,6 +63,14 @@ def has_any() -> bool:
 
 def lookup(target: Target, call: str) -> Measurement | None:
     return _known(path()).get(_key(target, call))
+
+
+def is_saved() -> bool:
+    """Whether the file holds all that this process has measured."""
+    try:
+        return _read(path()).keys() >= _known(path()).keys()
+    except (OSError, ValueError):
+        return False
 
 
 def record(target: Target, found: dict[str, Measurement]) -> None:

@@ -14,7 +14,7 @@ from rlx_jax.lowering.common.reduction import as_rows
 from rlx_jax.primitives import checks, vocabulary
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
-from rlx_jax.primitives.sharding import Axes
+from rlx_jax.primitives.sharding import Axes, broadcast_over_batch
 
 Axis = int | tuple[int, ...] | None
 _NATIVES: dict[str, str] = dict.fromkeys(
@@ -75,7 +75,13 @@ def _mask(op: str, where: Any, axes: tuple[int, ...], logits: Array) -> Array:
     where = jnp.asarray(where, bool)
     if where.ndim != logits.ndim and where.ndim + len(axes) == logits.ndim:
         where = jnp.expand_dims(where, axes)
-    return as_rows(checks.broadcast(op, "where", where, logits.shape), axes)
+    checks.broadcasts(op, "where", where, logits.shape)
+    return as_rows(_like(logits, where), axes)
+
+
+def _like(leader: Array, array: Array) -> Array:
+    """With the leader's shape and sharding, as `jnp.where` needs on an explicit mesh."""
+    return broadcast_over_batch(array, leader.shape, leader, leader.ndim)
 
 
 def softmax_cross_entropy(
@@ -106,7 +112,10 @@ def softmax_cross_entropy(
     mask = None if where is None else _mask(op, where, axes, logits)
     logits, labels = as_rows(logits, axes), as_rows(labels, axes)
     if mask is not None:
-        logits, labels = jnp.where(mask, logits, -jnp.inf), jnp.where(mask, labels, 0)
+        logits, labels = (
+            jnp.where(mask, logits, -jnp.inf),
+            jnp.where(mask, _like(logits, labels), 0),
+        )
     return _soft(logits, labels)
 
 
@@ -143,7 +152,8 @@ def softmax_cross_entropy_with_integer_labels(
         return _integer(logits, labels)
 
     # optax reads the label's logit even if it is masked, so that one is swapped for the best.
-    labels = jnp.where(mask.any(-1), labels, IGNORED)
+    has_classes = mask.any(-1)
+    labels = jnp.where(has_classes, _like(has_classes, labels), IGNORED)
     masked = jnp.where(mask, logits, -jnp.inf)
     is_label = jnp.arange(logits.shape[-1]) == labels[..., None]
     is_hidden = (is_label & ~mask).any(-1)
@@ -151,7 +161,8 @@ def softmax_cross_entropy_with_integer_labels(
     loss = _integer(masked, jnp.where(is_hidden, likeliest, labels))
     is_best = jnp.arange(logits.shape[-1]) == likeliest[..., None]
     best, own = (
-        jnp.where(chosen, logits, 0).sum(-1, dtype=loss.dtype) for chosen in (is_best, is_label)
+        jnp.where(_like(logits, chosen), logits, 0).sum(-1, dtype=loss.dtype)
+        for chosen in (is_best, is_label)
     )
     return loss + jnp.where(is_hidden, best - own, 0)
 

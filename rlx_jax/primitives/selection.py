@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 
 from rlx_jax.ir.kinds import OpKind
+from rlx_jax.ir.shapes import is_static
 from rlx_jax.ir.walk import Node
 from rlx_jax.lowering.contract import Launch, Native
 from rlx_jax.policy import measurements
@@ -71,8 +72,7 @@ class Site:
         has_both = is_first_order and self.backends and not call.kernel.missing_common(call.role)
         is_free = policy_for(scope.config, *self._kinds) == "prefer_native" and not scope.interpret
         is_plain = all(
-            all(isinstance(size, int) for size in aval.shape)
-            and not jnp.issubdtype(aval.dtype, jax.dtypes.extended)
+            is_static(aval) and not jnp.issubdtype(aval.dtype, jax.dtypes.extended)
             for aval in self.avals_in
         )
         is_local = not self.placement.obstacle(self.device_count) and not self.is_empty
@@ -131,7 +131,7 @@ class Site:
 
     def refusal(self, backend: Backend, target: Target) -> str | None:
         avals = [*self.avals_in, *self.avals_out]
-        if not all(isinstance(size, int) for aval in avals for size in aval.shape):
+        if not all(map(is_static, avals)):
             return "the shapes are symbolic"
         if obstacle := self.placement.obstacle(self.device_count):
             return obstacle

@@ -135,8 +135,11 @@ def broadcast_over_batch(array: Array, shape: tuple[Any, ...], x: Array, batch_r
     Broadcast to a replicated array, its gradient would be gathered before it is summed.
     """
     sharding = jax.typeof(x).sharding
-    batch = sharding.spec.partitions[:batch_rank]
-    if not any(batch) or jax.sharding.get_abstract_mesh().empty:
+    if not sharding.mesh.explicit_axes or jax.sharding.get_abstract_mesh().empty:
         return jnp.broadcast_to(array, shape)
-    spec = PartitionSpec(*batch, *[None] * (len(shape) - batch_rank))
-    return jnp.broadcast_to(array, shape, out_sharding=NamedSharding(sharding.mesh, spec))
+    entries = (*sharding.spec.partitions[:batch_rank], *[None] * (len(shape) - batch_rank))
+    pairs = zip(array.shape, entries[len(shape) - array.ndim :], strict=True)
+    own = PartitionSpec(*(None if size == 1 else entry for size, entry in pairs))
+    array = jax.reshard(array, NamedSharding(sharding.mesh, own))
+    whole = NamedSharding(sharding.mesh, PartitionSpec(*entries))
+    return jnp.broadcast_to(array, shape, out_sharding=whole)

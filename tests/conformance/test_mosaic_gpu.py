@@ -139,3 +139,10 @@ with rlx.dispatch("force_native"):
     assert {e.backend for e in rlx.explain(f, x, device="h100")} == {"mosaic_gpu"}
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_an_epilogue_that_needs_nothing():
+    x = normal(2, 128)
+    with on_backend("mosaic_gpu"):
+        got = rlx.jit(lambda x: jax.lax.stop_gradient(rlx.layer_norm(x)))(x)
+    assert_close(got, references.layer_norm(widen(x)))

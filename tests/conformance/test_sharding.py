@@ -262,6 +262,50 @@ def test_axis_name_needs_a_shard_map():
         rlx.linear_cross_entropy(normal(2, 4), normal(4, 6), np.int32([0, 1]), axis_name="model")
 
 
+MASK, LABELS = normal(4, 4, 8) > -1, np.arange(16).reshape(4, 4) % 8
+PREPARED_IN_JNP = {
+    "ada_layer_norm": (rlx.ada_layer_norm, normal(4, 4, 8), normal(4, 1, 8), normal(8)),
+    "rope": (rlx.rope, normal(4, 4, 4, 8), LABELS),
+    "soft": (
+        lambda x, y, m: rlx.softmax_cross_entropy(x, y, -1, m),
+        normal(4, 4, 8),
+        MASK / 8,
+        MASK,
+    ),
+    "integer": (
+        lambda x, y, m: rlx.softmax_cross_entropy_with_integer_labels(x, y, -1, m),
+        *(normal(4, 4, 8), LABELS, MASK),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PREPARED_IN_JNP)
+@pytest.mark.parametrize(
+    "places",
+    [
+        (0, 2, 0, -1),
+        param((0, None, None, 0), extended=True),
+        param((None, 1, -1, 0), extended=True),
+    ],
+)
+def test_operands_that_are_sharded_in_other_ways(name, places):
+    """The first operand has its own axes on "data" and "model", and the others have theirs."""
+
+    def placed(array, data, model):
+        spec = [None] * array.ndim
+        for axis, mesh_axis in ((data, "data"), (model, "model")):
+            if axis is not None:
+                spec[axis] = mesh_axis
+        return jax.device_put(array, P(*spec))
+
+    op, x, *others = PREPARED_IN_JNP[name]
+    f = jax.jit(jax.value_and_grad(lambda x, *others: jax.numpy.sin(op(x, *others)).sum()))
+    want = f(x, *others)
+    with jax.set_mesh(make_mesh((2, 2), EXPLICIT, EXPLICIT)):
+        got = f(placed(x, *places[:2]), *(placed(array, *places[2:]) for array in others))
+    assert_close(got, want)
+
+
 def test_resize_splits_over_rows():
     with rlx.dispatch(interpret=INTERPRETER):
         report, hlo = run(

@@ -37,7 +37,7 @@ class Finished:
 
     def forward(self, *arguments: Any, spec: RowNorm, chain: Chain, **_: Any) -> tuple[Any, Stats]:
         launch, (x, scale, bias, *sides) = _split(arguments)
-        if self.has is not None and chain.needs <= self.has:
+        if self.has and chain.needs <= self.has:
             options = {"epilogue": chain, "sides": sides}
             return self.norm_forward(*launch, x, scale, bias, spec=spec, **options)
         y, stats = self.norm_forward(*launch, x, scale, bias, spec=spec)

@@ -15,6 +15,8 @@ import numpy as np
 from jax.core import Tracer
 from jax.extend.core import JaxprEqn
 
+from rlx_jax.ir.shapes import has_elements
+
 _LARGEST = 2**28
 
 
@@ -83,7 +85,7 @@ class Known:
 def _is_plain(aval: Any) -> bool:
     dtype = getattr(aval, "dtype", None)
     is_real = isinstance(dtype, np.dtype) and (dtype.kind in "biuf" or dtype == jnp.bfloat16)
-    return is_real and all(isinstance(size, int) and size for size in aval.shape)
+    return is_real and has_elements(aval)
 
 
 class Constants:

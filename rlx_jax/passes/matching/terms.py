@@ -13,6 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from rlx_jax.ir.shapes import has_elements
 from rlx_jax.passes.matching import layouts
 from rlx_jax.passes.matching.graph import Node, Value
 from rlx_jax.passes.matching.layouts import Digit, Layout
@@ -20,10 +21,7 @@ from rlx_jax.passes.matching.layouts import Digit, Layout
 
 def is_float(value: Value) -> bool:
     """Whether it is a non-empty array of static shape, in a float that kernels compute with."""
-    aval = value.aval
-    return getattr(aval, "dtype", None) in _MANTISSAS and all(
-        isinstance(size, int) and size for size in aval.shape
-    )
+    return getattr(value.aval, "dtype", None) in _MANTISSAS and has_elements(value.aval)
 
 
 _MANTISSAS = {
@@ -58,7 +56,7 @@ def moved(node: Node) -> tuple[Value, Layout] | None:
     if node.op not in _MOVES:
         return None
     avals = [value.aval for value in (*node.inputs, *node.outputs)]
-    if not all(isinstance(size, int) and size for aval in avals for size in aval.shape):
+    if not all(map(has_elements, avals)):
         return None
     op, params, source, shape = node.op, node.eqn.params, node.inputs[0], avals[-1].shape
     if op == "broadcast_in_dim":
