@@ -70,6 +70,10 @@ def runnable(natives):
     return [name for name in natives if name not in ("cudnn", "mosaic_gpu")]
 
 
+def two_devices():
+    return jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
+
+
 def param(*values, extended, id=None):
     return pytest.param(*values, marks=[pytest.mark.extended] if extended else [], id=id)
 

@@ -159,7 +159,7 @@ def test_an_argument_may_keep_what_it_is_given():
         return sum(seen)
 
     assert_close(run_once(step, X), 3 * rms(X))
-    assert all("may hold state" in miss.reason for miss in rlx.explain(step, X).near_misses)
+    assert {"may hold state" in miss.reason for miss in rlx.explain(step, X).near_misses} == {True}
     for hook in (jax.nn.relu, jax.nn.gelu, jnp.tanh, lambda y: y + 1):
         assert kinds_of(lambda x, hook=hook: rlx.accelerate(Hooked())(x, hook), X) == ["rms_norm"]
 

@@ -1,4 +1,3 @@
-import doctest
 
 import jax
 import jax.numpy as jnp
@@ -144,17 +143,6 @@ def test_an_empty_reduction_has_zero_gradients(f, shape):
         np.ones(shape[-1], "f4")
     )
     np.testing.assert_array_equal(gradient, np.zeros(shape[-1]))
-
-
-PUBLIC = {n: getattr(module, n) for module in (rlx, rlx.splat) for n in module.__all__}
-
-
-@pytest.mark.parametrize("name", [name for name in PUBLIC if ">>>" in PUBLIC[name].__doc__])
-def test_docstring_examples(name):
-    (test, *_) = doctest.DocTestFinder().find(PUBLIC[name], globs={**PUBLIC, "jnp": jnp})
-    failed, attempted = doctest.DocTestRunner().run(test)
-    assert attempted > 0
-    assert failed == 0
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])

@@ -7,7 +7,15 @@ import pytest
 from cases import CASES, is_splat
 from flax import linen as nn
 from programs import IMAGE, W, X, linen
-from support import assert_close, assert_same_function, kinds_of, param, run_once, with_gradients
+from support import (
+    assert_close,
+    assert_same_function,
+    kinds_of,
+    param,
+    run_once,
+    two_devices,
+    with_gradients,
+)
 
 import rlx_jax as rlx
 from rlx_jax.ir.walk import walk
@@ -43,7 +51,7 @@ def test_a_basic_backend_runs_a_transformer_block():
     stock, (x, *weights) = linen(Block(), X)
     args = x, *(weight / 4 for weight in weights)
     fused = rlx.fuse(stock)
-    assert [kind for kind in kinds_of(fused, *args) if not kind.is_blas or kind == "attention"] == [
+    assert [kind for kind in kinds_of(fused, *args) if not kind.is_blas] == [
         "layer_norm",
         "attention",
         "fused_residual_rms_norm",
@@ -158,6 +166,6 @@ def test_on_an_explicit_mesh():
         gram = jnp.einsum("btd,bte->de", x, rlx.rms_norm(x), out_sharding=jax.P())
         return gram * x.max((0, 1))
 
-    with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])):
+    with jax.set_mesh(two_devices()):
         x = jax.device_put(X, jax.P(None, "data"))
         assert_close(run_once(rlx.rewrite_for_backend(f, BASIC), x), run_once(f, x), 1e-4)

@@ -1,17 +1,22 @@
+import functools
 import importlib.util
 import json
 import subprocess
 import sys
 import types
+from pathlib import Path
 
+import jax
 import pytest
 from cases import DIFFERENTIABLE
 from support import param
 
+import rlx_jax as rlx
 from rlx_jax import cli
-from rlx_jax.cli import compare, compilation, main
-from rlx_jax.cli.toolchains import count_kernels
+from rlx_jax.cli import compare, compilation, main, ops, standing
+from rlx_jax.cli.toolchains import FOUR_CHIPS, count_kernels
 from rlx_jax.cli.workloads import FAMILIES
+from rlx_jax.cli.workloads.workload import training_pass
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +35,19 @@ def test_ops():
     assert ["kernel", "common", "xla_cpu", "cudnn", "triton", "mosaic_gpu", "mosaic_tpu"] in rows
     assert ["group_norm", "yes", "yes", "-", "yes", "yes", "yes"] in rows
     assert ["fused_conv_bias_act", "yes", "backward", "-", "-", "-", "-"] in rows
+
+
+def test_every_kind_has_a_standing(capsys):
+    assert main(["ops", "--all"]) == 0
+    listed = {line.split()[0] for line in capsys.readouterr().out.splitlines() if line.strip()}
+    assert listed >= set(rlx.OpKind)
+    for path in standing.JAX_FUNCTIONS.values():
+        assert callable(functools.reduce(getattr, path.split(".")[1:], jax))
+
+
+def test_the_page_of_kinds_is_current():
+    page = Path(__file__).parents[1] / "docs" / "kinds.md"
+    assert page.read_text() == ops.page(), "Run: rlx-jax ops --markdown > docs/kinds.md"
 
 
 @pytest.mark.parametrize("kind", [param(k, extended=k != "swiglu") for k in FAMILIES])
@@ -117,3 +135,21 @@ def test_counting_kernels():
       ROOT %d = f32[8]{0} custom-call(%b), custom_call_target="k"
     """
     assert count_kernels(hlo) == 2
+
+
+@pytest.mark.parametrize("op", ["rms_norm", "linear_cross_entropy", "dot_product_attention"])
+def test_natives_lower_for_four_tpu_chips(op):
+    """As far as `compile --chips 4` goes without `libtpu`."""
+    workload = FAMILIES[op].build("bfloat16", **FAMILIES[op].accelerator)
+    chip = jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu")
+    mesh = FOUR_CHIPS.update(abstract_device=chip)
+    placed = jax.tree.map(
+        lambda t: t.update(sharding=jax.NamedSharding(mesh, t.sharding.spec)),
+        compilation.argument_types(workload, 4),
+    )
+    assert any(placed[0][0].sharding.spec)
+    with jax.sharding.use_abstract_mesh(mesh):
+        traced = jax.jit(training_pass(workload.ours)).trace(*placed)
+        text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert "mhlo.num_partitions = 4" in text
+    assert text.count("tpu_custom_call") >= 2

@@ -10,7 +10,14 @@ import numpy as np
 import pytest
 from jax.experimental import pallas as pl
 from programs import W, X
-from support import INTERPRETER, assert_close, assert_same_function, backends_used, run_once
+from support import (
+    INTERPRETER,
+    assert_close,
+    assert_same_function,
+    backends_used,
+    run_once,
+    two_devices,
+)
 
 import rlx_jax as rlx
 
@@ -112,7 +119,7 @@ def test_a_python_number_stays_weak():
 @pytest.mark.triton
 def test_a_pallas_kernel_inside_shard_map():
     f = jax.shard_map(op(native={"triton": PALLAS}), out_specs=jax.P("data"))
-    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
+    mesh = two_devices()
     with jax.set_mesh(mesh), rlx.dispatch(interpret="triton"):
         got = run_once(jax.grad(lambda x: f(x).sum()), jax.device_put(X, jax.P("data")))
     assert_close(got, 3 * X**2)
@@ -150,7 +157,7 @@ def test_packed():
 def test_on_a_mesh(caps):
     f = op(2, common=lambda x, w: jnp.sin(x) * w, caps=caps)
     want = jax.grad(lambda w: (jnp.sin(X) * w).sum())(W)
-    with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])):
+    with jax.set_mesh(two_devices()):
         x = jax.device_put(X, jax.P("data"))
         assert jax.eval_shape(f, x, W).sharding.spec[0] == "data"
         assert_close(run_once(jax.grad(lambda w, x: f(x, w).sum()), W, x), want)

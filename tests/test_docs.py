@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import doctest
 import inspect
 import re
 from pathlib import Path
@@ -39,7 +40,6 @@ def what_a_reader_would_have():
         **{"size": {"width": 640, "height": 480}, "target": 0.5, "labels": np.arange(4)},
         "model": nnx.RMSNorm(16, rngs=nnx.Rngs(0)),
         "train_step": nnx.jit(nnx.grad(lambda model, batch: model(batch).sum())),
-        "policy": None,
     }
 
 
@@ -75,3 +75,14 @@ def test_links_lead_somewhere():
             assert path.exists(), (name, file)
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+PUBLIC = {n: getattr(module, n) for module in (rlx, rlx.splat) for n in module.__all__}
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if ">>>" in PUBLIC[name].__doc__])
+def test_docstring_examples(name):
+    (test, *_) = doctest.DocTestFinder().find(PUBLIC[name], globs={**PUBLIC, "jnp": jnp})
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted > 0
+    assert failed == 0

@@ -18,6 +18,7 @@ from support import (
     on_backend,
     primitives_of,
     run_once,
+    two_devices,
 )
 
 import rlx_jax as rlx
@@ -72,7 +73,7 @@ def test_on_a_mesh(name, where):
     specs = tuple(jax.P("data") if arg.ndim > 2 else jax.P() for arg in args)
     if where == "shard_map":
         f = jax.shard_map(f, in_specs=specs, out_specs=jax.P("data"))
-    with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])):
+    with jax.set_mesh(two_devices()):
         args = jax.device_put(args, specs)
         assert kinds_of(rlx.fuse(f), *args) == kinds.split()
 

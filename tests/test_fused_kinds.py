@@ -1,7 +1,5 @@
-"""The table's FUSED kinds: each is a kernel, comes apart, and has a standing."""
+"""The table's FUSED kinds: each is a kernel and comes apart."""
 
-import functools
-from pathlib import Path
 
 import jax
 import pytest
@@ -9,7 +7,6 @@ from cases import CASES
 from support import assert_same_function, kinds_of, param
 
 import rlx_jax as rlx
-from rlx_jax.cli import main, ops, standing
 from rlx_jax.primitives.factory import KERNELS
 
 UNFUSED = [kind for kind in rlx.OpKind if not kind.is_fused and kind != "custom"]
@@ -49,16 +46,3 @@ def test_the_parts_of_a_layer_are_dispatched():
     natives = [entry.kind for entry in forward if entry.path == "native"]
     assert natives == ["attention", "fused_residual_ln", "fused_residual_ln"]
     assert [entry.backend for entry in training] == ["triton"] * 6
-
-
-def test_every_kind_has_a_standing(capsys):
-    assert main(["ops", "--all"]) == 0
-    listed = {line.split()[0] for line in capsys.readouterr().out.splitlines() if line.strip()}
-    assert listed >= set(rlx.OpKind)
-    for path in standing.JAX_FUNCTIONS.values():
-        assert callable(functools.reduce(getattr, path.split(".")[1:], jax))
-
-
-def test_the_page_of_kinds_is_current():
-    page = Path(__file__).parents[1] / "docs" / "kinds.md"
-    assert page.read_text() == ops.page(), "Run: rlx-jax ops --markdown > docs/kinds.md"

@@ -19,6 +19,7 @@ from support import (
     normal,
     primitives_of,
     run_once,
+    two_devices,
 )
 
 import rlx_jax as rlx
@@ -148,7 +149,7 @@ def test_formed_products_on_a_mesh(where):
         return jax.value_and_grad(lambda *a: jnp.sin(f(*a)).sum(), range(4))
 
     want = run_once(gradient(block), *args)
-    with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])):
+    with jax.set_mesh(two_devices()):
         args = jax.device_put(args, specs)
         assert kinds_of(rlx.fuse(f), *args)[:2] == [CONV, BIAS_ACT]
         assert_close(run_once(gradient(rlx.fuse(f)), *args), want, 1e-4)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
-from support import kinds_of, normal, run_once
+from support import kinds_of, normal, run_once, two_devices
 
 import rlx_jax as rlx
 
@@ -50,7 +50,7 @@ def test_transforms_keep_the_draws():
     np.testing.assert_array_equal(jax.vmap(rlx.sample)(keys, logits), want)
     gradient = jax.grad(lambda x: jnp.take_along_axis(x, rlx.sample(keys[0], x)[:, None], 1).sum())
     np.testing.assert_array_equal(gradient(logits[0]), np.eye(9)[want[0]])
-    with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])):
+    with jax.set_mesh(two_devices()):
         sharded = jax.device_put(logits[0], jax.P("data"))
         np.testing.assert_array_equal(jax.jit(rlx.sample)(keys[0], sharded), want[0])
 

@@ -22,6 +22,7 @@ from support import (
     on_backend,
     param,
     runnable,
+    two_devices,
     widen,
     with_gradients,
 )
@@ -110,7 +111,7 @@ def test_a_gradient_that_cancels_is_no_disagreement(capsys):
 
 
 def test_a_shard_is_tuned_as_one_device_sees_it():
-    with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])):
+    with jax.set_mesh(two_devices()):
         (entry,) = rlx.tune(rlx.layer_norm, jax.device_put(X, jax.P("data")))
     assert entry.reason.startswith("tuned:")
     assert rlx.explain(rlx.layer_norm, X[:4])[0].reason == entry.reason

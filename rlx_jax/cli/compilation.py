@@ -60,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
         for kind, workload, name in cases:
             progress.update(task, description=kind, refresh=True)
             case = {"op": kind, "size": workload.label, "pass": name}
-            f, types = PASSES[name](workload.ours), _types(workload, options.chips)
+            f, types = PASSES[name](workload.ours), argument_types(workload, options.chips)
             results.append(case | _compile(f, types, options.device, backend, build))
             progress.advance(task)
 
@@ -78,7 +78,7 @@ def run(options: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
-def _types(workload: Workload, chips: int) -> tuple[Any, Any]:
+def argument_types(workload: Workload, chips: int) -> tuple[Any, Any]:
     """Of the operands and the cotangent. Four chips split the batch, and the `model_axes`."""
     if chips == 1:
         return list(workload.types), workload.result_type

@@ -110,6 +110,10 @@ def test_logits_that_are_large_or_impossible():
     with on_backend("mosaic_gpu"):
         loss = rlx.softmax_cross_entropy_with_integer_labels(logits, labels)
     np.testing.assert_allclose(loss, [np.log1p(np.e), np.nan], rtol=1e-6)
+
+
+@pytest.mark.extended
+def test_a_mean_far_from_zero():
     x = 1000 + normal(1, 128)
     with on_backend("mosaic_gpu"):
         assert_close(rlx.layer_norm(x), references.layer_norm(widen(x)), 1e-3)

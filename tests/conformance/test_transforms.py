@@ -165,10 +165,10 @@ def test_symbolic_batch_goes_common(kind):
     cotangent = like(ours(*operands))
     types = jax.eval_shape(ours, *symbolic), *symbolic
     report = rlx.explain(with_gradients(ours), *types, device="h100")
-    assert all(e.path == "common" for e in report)
+    assert {e.path for e in report} == {"common"}
     if "triton" in (kernel := DIFFERENTIABLE[kind]).natives:
         reasons = [e.reason for e in report if e.role in kernel.native_roles]
-        assert all("symbolic" in reason or "no Pallas Triton" in reason for reason in reasons)
+        assert {"symbolic" in r or "no Pallas Triton" in r for r in reasons} == {True}
     exported = jax.export.export(jax.jit(with_gradients(ours)), platforms=["cpu"])(*types)
     want = in_float64(with_gradients(reference), cotangent, *operands)
     assert_close(exported.call(cotangent, *operands), want)
