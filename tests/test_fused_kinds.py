@@ -1,6 +1,5 @@
 """The table's FUSED kinds: each is a kernel and comes apart."""
 
-
 import jax
 import pytest
 from cases import CASES

@@ -206,14 +206,18 @@ def test_the_command(file, tmp_path, capsys, monkeypatch):
         assert main(["tune", f"{script}:call"]) == 1
 
 
-SCALED = ("layer_norm", "group_norm", "softmax_cross_entropy", "dot_product_attention")
+SCALED = (
+    *("layer_norm", "group_norm", "softmax_cross_entropy", "dot_product_attention"),
+    *("fused_conv_bias_act", "linear_cross_entropy", "selective_scan", "fused_matmul_bias_act"),
+    *("rope", "resize_nearest_2x"),
+)
 
 
 @pytest.mark.parametrize(
     ("kind", "backend", "scale"),
     [
         param(kind, backend, (0.5, 2.0)[(i + j) % 2], extended=True)
-        for i, kind in enumerate((*SCALED, "fused_conv_bias_act"))
+        for i, kind in enumerate(SCALED)
         for j, backend in enumerate(runnable(KERNELS[kind].natives))
     ],
 )

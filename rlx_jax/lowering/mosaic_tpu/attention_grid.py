@@ -37,8 +37,8 @@ class _Tables(NamedTuple):
     offset: Any
 
 
-def _block(length: int) -> int:
-    return even_piece(pl.cdiv(length, LANES) * LANES, _SIDE, LANES)
+def _block(length: int, side: int = _SIDE) -> int:
+    return even_piece(pl.cdiv(length, LANES) * LANES, side, LANES)
 
 
 def too_many_lines(call: Operands) -> str | None:
@@ -58,7 +58,7 @@ class Grid:
         self, launch: Launch, call: Operands, options: Options, along: Literal["s", "t", "bias"]
     ) -> None:
         self.launch, self.call, self.options, self.along = launch, call, options, along
-        self.block = {dim: _block(call.sizes[dim]) for dim in "ts"}
+        self.block = {dim: _block(call.sizes[dim], launch.scaled(_SIDE)) for dim in "ts"}
         self.counts = call.sizes | {d: pl.cdiv(call.sizes[d], n) for d, n in self.block.items()}
         live = masking.live_tiles(call, options, *self.block.values())
         skip_gaps = along != "bias" and call.mask is not None and live.size <= _TABLE_ENTRIES

@@ -45,7 +45,8 @@ class _Grid:
     ) -> None:
         self.launch, self.softcap, depth = launch, softcap, hidden.shape[1]
         self.shape = (hidden.shape[0], kernel.shape[1])
-        self.block = tuple(map(min, _block(launch, depth) or _BLOCKS[-1], self.shape))
+        rows, columns = _block(launch, depth) or _BLOCKS[-1]
+        self.block = tuple(map(min, (launch.scaled(rows), columns), self.shape))
         self.precision = blocks.dot_precision(launch, hidden)
         self.flops = 2 * hidden.size * kernel.shape[1]
         self.inputs = [

@@ -32,10 +32,11 @@ def refusal(launch: Launch, x: Any, dt: Any, a: Any, *others: Any) -> str | None
 class _Grid:
     """Cuts float32 arrays, padded to whole blocks. A row cannot be read from a 16-bit block."""
 
-    def __init__(self, x: Array, a: Array, *, backwards: bool) -> None:
+    def __init__(self, launch: Launch, x: Array, a: Array, *, backwards: bool) -> None:
         (self.batch, self.steps, self.channels), self.size = x.shape, len(a)
         self.count, self.length = chunking(self.steps, CHUNK)
-        self.width = min(self.channels, _WIDEST if self.size <= 32 else blocks.LANES)
+        widest = launch.scaled(_WIDEST if self.size <= 32 else blocks.LANES)
+        self.width = min(self.channels, max(widest, blocks.LANES))
         self.shape = (self.batch, pl.cdiv(self.channels, self.width), self.count)
         self.chunk = (lambda k: self.count - 1 - k) if backwards else (lambda k: k)
 
@@ -99,7 +100,7 @@ def _step(refs: Step, time: Array) -> Step:
 
 
 def _scan(launch: Launch, state: Array, a: Array, *sequences: Any) -> tuple[Array, Array, Array]:
-    grid = _Grid(sequences[0], a, backwards=False)
+    grid = _Grid(launch, sequences[0], a, backwards=False)
 
     def kernel(a_ref: Any, refs: Step, first_ref: Any, *output_refs: Any) -> None:
         y_ref, state_ref, firsts_ref = output_refs
@@ -133,7 +134,7 @@ def _scan(launch: Launch, state: Array, a: Array, *sequences: Any) -> tuple[Arra
 def _scan_back(
     launch: Launch, firsts: Array, dy: Array, dstate: Array, a: Array, *sequences: Any
 ) -> tuple[Array, Array, list[Any]]:
-    grid = _Grid(dy, a, backwards=True)
+    grid = _Grid(launch, dy, a, backwards=True)
 
     def kernel(a_ref: Any, refs: Step, first_ref: Any, dy_ref: Any, *others: Any) -> None:
         dlast_ref, dstate_ref, da_ref, row_refs, column_refs, states_ref = others

@@ -35,11 +35,12 @@ def forward(
     launch: Launch, x: Array, kernel: Array, *addends: Any, activation: str | None, **_: Any
 ) -> Any:
     rows, width = x.reshape(-1, x.shape[-1]), kernel.shape[1]
-    grid = pl.cdiv(len(rows), _SIDE), pl.cdiv(width, _SIDE)
+    height = launch.scaled(_SIDE)
+    grid = pl.cdiv(len(rows), height), pl.cdiv(width, _SIDE)
 
     def run(x: Any, kernel: Any, bias: Any, residual: Any, y_ref: Any, z_ref: Any) -> None:
         down, across = tiles.unravel_program(*grid)
-        tile = Tile(span(down, _SIDE), span(across, _SIDE))
+        tile = Tile(span(down, height), span(across, _SIDE))
         z = tiles.product(launch, tile, x, kernel)
         if bias is not None:
             z += tiles.load_line(bias, tile.columns)[None, :]

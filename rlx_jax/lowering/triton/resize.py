@@ -28,7 +28,7 @@ def _run(
     """Calls `move(small_tile, large_tiles, source_ref, result_ref)` for each tile."""
     channels, line = shape[-1], min(shape[-2], source.shape[-2])
     pixels = min(source.size, math.prod(shape)) // channels
-    height, width = tiles.image_tile(pixels, channels, _TILE_ELEMENTS)
+    height, width = tiles.image_tile(pixels, channels, launch.scaled(_TILE_ELEMENTS))
     blocks, strips = pl.cdiv(pixels, height), pl.cdiv(channels, width)
 
     def kernel(source_ref: Any, result_ref: Any) -> None:

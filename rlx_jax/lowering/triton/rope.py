@@ -22,8 +22,8 @@ def drawback(launch: Launch, *operands: Any, interleaved: bool) -> str:
 def forward(launch: Launch, x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
     (heads, size), count = x.shape[-2:], cos.shape[-1]
     flat = x.reshape(-1, size)
-    width = min(pl.next_power_of_2(size), _TILE_ELEMENTS)
-    height = _TILE_ELEMENTS // width
+    width = min(pl.next_power_of_2(size), launch.scaled(_TILE_ELEMENTS))
+    height = launch.scaled(_TILE_ELEMENTS) // width
     blocks, pieces = pl.cdiv(len(flat), height), pl.cdiv(size, width)
 
     def kernel(x_ref: Any, cos_ref: Any, sin_ref: Any, y_ref: Any) -> None:

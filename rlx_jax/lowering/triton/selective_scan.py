@@ -31,18 +31,18 @@ def refusal(launch: Launch, x: Any, dt: Any, a: Any, *others: Any) -> str | None
     return None
 
 
-def _cut(a: Any) -> tuple[int, int, int]:
+def _cut(launch: Launch, a: Any) -> tuple[int, int, int]:
     """For `[N, D]`: the height and width of a program's state, and how many of those cover it."""
     height = pl.next_power_of_2(a.shape[0])
-    width = min(_WIDEST, _TILE // height)
+    width = launch.scaled(min(_WIDEST, _TILE // height))
     return height, width, pl.cdiv(a.shape[1], width)
 
 
 class _Program:
     """One program's place. Steps past the end read as zeros, which leave the state as it is."""
 
-    def __init__(self, a_ref: Any, refs: Step) -> None:
-        height, width, blocks = _cut(a_ref)
+    def __init__(self, launch: Launch, a_ref: Any, refs: Step) -> None:
+        height, width, blocks = _cut(launch, a_ref)
         self.refs = refs
         self.sequence, self.block = tiles.unravel_program(refs.x.shape[0], blocks)
         self.states, self.channels = span(0, height), span(self.block, width)
@@ -69,7 +69,7 @@ class _Program:
 
 def _launch(launch: Launch, kernel: Any, inputs: list[Any], outputs: list[Any], name: str) -> Any:
     a, steps = inputs[:2]
-    height, width, blocks = _cut(a)
+    height, width, blocks = _cut(launch, a)
     warps, programs = max(1, height * width // 64), len(steps.x) * blocks
     name = f"selective_scan_{name}"
     return tiles.launch_kernel(
@@ -85,7 +85,7 @@ def _scan(launch: Launch, state: Array, a: Array, *sequences: Any) -> tuple[Arra
     count, length = chunking(sequences[0].shape[1], CHUNK)
 
     def kernel(a_ref: Any, refs: Step, first_ref: Any, *output_refs: Any) -> None:
-        (y_ref, last_ref, firsts_ref), program = output_refs, _Program(a_ref, refs)
+        (y_ref, last_ref, firsts_ref), program = output_refs, _Program(launch, a_ref, refs)
 
         def chunk(index: Array, state: Array) -> Array:
             def burst(number: Array, state: Array) -> Array:
@@ -114,7 +114,10 @@ def _scan_back(
     bursts = pl.cdiv(length, _BURST)
 
     def kernel(a_ref: Any, refs: Step, firsts_ref: Any, dy_ref: Any, *others: Any) -> None:
-        (dlast_ref, dfirst_ref, da_ref, gradient_refs), program = others, _Program(a_ref, refs)
+        (dlast_ref, dfirst_ref, da_ref, gradient_refs), program = (
+            others,
+            _Program(launch, a_ref, refs),
+        )
         slots = span(0, pl.next_power_of_2(bursts))[:, None, None]
 
         def states_in(start: Array, state: Array) -> tuple[list[Step], list[Array]]:
@@ -166,7 +169,7 @@ def _scan_back(
         own.store(da_ref, da)
 
     x, dt, b = sequences[:3]
-    shared = ShapeDtypeStruct((_cut(a)[2], *b.shape), jnp.float32)
+    shared = ShapeDtypeStruct((_cut(launch, a)[2], *b.shape), jnp.float32)
     outputs = [like(dstate), like(dstate), [like(x), like(dt), shared, shared]]
     inputs = [a, _steps(*sequences), firsts, dy, dstate]
     dstate, da, (dx, ddt, db, dc) = _launch(launch, kernel, inputs, outputs, "backward")
