@@ -10,7 +10,7 @@ from rlx_jax.passes.marks import Mark, is_differentiated
 from rlx_jax.passes.matching.emission import emitted, hiding
 from rlx_jax.passes.matching.graph import Graph, Node, Value, graph_of, is_plain_call
 from rlx_jax.passes.matching.layouts import Unaligned
-from rlx_jax.passes.matching.replacements import traced
+from rlx_jax.passes.matching.replacements import Traces, traced
 from rlx_jax.passes.matching.rewrites import Miss, Pattern, Rewrite, leaves
 from rlx_jax.passes.matching.terms import is_float, moved, precision, term
 
@@ -23,6 +23,7 @@ def rewritten(jaxpr: AnyJaxpr, *patterns: Pattern) -> AnyJaxpr:
     accepted: list[tuple[Rewrite, AnyJaxpr]] = []
     taken: set[Node] = set()
     misses: dict[Node, Mark] = {}
+    traces: Traces = {}
     for candidate in _candidates(graph, patterns, taken):
         if isinstance(candidate, Miss):
             misses[candidate.anchor] = candidate.mark
@@ -30,7 +31,7 @@ def rewritten(jaxpr: AnyJaxpr, *patterns: Pattern) -> AnyJaxpr:
         cone = _cone(candidate.root, leaves(candidate.operands))
         if not taken.isdisjoint(cone) or any(map(_is_in_derivative, cone)):
             continue
-        outcome = _objection(candidate, cone) or _replacement(candidate)
+        outcome = _objection(candidate, cone) or _replacement(candidate, traces)
         if not isinstance(outcome, str):
             accepted.append((candidate, outcome))
             taken.update(node for node in cone if node is candidate.root or not moved(node))
@@ -42,7 +43,8 @@ def rewritten(jaxpr: AnyJaxpr, *patterns: Pattern) -> AnyJaxpr:
 
 def substituted(graph: Graph, rewrites: Iterable[Rewrite]) -> AnyJaxpr:
     """The graph's jaxpr after rewrites that are right wherever they stand."""
-    return emitted(graph, [(each, traced(each, any_sharding=True)) for each in rewrites], {})
+    traces: Traces = {}
+    return emitted(graph, [(r, traced(r, traces, any_sharding=True)) for r in rewrites], {})
 
 
 def _candidates(
@@ -117,11 +119,13 @@ def _hides_stop(inputs: list[Value], cone: set[Node]) -> bool:
         term(value).value for node in cone if not moved(node) for value in node.inputs
     )
     front = {(value, False) for value in inputs if reads[value] > 1}
+    differentiable = (value for value in inputs if is_float(value))
+    first = min((value.node.position if value.node else -1 for value in differentiable), default=-1)
     for _ in range(_DEEPEST):
         front = {
             (term(source).value, is_stopped or value.node.op == "stop_gradient")
             for value, is_stopped in front
-            if value.node and not value.node.call
+            if value.node and value.node.position > first and not value.node.call
             for source in value.node.inputs
         }
         if any(is_stopped and value in inputs for value, is_stopped in front):
@@ -136,10 +140,10 @@ def _is_view(value: Value, inputs: list[Value]) -> bool:
     return value in inputs
 
 
-def _replacement(rewrite: Rewrite) -> AnyJaxpr | str:
+def _replacement(rewrite: Rewrite, traces: Traces) -> AnyJaxpr | str:
     wanted = [value.aval for value in (*rewrite.root.outputs, *rewrite.also)]
     try:
-        replacement = traced(rewrite)
+        replacement = traced(rewrite, traces)
     except Exception as error:  # JAX does not export the class, and has no way to ask first.
         if type(error).__name__ != "ShardingTypeError":
             raise

@@ -5,6 +5,7 @@ A layout maps a flat index of some frame to a flat index of an array. It is a tu
 Reshapes do not show in a layout, and each has one spelling, so equal layouts are equal views.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -40,18 +41,18 @@ def axes_of(shape: Sequence[int]) -> list[Digit]:
     return [(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape)]
 
 
-def broadcast(
-    own: Sequence[int], shape: Sequence[int], axes: Iterable[int] | None = None
-) -> Layout:
+@functools.lru_cache(maxsize=1024)
+def broadcast(own: Shape, shape: Shape, axes: Shape | None = None) -> Layout:
     """An array of shape `own` over `shape`. Its `axes` there are the last ones by default."""
-    axes = range(len(shape) - len(own), len(shape)) if axes is None else axes
-    strides = {axis: d[1] for axis, d in zip(axes, axes_of(own), strict=True) if d[0] != 1}
+    placed = range(len(shape) - len(own), len(shape)) if axes is None else axes
+    strides = {axis: d[1] for axis, d in zip(placed, axes_of(own), strict=True) if d[0] != 1}
     return canonical((int(size), strides.get(axis, 0)) for axis, size in enumerate(shape))
 
 
 def reduced(shape: Sequence[int], axes: Sequence[int]) -> Layout:
     """The result of a reduction, over the shape of its operand."""
-    return broadcast([1 if axis in axes else size for axis, size in enumerate(shape)], shape)
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    return broadcast(kept, tuple(shape))
 
 
 def compose(outer: Iterable[Digit], inner: Layout) -> Layout:

@@ -16,8 +16,11 @@ from rlx_jax.passes.matching import layouts
 from rlx_jax.passes.matching.rewrites import Operand, Rewrite, leaves
 from rlx_jax.policy.config import current_scope, in_scope
 
+Traces = dict[Any, AnyJaxpr]
+"""What one sweep has traced. Even a hit in JAX's own cache costs a millisecond."""
 
-def traced(rewrite: Rewrite, *, any_sharding: bool = False) -> AnyJaxpr:
+
+def traced(rewrite: Rewrite, traces: Traces, *, any_sharding: bool = False) -> AnyJaxpr:
     """A jaxpr with no constants, from the rewrite's leaves to the values that it replaces.
 
     With `any_sharding`, XLA and not the types decide how the arrays inside it are sharded.
@@ -36,17 +39,21 @@ def traced(rewrite: Rewrite, *, any_sharding: bool = False) -> AnyJaxpr:
     views = tuple(map(view, rewrite.operands))
     function = _function(rewrite.build, options, views, wanted, any_sharding and bool(views))
     call = rewrite.host and rewrite.host.eqn.params["call"]
-    with (
-        rewrite.root.eqn.ctx.manager,
-        in_scope(call.scope if call else dataclasses.replace(current_scope(), implicit=True)),
-        jax.default_matmul_precision(call.precision if call else None),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-    ):
-        avals = [value.aval for value in leaves(rewrite.operands)]
-        closed = jax.make_jaxpr(function)(*avals)
-        # A body cannot gain constants, but a call in it can hold them.
-        return jax.make_jaxpr(jax.jit(function))(*avals) if closed.consts else closed
+    scope = call.scope if call else dataclasses.replace(current_scope(), implicit=True)
+    context, precision = rewrite.root.eqn.ctx, call.precision if call else None
+    avals = tuple(value.aval for value in leaves(rewrite.operands))
+    if (key := (function, avals, context, scope, precision)) not in traces:
+        with (
+            context.manager,
+            in_scope(scope),
+            jax.default_matmul_precision(precision),
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+        ):
+            closed = jax.make_jaxpr(function)(*avals)
+            # A body cannot gain constants, but a call in it can hold them.
+            traces[key] = jax.make_jaxpr(jax.jit(function))(*avals) if closed.consts else closed
+    return traces[key]
 
 
 @functools.lru_cache(maxsize=1024)

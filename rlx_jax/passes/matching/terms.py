@@ -172,7 +172,9 @@ class Term:
 
 def term(value: Value, layout: Layout | None = None) -> Term:
     """`value` through `layout`, or else in its own frame."""
-    layout = layouts.whole(value.aval.size) if layout is None else layout
+    if layout is None:
+        value.term = value.term or term(value, layouts.whole(value.aval.size))
+        return value.term
     while value.node and (step := moved(value.node)):
         try:
             value, layout = step[0], layouts.compose(layout, step[1])
