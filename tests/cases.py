@@ -327,6 +327,7 @@ CASES = {
             local_window_size=(150, 20),
             query_seq_lengths=np.array([600, 280]),
         ),
+        _attention("300 queries see 530 keys", (1, 300, 2, 8), (1, 530, 1, 8), 6),
         _attention("size 256", (1, 192, 1, 256), (1, 192, 1, 256), is_causal=True),
     ],
     "fft": [

@@ -60,6 +60,32 @@ def test_windows_of_any_numbers_traced_or_not(window):
     assert_close([f(window), jax.jit(f)(window)], [want, want])
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"mask": (normal(4, 150, 40) > 0) & (np.arange(150) % 7 > 0)[:, None]},
+        {"query_seq_lengths": np.int32([150, 70]), "logit_softcap": 2.0},
+        {"is_causal": True, "query_offset": -3},
+    ],
+    ids=lambda options: next(iter(options), "plain"),
+)
+@pytest.mark.parametrize("scores", [2**10, 2**14])
+def test_inference_on_a_cpu_in_tiles_of_whole_rows(options, scores, monkeypatch):
+    monkeypatch.setattr("rlx_jax.lowering.xla_cpu.attention._INFERRED_SCORES", scores)
+    size = scores.bit_length()  # A shape of its own, for which no lowering is cached.
+    operands = normal(2, 150, 4, 8), normal(2, 40, 2, 8), normal(2, 40, 2, size)
+    got = jax.jit(functools.partial(rlx.dot_product_attention, **options))(*operands)
+    assert_close(got, references.dot_product_attention(*widen(operands), **options))
+
+
+@pytest.mark.parametrize(("length", "is_causal"), [(197, False), (256, True), (512, False)])
+def test_short_attention_on_a_cpu_computes_its_scores_once(length, is_causal):
+    x = jax.ShapeDtypeStruct((2, length, 4, 64), "f4")
+    f = with_gradients(functools.partial(rlx.dot_product_attention, is_causal=is_causal))
+    assert jax.jit(f).lower(x, x, x, x).compile().as_text().count(" dot(") == 6
+
+
 def test_a_bias_never_reveals_a_masked_key():
     bias = np.where(np.arange(7) < 2, np.finfo("f4").min, 0).astype("f4")
     got = rlx.dot_product_attention(*HEADS, bias, is_causal=True)

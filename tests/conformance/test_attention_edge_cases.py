@@ -44,19 +44,21 @@ def test_one_query_at_a_traced_offset():
     assert_close(got, references.dot_product_attention(*widen(operands)))
 
 
-@pytest.mark.parametrize("queries", [1, 20])
-def test_nan_in_the_padding_has_no_effect(queries):
-    lengths = {"key_value_seq_lengths": np.int32([515, 0]), "query_seq_lengths": np.int32([9, 1])}
-    query, key, value = heads(queries, 520, batch=2)
+@pytest.mark.parametrize(("queries", "keys"), [(1, 520), (20, 520), (20, 30)])
+def test_nan_in_the_padding_has_no_effect(queries, keys):
+    filled = keys - 5, 0
+    lengths = {"key_value_seq_lengths": np.int32(filled), "query_seq_lengths": np.int32([9, 1])}
+    query, key, value = heads(queries, keys, batch=2)
 
     def padded(filler):
-        for array, ends in ((query, (9, 1)), (key, (515, 0)), (value, (515, 0))):
+        for array, ends in ((query, (9, 1)), (key, filled), (value, filled)):
             array[0, ends[0] :] = array[1, ends[1] :] = filler
         return query, key, value
 
     reference = with_gradients(functools.partial(references.dot_product_attention, **lengths))
     want = in_float64(reference, like(query), *padded(0))
     assert_close(trained(*padded(np.nan), **lengths), want)
+    assert_close(rlx.dot_product_attention(*padded(np.nan), **lengths), want[0])
 
 
 def test_a_float32_bias_that_masks_whole_rows():

@@ -17,10 +17,35 @@ from rlx_jax.lowering.common.attention.operands import Operands, Options, arrang
 from rlx_jax.lowering.common.attention.tile import Tile
 from rlx_jax.lowering.common.numerics import even_piece, largest_divisor
 from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.xla_cpu import whole_rows
 
 _ELEMENTS_PER_CORE = 2**18
 _SIDE = 256
 _DECODED_KEYS = 4096
+_INFERRED_SCORES = 2**24
+
+
+def _sees_all(call: Operands, options: Options) -> bool:
+    limits = options.before, options.after, call.mask, call.key_segments
+    return all(limit is None for limit in (*limits, call.query_lengths, call.key_lengths))
+
+
+def _is_short(launch: Launch, call: Operands, options: Options) -> bool:
+    """Whether keeping the scores beats computing them twice. Skipping tiles pays sooner."""
+    queries, keys, side = call.sizes["t"], call.sizes["s"], launch.scaled(_SIDE)
+    if _sees_all(call, options) and call.query.dtype.itemsize > 2:  # Else stock's are half ours.
+        return min(queries, keys) <= 2 * side
+    return queries * keys <= side**2 and max(queries, keys) <= 2 * side
+
+
+def _whole_rows_tiling(launch: Launch, call: Operands) -> loops.Tiling:
+    """XLA's fused kernel holds a tile's scores, though its memory analysis does not show them."""
+    sizes = call.sizes
+    rows = launch.scaled(_INFERRED_SCORES) // (sizes["g"] * sizes["s"])
+    height = even_piece(sizes["t"], max(rows, launch.scaled(_SIDE) // 4))
+    key_heads = largest_divisor(sizes["k"], rows // height)
+    batch = largest_divisor(sizes["b"], rows // (height * key_heads))
+    return {"b": batch, "k": key_heads, "t": height}
 
 
 def _tiling(launch: Launch, call: Operands) -> loops.Tiling:
@@ -33,8 +58,6 @@ def _tiling(launch: Launch, call: Operands) -> loops.Tiling:
     if not CPU_BATCHES_PRODUCTS_WELL and min(sizes["t"], sizes["s"]) >= 4 * _SIDE:
         side, budget = 2 * _SIDE, budget // 2
     height, width = (even_piece(sizes[dim], launch.scaled(side)) for dim in "ts")
-    if (height, width) == (sizes["t"], sizes["s"]) and height * width <= launch.scaled(_SIDE) ** 2:
-        return {}  # With no loop, XLA lets the backward share the forward's scores.
     # With few queries, the keys and values are most of a tile.
     heads = budget // (width * max(sizes["g"] * height, sizes["h"]))
     key_heads = largest_divisor(sizes["k"], heads)
@@ -78,12 +101,23 @@ def _decode(launch: Launch, call: Operands, options: Options) -> passes.Attended
     return lax.cond(jnp.isfinite(quick[0]).all(), lambda: quick, careful.attend)
 
 
+def _attend(launch: Launch, call: Operands, options: Options) -> passes.Attended:
+    is_short = _is_short(launch, call, options)
+    if call.sizes["t"] <= loops.FEW_QUERIES and not (is_short and launch.training):
+        return _decode(launch, call, options)
+    only_output = not (launch.training or options.with_logsumexp)
+    if only_output and call.bias is None and (is_short or _sees_all(call, options)):
+        return whole_rows.infer(call, options, _whole_rows_tiling(launch, call))
+    if is_short:
+        return whole_rows.attend(call, options)
+    return Loops(call, options, _tiling(launch, call)).attend()
+
+
 def forward(launch: Launch, *operands: Any, options: Options) -> Any:
-    call = Operands(*operands)
-    if call.sizes["t"] <= loops.FEW_QUERIES:
-        return passes.forward_results(options, _decode(launch, call, options))
-    return loops.forward(*operands, options=options, tiling=functools.partial(_tiling, launch))
+    return passes.forward_results(options, _attend(launch, Operands(*operands), options))
 
 
-def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Any:
-    return loops.backward(*inputs, **attrs, tiling=functools.partial(_tiling, launch))
+def backward(launch: Launch, *inputs: Any, options: Options) -> Any:
+    if _is_short(launch, Operands(*inputs[: len(Operands._fields)]), options):
+        return passes.backward_with(whole_rows.differentiate, *inputs, options=options)
+    return loops.backward(*inputs, options=options, tiling=functools.partial(_tiling, launch))
