@@ -18,6 +18,7 @@ Runner = Callable[[int], object]
 
 _LEAST_ROUNDS = 5
 _LEAST_SAMPLE_SECONDS = 2e-3  # Shorter calls are repeated, to hide the cost of waiting for them.
+_SLOW_SECONDS = 1.0  # Longer calls are warmed up only once.
 
 
 def keep_freed_memory() -> bool:
@@ -65,7 +66,11 @@ def race(
         run(calls)
         return (time.perf_counter() - start) / calls
 
-    fastest = min(min(timed(run, 1), timed(run, 2)) for run in runners.values())
+    def warmed(run: Runner) -> float:
+        first = timed(run, 1)
+        return first if first > _SLOW_SECONDS else min(first, timed(run, 2))
+
+    fastest = min(warmed(run) for run in runners.values())
     calls = min(math.ceil(_LEAST_SAMPLE_SECONDS / fastest), 100)
     samples: dict[Name, list[float]] = {name: [] for name in runners}
     order, start, rounds = random.Random(0), time.perf_counter(), 0
