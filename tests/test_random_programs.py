@@ -145,7 +145,7 @@ def program(seed):
     return f
 
 
-@pytest.mark.parametrize("seed", [param(seed, extended=seed >= 16) for seed in range(48)])
+@pytest.mark.parametrize("seed", [param(seed, extended=seed >= 8) for seed in range(48)])
 def test_values_and_gradients(seed):
     with jax.enable_x64(True):
         args = [normal(*SHAPE, dtype="float64", seed=3 * seed + index) for index in range(3)]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import references
-from support import assert_close, in_float64, like, normal, on_backend, widen, with_gradients
+from support import assert_close, in_float64, like, normal, on_backend, param, widen, with_gradients
 
 import rlx_jax as rlx
 
@@ -44,7 +44,9 @@ def test_one_query_at_a_traced_offset():
     assert_close(got, references.dot_product_attention(*widen(operands)))
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 520), (20, 520), (20, 30)])
+@pytest.mark.parametrize(
+    ("queries", "keys"), [(20, 520), param(1, 520, extended=True), param(20, 30, extended=True)]
+)
 def test_nan_in_the_padding_has_no_effect(queries, keys):
     filled = keys - 5, 0
     lengths = {"key_value_seq_lengths": np.int32(filled), "query_seq_lengths": np.int32([9, 1])}

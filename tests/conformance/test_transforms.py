@@ -113,8 +113,7 @@ def combinations():
         any_one = INTERPRETER if INTERPRETER in kernel.natives else "common"
         for name in TRANSFORMS if kind in TAKE_THEM_ALL else FOR_EVERY_KERNEL:
             backends = runnable(kernel.natives) if name in FOR_EVERY_BACKEND else [any_one]
-            is_usual = name in ("vmap of weights", "reverse over forward")
-            is_usual &= not is_splat(kind) and not is_layer(kind)
+            is_usual = name == "vmap of weights" and not is_splat(kind) and not is_layer(kind)
             extended = kind != "rms_norm" and not is_usual
             yield from (param(kind, name, backend, extended=extended) for backend in backends)
 
