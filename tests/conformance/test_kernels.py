@@ -4,7 +4,7 @@ import functools
 
 import jax
 import pytest
-from cases import CASES, DIFFERENTIABLE, is_splat
+from cases import CASES, DIFFERENTIABLE, is_layer, is_splat
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Literal
 from support import (
@@ -42,6 +42,8 @@ def every(backends=None, dtype=None, cases=slice(None)):
             return index != 1 or (kind != "gaussian_splat_render" and backend != "common")
         if dtype:
             return index > 1
+        if is_layer(kind) and index == 0 and backend != "common" and len(CASES[kind]) > 1:
+            return True
         if (index, name) == (0, "float32"):  # The second case is float32 too, and harder.
             return any(not case.wide_weights for case in CASES[kind][RAGGED])
         return index > 1 or name in ("float16", "float64")

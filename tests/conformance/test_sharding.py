@@ -30,9 +30,10 @@ INTERPRETED = [
     if INTERPRETER in kernel.natives and "backward" in kernel.native_roles
 ]
 GATHERED_BY_XLA = ("grouped_matmul", "fft", "partitioned_conv")  # On an Auto mesh.
+USUAL = ("rms_norm", "group_norm", "dot_product_attention", "softmax_cross_entropy")
 every_native = pytest.mark.parametrize(
     ("kind", "interpret"),
-    [param(kind, INTERPRETER, extended=is_splat(kind)) for kind in INTERPRETED]
+    [param(kind, INTERPRETER, extended=kind not in USUAL) for kind in INTERPRETED]
     + [("layer_norm", None)]
     + [("layer_norm", "mosaic_tpu")] * (INTERPRETER == "triton"),
 )
@@ -118,7 +119,7 @@ def test_partly_manual_mesh_stays_native():
 
 @pytest.mark.parametrize(
     ("kind", "types"),
-    [param(kind, (AUTO, AUTO), extended=is_splat(kind)) for kind in INTERPRETED]
+    [param(kind, (AUTO, AUTO), extended=kind not in USUAL) for kind in INTERPRETED]
     + [("group_norm", (EXPLICIT, AUTO))],
 )
 def test_auto_mesh_goes_common(kind, types):

@@ -114,8 +114,9 @@ def combinations():
         for name in TRANSFORMS if kind in TAKE_THEM_ALL else FOR_EVERY_KERNEL:
             backends = runnable(kernel.natives) if name in FOR_EVERY_BACKEND else [any_one]
             is_usual = name == "vmap of weights" and not is_splat(kind) and not is_layer(kind)
-            extended = kind != "rms_norm" and not is_usual
-            yield from (param(kind, name, backend, extended=extended) for backend in backends)
+            for backend in backends:
+                extended = kind != "rms_norm" and not (is_usual and backend == any_one)
+                yield param(kind, name, backend, extended=extended)
 
 
 @functools.cache
