@@ -65,10 +65,11 @@ def test_two_halves_through_the_state(name):
     assert_close(run_once(with_gradients(in_halves), *args), want, 2e-5)
 
 
-def test_the_same_key_at_every_step():
-    """The triangular system is then all ones, whose powers grow like binomial coefficients."""
-    (query, key, value, g, _), _ = operands("gated_delta_net", 100, 0.0)
-    args = query, np.broadcast_to(key[:, :1], key.shape), value, g, np.ones_like(g)
+@pytest.mark.parametrize(("steps", "beta"), [(100, 1.0), (19, 1.95)])
+def test_the_same_key_at_every_step(steps, beta):
+    """The triangular system is then all `beta`, and its powers grow like binomial coefficients."""
+    (query, key, value, g, _), _ = operands("gated_delta_net", steps, 0.0)
+    args = query, np.broadcast_to(key[:, :1], key.shape), value, g, np.full_like(g, beta)
     assert_close(run_once(rlx.gated_delta_net, *args), references.gated_delta_net(*widen(args)))
 
 

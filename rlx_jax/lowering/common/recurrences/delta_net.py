@@ -1,8 +1,10 @@
 """The gated delta rule. What a chunk's steps write is the solution of one triangular system."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from rlx_jax.lowering.common.numerics import accumulator
@@ -29,11 +31,39 @@ def _chunk(state: Array, weights: None, *pieces: Array) -> tuple[Array, Array]:
         keys_left = key.mT[..., None, :] * decays.between
         reads, system = ((part.mT[..., None] * keys_left).sum(2) for part in _halves(rows))
         recalled, predicted = (part * since_start @ state for part in _halves(rows))
-    # Transposed, the arrays are in the order that LAPACK and cuBLAS store them in.
-    errors = beta * value - predicted
-    written = lax.linalg.triangular_solve(system.mT, errors.mT, unit_diagonal=True).mT
+    written = _solved(jnp.tril(system, -1), beta * value - predicted)
     state = state * decays.whole[..., None] + of_columns(key * decays.until_end.mT, written)
     return state, (recalled + reads @ written).swapaxes(1, 2)
+
+
+def _solved(lower: Array, right: Array) -> Array:
+    """The `x` with `x + lower @ x = right`, where `lower` is strictly lower triangular.
+
+    It is all products. On a CPU, `triangular_solve` starts LAPACK's threads, which then spin
+    beside XLA's and halve the speed of the whole scan.
+    """
+    inverse = _inverse(lax.stop_gradient(lower))
+    return lax.custom_linear_solve(
+        lambda x: x + lower @ x,
+        right,
+        lambda _, right: inverse @ right,
+        lambda _, right: of_columns(inverse, right),
+    )
+
+
+def _inverse(lower: Array) -> Array:
+    """Of `1 + lower`. Each round joins the inverses of diagonal blocks in pairs."""
+    steps = lower.shape[-1]
+    rows, columns = np.indices((steps, steps))
+    product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+
+    def corners(size: int) -> Array:
+        return jnp.where((rows ^ columns) // size == 1, lower, 0)
+
+    inverse = jnp.eye(steps, dtype=lower.dtype) - corners(1)
+    for level in range(1, (steps - 1).bit_length()):
+        inverse -= product(product(inverse, corners(2**level)), inverse)
+    return inverse
 
 
 def _halves(rows: Array) -> list[Array]:
