@@ -31,6 +31,9 @@ class Chunked:
     """`(state, weights, *pieces)` gives the next state and a piece of the output. Floating-point
     pieces have the state's dtype, and the output is like the first sequence."""
     longest: int
+    pull_back: Callable[..., tuple[Any, ...]] | None = None
+    """`(dstate, dy, state, weights, *pieces)` gives the gradients of `chunk`'s arguments. Without
+    it, they come from autodiff."""
 
     def forward(self, state: Array, weights: Any, *sequences: Any) -> tuple[Array, Array, Array]:
         """The output, the last state, and each chunk's first state as `[chunks, ...]`."""
@@ -54,11 +57,12 @@ class Chunked:
         steps, wide = dy.shape[1], firsts.dtype
         count, length = chunking(steps, self.longest)
         whole = [padded(sequence, count * length) for sequence in (dy, *sequences)]
+        pull_back = self.pull_back or self._by_autodiff
 
         def step(carry: Any, inputs: Any) -> tuple[Any, None]:
             (dstate, dweights, gradients), (start, state) = carry, inputs
             dy, *pieces = _pieces(whole, start, length, wide)
-            dstate, more, *parts = jax.vjp(self.chunk, state, weights, *pieces)[1]((dstate, dy))
+            dstate, more, *parts = pull_back(dstate, dy, state, weights, *pieces)
             gradients = [_placed(*pair, start) for pair in zip(gradients, parts, strict=True)]
             return (dstate, jax.tree.map(jnp.add, dweights, more), gradients), None
 
@@ -67,6 +71,9 @@ class Chunked:
         starts = jnp.arange(count, dtype=jnp.int32) * length
         (dstate, dweights, gradients), _ = lax.scan(step, carry, (starts, firsts), reverse=True)
         return dstate, dweights, [None if g is None else g[:, :steps] for g in gradients]
+
+    def _by_autodiff(self, dstate: Array, dy: Array, *arguments: Any) -> tuple[Any, ...]:
+        return jax.vjp(self.chunk, *arguments)[1]((dstate, dy))
 
 
 def _is_real(array: Any) -> bool:

@@ -31,49 +31,83 @@ class Step(NamedTuple):
         return self.carried(state, a) + self.b * (self.dt * self.x)
 
     def output(self, state: Array) -> Array:
-        return _row(self.c * state)
+        return self.row(self.c, state)
 
     def pull_back(self, before: Array, a: Array, dstate: Array, dy: Array) -> tuple[Any, ...]:
         """The gradients of the state before, of `a`, and of this step's inputs."""
         carried, drive = self.carried(before, a), self.dt * self.x
         dstate = dstate + self.c * dy
-        dlog, ddrive = dstate * carried, _row(dstate * self.b)
+        dlog, ddrive = dstate * carried, self.row(self.b, dstate)
         gradients = Step(
             ddrive * self.dt,
-            ddrive * self.x + _row(dlog * a),
-            _column(dstate * drive),
-            _column((carried + self.b * drive) * dy),
+            ddrive * self.x + self.row(a, dlog),
+            self.column(dstate, drive),
+            self.column(carried + self.b * drive, dy),
             None,
         )
         return self.carried(dstate, a), dlog * self.dt, gradients
 
+    @staticmethod
+    def row(weights: Array, values: Array) -> Array:
+        return (weights * values).sum(-2)[..., None, :]
 
-def _row(values: Array) -> Array:
-    return values.sum(-2)[..., None, :]
+    @staticmethod
+    def column(values: Array, weights: Array) -> Array:
+        return (values * weights).sum(-1)[..., None]
 
 
-def _column(values: Array) -> Array:
-    return values.sum(-1)[..., None]
+class _ProductStep(Step):
+    """Takes its sums as matrix-vector products, which XLA:CPU runs faster than reductions."""
+
+    @staticmethod
+    def row(weights: Array, values: Array) -> Array:
+        if weights.ndim == 2:  # The rates, which differ between channels.
+            weights, values = jnp.ones_like(values[..., :1]), weights * values
+        return jnp.einsum("bnk,bnd->bkd", weights, values, precision=lax.Precision.HIGHEST)
+
+    @staticmethod
+    def column(values: Array, weights: Array) -> Array:
+        return jnp.einsum("bnd,bkd->bnk", values, weights, precision=lax.Precision.HIGHEST)
 
 
 def _steps(x: Array, dt: Array, b: Array, c: Array, restarts: Any) -> Step:
     """A chunk's steps, with time first."""
     flags = None if restarts is None else restarts[..., None, None]
-    steps = Step(x[..., None, :], dt[..., None, :], b[..., None], c[..., None], flags)
+    steps = _ProductStep(x[..., None, :], dt[..., None, :], b[..., None], c[..., None], flags)
     return jax.tree.map(lambda array: array.swapaxes(0, 1), steps)
+
+
+def _each_step(f: Callable[[Any, Any], Any], carry: Any, inputs: Any, **options: Any) -> Any:
+    """A `lax.scan` that slices apart from `f`, which XLA:CPU would otherwise not vectorise."""
+    return lax.scan(lambda c, i: f(c, lax.optimization_barrier(i)), carry, inputs, **options)
 
 
 def _chunk(state: Array, a: Array, *pieces: Any) -> tuple[Array, Array]:
     def advance(state: Array, step: Step) -> tuple[Array, Array]:
-        step = lax.optimization_barrier(step)  # Fused with its slices, XLA:CPU would not vectorise.
         state = step.advance(state, a)
         return state, step.output(state)
 
-    state, y = lax.scan(advance, state, _steps(*pieces))
+    state, y = _each_step(advance, state, _steps(*pieces))
     return state, y.squeeze(2).swapaxes(0, 1)
 
 
-_SCAN = Chunked(_chunk, CHUNK)
+def _pull_back(dstate: Array, dy: Array, state: Array, a: Array, *pieces: Any) -> tuple[Any, ...]:
+    """Autodiff would keep each step's decay beside its state, which is twice the memory traffic."""
+    steps = _steps(*pieces)
+    _, befores = _each_step(lambda state, step: (step.advance(state, a), state), state, steps)
+
+    def retreat(carry: Any, inputs: Any) -> tuple[Any, Step]:
+        (dstate, da), (step, before, dy) = carry, inputs
+        dstate, more, gradients = step.pull_back(before, a, dstate, dy)
+        return (dstate, da + more), gradients
+
+    inputs = steps, befores, dy.swapaxes(0, 1)[..., None, :]
+    (dstate, da), parts = _each_step(retreat, (dstate, jnp.zeros_like(state)), inputs, reverse=True)
+    dx, ddt, db, dc = (part.swapaxes(0, 1) for part in parts[:4])
+    return dstate, da.sum(0), dx.squeeze(2), ddt.squeeze(2), db.squeeze(3), dc.squeeze(3), None
+
+
+_SCAN = Chunked(_chunk, CHUNK, _pull_back)
 
 Forward = Callable[..., tuple[Array, Array, Array]]
 Backward = Callable[..., tuple[Array, Array, list[Any]]]
