@@ -1,5 +1,6 @@
 """Mamba's recurrence. Inside, a state is `[..., N, D]`, so that channels lie along the lanes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,49 +32,35 @@ class Step(NamedTuple):
         return self.carried(state, a) + self.b * (self.dt * self.x)
 
     def output(self, state: Array) -> Array:
-        return self.row(self.c, state)
+        return _row(self.c * state)
 
     def pull_back(self, before: Array, a: Array, dstate: Array, dy: Array) -> tuple[Any, ...]:
         """The gradients of the state before, of `a`, and of this step's inputs."""
         carried, drive = self.carried(before, a), self.dt * self.x
         dstate = dstate + self.c * dy
-        dlog, ddrive = dstate * carried, self.row(self.b, dstate)
+        dlog, ddrive = dstate * carried, _row(dstate * self.b)
         gradients = Step(
             ddrive * self.dt,
-            ddrive * self.x + self.row(a, dlog),
-            self.column(dstate, drive),
-            self.column(carried + self.b * drive, dy),
+            ddrive * self.x + _row(dlog * a),
+            _column(dstate * drive),
+            _column((carried + self.b * drive) * dy),
             None,
         )
         return self.carried(dstate, a), dlog * self.dt, gradients
 
-    @staticmethod
-    def row(weights: Array, values: Array) -> Array:
-        return (weights * values).sum(-2)[..., None, :]
 
-    @staticmethod
-    def column(values: Array, weights: Array) -> Array:
-        return (values * weights).sum(-1)[..., None]
+def _row(values: Array) -> Array:
+    return values.sum(-2)[..., None, :]
 
 
-class _ProductStep(Step):
-    """Takes its sums as matrix-vector products, which XLA:CPU runs faster than reductions."""
-
-    @staticmethod
-    def row(weights: Array, values: Array) -> Array:
-        if weights.ndim == 2:  # The rates, which differ between channels.
-            weights, values = jnp.ones_like(values[..., :1]), weights * values
-        return jnp.einsum("bnk,bnd->bkd", weights, values, precision=lax.Precision.HIGHEST)
-
-    @staticmethod
-    def column(values: Array, weights: Array) -> Array:
-        return jnp.einsum("bnd,bkd->bnk", values, weights, precision=lax.Precision.HIGHEST)
+def _column(values: Array) -> Array:
+    return values.sum(-1)[..., None]
 
 
 def _steps(x: Array, dt: Array, b: Array, c: Array, restarts: Any) -> Step:
     """A chunk's steps, with time first."""
     flags = None if restarts is None else restarts[..., None, None]
-    steps = _ProductStep(x[..., None, :], dt[..., None, :], b[..., None], c[..., None], flags)
+    steps = Step(x[..., None, :], dt[..., None, :], b[..., None], c[..., None], flags)
     return jax.tree.map(lambda array: array.swapaxes(0, 1), steps)
 
 
@@ -82,29 +69,47 @@ def _each_step(f: Callable[[Any, Any], Any], carry: Any, inputs: Any, **options:
     return lax.scan(lambda c, i: f(c, lax.optimization_barrier(i)), carry, inputs, **options)
 
 
+# XLA:CPU runs these matrix-vector products faster than the sums that they stand for.
+_over_states = functools.partial(jnp.einsum, "bnk,bnd->bkd", precision=lax.Precision.HIGHEST)
+_over_channels = functools.partial(jnp.einsum, "bnd,bkd->bnk", precision=lax.Precision.HIGHEST)
+
+
 def _chunk(state: Array, a: Array, *pieces: Any) -> tuple[Array, Array]:
     def advance(state: Array, step: Step) -> tuple[Array, Array]:
         state = step.advance(state, a)
-        return state, step.output(state)
+        return state, _over_states(step.c, state)
 
     state, y = _each_step(advance, state, _steps(*pieces))
     return state, y.squeeze(2).swapaxes(0, 1)
 
 
 def _pull_back(dstate: Array, dy: Array, state: Array, a: Array, *pieces: Any) -> tuple[Any, ...]:
-    """Autodiff would keep each step's decay beside its state, which is twice the memory traffic."""
-    steps = _steps(*pieces)
-    _, befores = _each_step(lambda state, step: (step.advance(state, a), state), state, steps)
+    """`Step.pull_back` over a chunk, in the fewest passes. It keeps one array a step, where
+    autodiff keeps two, and its barriers stop XLA from computing a state once for each reader."""
+    steps, dy = _steps(*pieces), dy.swapaxes(0, 1)[..., None, :]
 
-    def retreat(carry: Any, inputs: Any) -> tuple[Any, Step]:
-        (dstate, da), (step, before, dy) = carry, inputs
-        dstate, more, gradients = step.pull_back(before, a, dstate, dy)
-        return (dstate, da + more), gradients
+    def advance(state: Array, inputs: Any) -> tuple[Array, Any]:
+        step, dy = inputs
+        carried = lax.optimization_barrier(step.carried(state, a))
+        state = carried + step.b * (step.dt * step.x)
+        return state, (carried, _over_channels(state, dy))
 
-    inputs = steps, befores, dy.swapaxes(0, 1)[..., None, :]
-    (dstate, da), parts = _each_step(retreat, (dstate, jnp.zeros_like(state)), inputs, reverse=True)
-    dx, ddt, db, dc = (part.swapaxes(0, 1) for part in parts[:4])
-    return dstate, da.sum(0), dx.squeeze(2), ddt.squeeze(2), db.squeeze(3), dc.squeeze(3), None
+    def retreat(carry: Any, inputs: Any) -> tuple[Any, Any]:
+        (dstate, da), (step, dy, carried) = carry, inputs
+        dstate = lax.optimization_barrier(dstate + step.c * dy)
+        dlog = dstate * carried
+        return (step.carried(dstate, a), da + dlog * step.dt), (
+            _over_states(step.b, dstate),
+            _over_states(jnp.ones_like(step.b), dlog * a),
+            _over_channels(dstate, step.dt * step.x),
+        )
+
+    _, (carried, dc) = _each_step(advance, state, (steps, dy))
+    last = dstate, jnp.zeros_like(state)
+    (dstate, da), (ddrive, ddt, db) = _each_step(retreat, last, (steps, dy, carried), reverse=True)
+    rows = (part.squeeze(2) for part in (ddrive * steps.dt, ddrive * steps.x + ddt))
+    parts = *rows, db.squeeze(3), dc.squeeze(3)
+    return dstate, da.sum(0), *(part.swapaxes(0, 1) for part in parts), None
 
 
 _SCAN = Chunked(_chunk, CHUNK, _pull_back)
