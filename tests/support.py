@@ -144,15 +144,15 @@ def primitives_of(f, *args):
     return {visit.eqn.primitive.name for visit in visits if kind_of(visit.eqn)}
 
 
-def run_once(f, *args):
+def run_once(f, *args, **options):
     """Under jit, but without the optimisations that take most of a small program's time."""
-    return jax.jit(f, compiler_options={"xla_backend_optimization_level": 0})(*args)
+    return jax.jit(f, compiler_options={"xla_backend_optimization_level": 0, **options})(*args)
 
 
-def assert_same_function(got, want, *args, tolerance=None):
-    """The same types, values, and gradients for a random cotangent."""
-    cotangent = like(jax.eval_shape(want, *args))
-    results = run_once(lambda *a: [with_gradients(f)(*a) for f in (got, want)], cotangent, *args)
+def assert_same_function(got, want, *args, tolerance=None, **options):
+    """The same types, values, and gradients for a random cotangent. `options` go to XLA."""
+    args = like(jax.eval_shape(want, *args)), *args
+    results = run_once(lambda *a: [with_gradients(f)(*a) for f in (got, want)], *args, **options)
     types = [[(a.shape, a.dtype, a.weak_type) for a in jax.tree.leaves(r)] for r in results]
     assert types[0] == types[1]
     if any(dtype.itemsize == 2 for _, dtype, _ in types[0]):

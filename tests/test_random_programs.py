@@ -149,7 +149,11 @@ def program(seed):
 def test_values_and_gradients(seed):
     with jax.enable_x64(True):
         args = [normal(*SHAPE, dtype="float64", seed=3 * seed + index) for index in range(3)]
-        assert_same_function(rlx.fuse(program(seed)), program(seed), *args, tolerance=1e-7)
+        # The gradient of a maximum is shared among the elements that equal it. XLA's fusion may
+        # compute `a * b + c` once for the maximum and again for that comparison, and round only one
+        # of them as a fused multiply-add. Then none is equal, and the plain code's gradient is 0/0.
+        functions = rlx.fuse(program(seed)), program(seed)
+        assert_same_function(*functions, *args, tolerance=1e-7, xla_disable_hlo_passes="fusion")
 
 
 def test_the_programs_hold_both_matches_and_near_misses():
