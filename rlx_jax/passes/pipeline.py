@@ -14,7 +14,7 @@ from rlx_jax.passes.marks import Mark, is_differentiated, marked, marks_of
 from rlx_jax.passes.matching.driver import rewritten
 from rlx_jax.passes.matching.graph import workspace
 from rlx_jax.passes.nesting import Pass, in_bodies
-from rlx_jax.passes.raising import attention, gating, losses, norms, resize
+from rlx_jax.passes.raising import attention, gating, losses, norms, resize, scans
 
 
 def descend(jaxpr: AnyJaxpr) -> AnyJaxpr:
@@ -49,6 +49,11 @@ def raise_resizes(jaxpr: AnyJaxpr) -> AnyJaxpr:
     return rewritten(jaxpr, resize.match)
 
 
+def raise_scans(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """Before the other kernels, because SwiGLU would take `dt * silu(x)` for its own."""
+    return rewritten(jaxpr, scans.match)
+
+
 def raise_kernels(jaxpr: AnyJaxpr) -> AnyJaxpr:
     return rewritten(jaxpr, norms.match, attention.match, losses.match, gating.match)
 
@@ -70,6 +75,7 @@ PIPELINE: tuple[Pass, ...] = (
     descend,
     drop_dead_code,
     raise_resizes,
+    raise_scans,
     raise_kernels,
     absorb_operands,
     fuse_residuals,
