@@ -1,4 +1,4 @@
-"""Runs a pretrained language model as it is and after `rlx.accelerate`, and compares the two.
+"""Compares a pretrained language model's logits and gradients before and after `rlx.accelerate`.
 
 pip install ".[examples]"
 python examples/accelerate_llama.py [MODEL]
@@ -25,7 +25,6 @@ TEXT = (
     'their daughters. "My dear Mr. Bennet," said his lady to him one day, "have you heard that '
     'Netherfield Park is let at last?" Mr. Bennet replied that he had not.'
 )
-QUESTION = "What is the capital of France?"
 TOLERANCE = 1e-4
 
 
@@ -61,15 +60,6 @@ def main() -> int:
     logits = difference(forward(fast), forward(stock))
     print(f"Logits of {tokens.size} tokens differ by {logits:.1e}")
 
-    prompt = tokenizer.encode(
-        f"<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n"
-    ).ids
-    stop = tokenizer.encode("<|im_end|>").ids[-1]
-    answers = {name: llama.generate(model, prompt, 16, stop) for name, model in models.items()}
-    print(f"\n{QUESTION}")
-    for name, answer in answers.items():
-        print(f"  {name:>5}: {tokenizer.decode(answer)}")
-
     step = jax.jit(jax.value_and_grad(llama.loss))
     gradients = difference(step(fast, tokens), step(stock, tokens))
     print(f"\nThe loss and every gradient differ by at most {gradients:.1e}")
@@ -87,7 +77,7 @@ def main() -> int:
     for name, seconds in times.items():
         print(f"  {name:>5}: {statistics.median(seconds) * 1e3:.0f} ms")
 
-    agree = logits < TOLERANCE and gradients < TOLERANCE and answers["rlx"] == answers["stock"]
+    agree = logits < TOLERANCE and gradients < TOLERANCE
     print("\nThe two models agree." if agree else "\nThe two models DISAGREE.")
     return 0 if agree else 1
 

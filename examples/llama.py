@@ -1,9 +1,10 @@
 """A Llama-style language model in plain Flax NNX, which loads Hugging Face checkpoints."""
 
 import dataclasses
+import functools
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,10 +54,17 @@ class Config:
         return config
 
 
-def rope(x: Array, *, theta: float) -> Array:
+class Cache(NamedTuple):
+    """One layer's keys and values so far, each `[batch, capacity, key heads, size]`."""
+
+    keys: Array
+    values: Array
+
+
+def rope(x: Array, positions: Array, *, theta: float) -> Array:
     """Rotary position embedding of `[batch, length, heads, size]`, pairing the two halves."""
     half = x.shape[-1] // 2
-    angles = jnp.arange(x.shape[1])[:, None, None] * theta ** (-jnp.arange(half) / half)
+    angles = positions[:, None, None] * theta ** (-jnp.arange(half) / half)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     a, b = x[..., :half], x[..., half:]
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
@@ -83,10 +91,25 @@ class Attention(nnx.Module):
         self.k_proj, self.v_proj = linear(width, shared, rngs), linear(width, shared, rngs)
 
     def __call__(self, x: Array) -> Array:
+        q, k, v = self._heads(x, jnp.arange(x.shape[1]))
+        return self.o_proj(self.attend(q, k, v, is_causal=True).reshape(x.shape))
+
+    def extend(self, x: Array, cache: Cache, start: Array) -> tuple[Array, Cache]:
+        """Attends from the tokens at `start` onwards to the cache, which they join."""
+        positions = start + jnp.arange(x.shape[1])
+        q, k, v = self._heads(x, positions)
+        cache = Cache(
+            jax.lax.dynamic_update_slice_in_dim(cache.keys, k, start, 1),
+            jax.lax.dynamic_update_slice_in_dim(cache.values, v, start, 1),
+        )
+        seen = jnp.arange(cache.keys.shape[1]) <= positions[:, None]
+        return self.o_proj(self.attend(q, *cache, mask=seen).reshape(x.shape)), cache
+
+    def _heads(self, x: Array, positions: Array) -> tuple[Array, Array, Array]:
         heads = (*x.shape[:2], -1, self.config.head_size)
         q, k, v = (project(x).reshape(heads) for project in (self.q_proj, self.k_proj, self.v_proj))
-        q, k = (self.rope(array, theta=self.config.rope_theta) for array in (q, k))
-        return self.o_proj(self.attend(q, k, v, is_causal=True).reshape(x.shape))
+        q, k = (self.rope(array, positions, theta=self.config.rope_theta) for array in (q, k))
+        return q, k, v
 
 
 class MLP(nnx.Module):
@@ -112,11 +135,17 @@ class Block(nnx.Module):
         x = x + self.self_attn(self.input_layernorm(x))
         return x + self.mlp(self.post_attention_layernorm(x))
 
+    def extend(self, x: Array, cache: Cache, start: Array) -> tuple[Array, Cache]:
+        attended, cache = self.self_attn.extend(self.input_layernorm(x), cache, start)
+        x = x + attended
+        return x + self.mlp(self.post_attention_layernorm(x)), cache
+
 
 class Llama(nnx.Module):
     """From tokens `[batch, length]` to logits `[batch, length, vocabulary]`."""
 
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        self.config = config
         width, vocabulary = config.hidden_size, config.vocab_size
         self.embed_tokens = nnx.Embed(vocabulary, width, rngs=rngs)
         self.layers = nnx.List([Block(config, rngs) for _ in range(config.num_hidden_layers)])
@@ -132,6 +161,14 @@ class Llama(nnx.Module):
         for layer in self.layers:
             x = layer(x)
         return self.norm(x)
+
+    def extend(self, tokens: Array, caches: list[Cache], start: Array) -> tuple[Array, list[Cache]]:
+        """Reads the tokens at `start` onwards, and gives the logits that follow the last."""
+        x, updated = self.embed_tokens(tokens), []
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x, cache = layer.extend(x, cache, start)
+            updated.append(cache)
+        return self.norm(x[:, -1]) @ self.output_kernel(), updated
 
     def output_kernel(self) -> Array:
         return self.lm_head.kernel[...] if self.lm_head else self.embed_tokens.embedding[...].T
@@ -150,8 +187,8 @@ def locate(name: str) -> Path:
     )
 
 
-def load(folder: Path) -> Llama:
-    """The model in a folder of `config.json` and safetensors files, in float32."""
+def load(folder: Path, dtype: str = "float32") -> Llama:
+    """The model in a folder of `config.json` and safetensors files."""
     from safetensors.numpy import load_file
 
     config = Config.read(folder / "config.json")
@@ -169,7 +206,7 @@ def load(folder: Path) -> Llama:
             raise ValueError(
                 f"{name} has shape {array.shape}, but config.json implies {expected.shape}."
             )
-        return jnp.asarray(array, jnp.float32)
+        return jnp.asarray(array, dtype)
 
     graph, state = nnx.split(nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0))))
     return nnx.merge(graph, jax.tree.map_with_path(read, state))
@@ -189,17 +226,48 @@ def loss(model: Llama, tokens: Array) -> Array:
     return model.cross_entropy(hidden, model.output_kernel(), tokens[:, 1:]).mean()
 
 
+class Generation(NamedTuple):
+    """How far the continuation of some prompts has come."""
+
+    tokens: Array
+    """`[batch, capacity]`: the prompts, what has been added to them, and then zeros."""
+    length: Array
+    caches: list[Cache]
+    """They hold all but the last token."""
+
+
+def _advance(model: Llama, state: Generation, count: int) -> Generation:
+    """Reads the last `count` tokens, and adds the likeliest next one."""
+    start = state.length - count
+    latest = jax.lax.dynamic_slice_in_dim(state.tokens, start, count, 1)
+    logits, caches = model.extend(latest, state.caches, start)
+    tokens = state.tokens.at[:, state.length].set(logits.argmax(-1).astype(state.tokens.dtype))
+    return Generation(tokens, state.length + 1, caches)
+
+
+@functools.partial(jax.jit, static_argnames="limit")
+def prefill(model: Llama, prompts: Array, limit: int) -> Generation:
+    """Reads prompts `[batch, length]`, and adds the first of at most `limit` tokens."""
+    (batch, length), config = prompts.shape, model.config
+    shape = batch, length + limit, config.num_key_value_heads, config.head_size
+    empty = jnp.zeros(shape, model.embed_tokens.embedding.dtype)
+    caches = [Cache(empty, empty)] * config.num_hidden_layers
+    tokens = jnp.pad(prompts, [(0, 0), (0, limit)])
+    return _advance(model, Generation(tokens, jnp.int32(length), caches), length)
+
+
 @jax.jit
-def _next_token(model: Llama, tokens: Array, length: int) -> Array:
-    return model(tokens[None])[0, length - 1].argmax()
+def decode(model: Llama, state: Generation, stop: int = -1) -> Generation:
+    """Adds a token at a time, until there is no room or every sequence ends with `stop`."""
+
+    def goes_on(state: Generation) -> Array:
+        has_stopped = (state.tokens[:, state.length - 1] == stop).all()
+        return (state.length < state.tokens.shape[1]) & ~has_stopped
+
+    return jax.lax.while_loop(goes_on, lambda state: _advance(model, state, 1), state)
 
 
-def generate(model: Llama, prompt: list[int], limit: int, stop: int | None = None) -> list[int]:
-    """Greedy decoding. Padding keeps one shape, and causal attention never sees it."""
-    tokens = list(prompt)
-    while len(tokens) < len(prompt) + limit:
-        padded = jnp.array(tokens + [0] * (len(prompt) + limit - len(tokens)))
-        if (token := int(_next_token(model, padded, len(tokens)))) == stop:
-            break
-        tokens.append(token)
-    return tokens[len(prompt) :]
+def generate(model: Llama, prompt: list[int], limit: int, stop: int = -1) -> list[int]:
+    """The greedy continuation of a prompt, without the token `stop`."""
+    state = decode(model, prefill(model, jnp.array([prompt]), limit), stop)
+    return [token for token in state.tokens[0, len(prompt) : state.length].tolist() if token != stop]

@@ -16,7 +16,7 @@ from rlx_jax.policy.backends import BACKENDS
 from rlx_jax.policy.config import only_backend
 from rlx_jax.policy.targets import device_target
 
-ALL_BACKENDS = ("common", "xla_cpu", "triton", "mosaic_tpu")
+ALL_BACKENDS = ("common", "llvm", "xla_cpu", "triton", "mosaic_tpu")
 INTERPRETER = "triton" if has_pallas_triton() else "mosaic_tpu"
 """For tests of what all natives share."""
 

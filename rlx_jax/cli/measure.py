@@ -21,7 +21,7 @@ _POLICIES: dict[str, Policy] = {"native": "force_native", "common": "force_commo
 
 
 @dataclasses.dataclass(frozen=True)
-class _Contender:
+class Contender:
     """One pass of one implementation, ready to run."""
 
     call: Callable[[], Any]
@@ -32,19 +32,25 @@ class _Contender:
         runner(self.call, wait=self.wait)(calls)
 
 
-def _compiled(f: Callable[..., Any], *args: Any) -> _Contender:
+def compiled(f: Callable[..., Any], *args: Any) -> Contender:
     executable = jax.jit(f).lower(*args).compile()
     memory = executable.memory_analysis()
     temporary = memory.temp_size_in_bytes if memory else None
-    return _Contender(lambda: executable(*args), jax.block_until_ready, temporary)
+    return Contender(lambda: executable(*args), jax.block_until_ready, temporary)
 
 
-def _torch_passes(workload: Workload, operands: Any, cotangent: Any) -> dict[str, _Contender]:
-    """Empty unless PyTorch is installed and can do the work on the same device."""
+def import_torch() -> Any:
+    """PyTorch, or None if it is not installed."""
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Or its idle threads spin in XLA's turn.
     try:
-        torch = importlib.import_module("torch")
+        return importlib.import_module("torch")
     except ImportError:
+        return None
+
+
+def torch_passes(workload: Workload, operands: Any, cotangent: Any) -> dict[str, Contender]:
+    """Empty unless PyTorch is installed and can do the work on the same device."""
+    if (torch := import_torch()) is None:
         return {}
     platform = default_device().platform
     on_gpu = platform == "gpu" and torch.cuda.is_available()
@@ -74,7 +80,7 @@ def _torch_passes(workload: Workload, operands: Any, cotangent: Any) -> dict[str
         train()
     except torch.OutOfMemoryError:  # It gets only what JAX's pool leaves.
         return {}
-    return {"forward": _Contender(forward, wait), "forward_backward": _Contender(train, wait)}
+    return {"forward": Contender(forward, wait), "forward_backward": Contender(train, wait)}
 
 
 def _reference(workload: Workload, args: Any) -> list[np.ndarray]:
@@ -97,9 +103,9 @@ def _error(results: Any, reference: list[np.ndarray]) -> float:
     return float(np.max(errors))
 
 
-def _copier(size: int) -> _Contender:
+def copier(size: int) -> Contender:
     """Moves `size` bytes, half of them read and half written."""
-    return _compiled(
+    return compiled(
         lambda x: x + 1, jax.random.normal(jax.random.key(0), (size // 8,), jnp.float32)
     )
 
@@ -113,18 +119,18 @@ def measure(workload: Workload, seconds: float, report: Callable[[float], None])
             entry = telling(rlx.explain(make(workload.ours), *args))
             figures["default"][name] = {"path": entry.path, "reason": entry.reason}
 
-    contenders: dict[str, dict[str, _Contender]] = {}
+    contenders: dict[str, dict[str, Contender]] = {}
     for variant, policy in _POLICIES.items():
         with rlx.dispatch(policy), contextlib.suppress(rlx.LegalizeError):
             backend = telling(rlx.explain(training_pass(workload.ours), *args)).backend
-            contenders[variant] = {n: _compiled(p(workload.ours), *args) for n, p in PASSES.items()}
+            contenders[variant] = {n: compiled(p(workload.ours), *args) for n, p in PASSES.items()}
             figures["variants"][variant] = {"backend": backend}
     others = {"stock": workload.stock}
     if figures["variants"].get("native") == {"backend": "cudnn"}:
         others |= workload.beside_cudnn
     for variant, function in others.items():
-        contenders[variant] = {n: _compiled(p(function), *args) for n, p in PASSES.items()}
-    if passes := _torch_passes(workload, *args):
+        contenders[variant] = {n: compiled(p(function), *args) for n, p in PASSES.items()}
+    if passes := torch_passes(workload, *args):
         contenders["pytorch"] = passes
 
     reference = _reference(workload, args)
@@ -135,7 +141,7 @@ def measure(workload: Workload, seconds: float, report: Callable[[float], None])
     for index, name in enumerate(PASSES):
         least_bytes = workload.least_bytes(training=name == "forward_backward")
         runners: dict[str, Runner] = {v: passes[name].run for v, passes in contenders.items()}
-        runners["copy"] = _copier(least_bytes).run
+        runners["copy"] = copier(least_bytes).run
         times = race(runners, seconds / 2, lambda done, index=index: report((index + done) / 2))
         for variant, passes in contenders.items():
             figures["variants"][variant][name] = {

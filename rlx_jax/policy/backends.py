@@ -5,6 +5,7 @@ import dataclasses
 import jax
 
 from rlx_jax.ir.compat import has_pallas_triton
+from rlx_jax.policy import llvm_support
 from rlx_jax.policy.targets import NAMED_TARGETS, Target
 
 
@@ -20,6 +21,8 @@ class Backend:
     element_limit: int | None = None
     """Arrays must be smaller than this, because the kernels index with 32 bits."""
     exportable: bool = True
+    in_process: bool = False
+    """Whether its code exists only in the process that made it, so that it cannot be exported."""
     needs_device: bool = False
     """Whether its kernels can only be built where the device is."""
     needs_tuning: bool = False
@@ -36,6 +39,8 @@ class Backend:
             if jax.__version_info__ <= (0, 12, 1):
                 return "Pallas Triton cannot be imported"
             return f"JAX {jax.__version__} has no Pallas Triton (0.12.1 is the last that has)"
+        if self.name == "llvm" and (reason := llvm_support.unavailable_reason()):
+            return reason
         if self.needs_device and target.absent:
             return f"cannot build a kernel for {target.device_kind} without the device"
         if self.platform == "tpu" and not target.scratch_bytes:
@@ -47,6 +52,7 @@ class Backend:
 BACKENDS = {
     backend.name: backend
     for backend in (
+        Backend("llvm", "cpu", in_process=True),
         Backend("xla_cpu", "cpu"),
         Backend(
             "cudnn",

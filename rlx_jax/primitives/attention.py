@@ -44,7 +44,7 @@ _attention = define(
         _signature,
         loops.forward,
         loops.backward,
-        dict.fromkeys(("xla_cpu", "cudnn", "triton", "mosaic_tpu"), "attention"),
+        dict.fromkeys(("llvm", "xla_cpu", "cudnn", "triton", "mosaic_tpu"), "attention"),
         differentiable=functools.partial(loops.forward, reversible=True),
         backward_kinds=(OpKind.ATTENTION_BACKWARD, OpKind.ATTENTION_BACKWARD_ALL),
         alias=_OP,

@@ -34,7 +34,7 @@ _conv = define(
         affine.forward,
         affine.backward,
         {"xla_cpu": "convolution"},
-        native_roles=("backward",),
+        only_roles={"xla_cpu": "backward"},
         backward_kinds=(OpKind.CONV_2D_BACKWARD_INPUT, OpKind.CONV_2D_BACKWARD_WEIGHT),
     )
 )

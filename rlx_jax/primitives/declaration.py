@@ -27,8 +27,8 @@ class Declaration:
 
     `"module:NAME"` stands for an object in the module.
     """
-    native_roles: tuple[Role, ...] = ("forward", "backward")
-    """What the natives have. The rest is common, also under `force_native`."""
+    only_roles: Mapping[str, Role] = dataclasses.field(default_factory=dict)
+    """The natives that have one pass alone. The other is common, also under `force_native`."""
     differentiable: Callable[..., Any] | None = None
     """The body in a form that JAX can differentiate in reverse, if `forward` is not one."""
     backward_has_tangents: bool = False
@@ -49,7 +49,8 @@ class Declaration:
     """Whether the body calls other kernels, which are dispatched and differentiated as usual."""
     dissolves: bool = False
     """Whether a call that a pass made is differentiated as its body. Checkpoint policies then see
-    the products in it, and the gradient's program is the one that the plain code had."""
+    the products in it, and the gradient's program is the one that the plain code had. A call stays
+    whole where a native with both passes takes it on the default device."""
 
     native_dtypes: ClassVar[tuple[str, ...] | None] = ("float32", "bfloat16", "float16")
     """None leaves it to each native."""
@@ -80,7 +81,7 @@ class Declaration:
 
     def backends(self, role: Role) -> Collection[str]:
         """Those with a native for this role."""
-        return self.natives if role in self.native_roles else ()
+        return [name for name in self.natives if self.only_roles.get(name, role) == role]
 
     def native(self, backend: str) -> Native:
         path, _, name = self.natives[backend].partition(":")

@@ -14,15 +14,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from rlx_jax.ir.equations import KernelPrimitive, Role
 from rlx_jax.ir.kinds import OpCaps
+from rlx_jax.policy.choice import Choice
 from rlx_jax.policy.claims import register_logical_kernel
 from rlx_jax.policy.config import current_scope
+from rlx_jax.policy.targets import default_device, device_target
 from rlx_jax.primitives import emit
 from rlx_jax.primitives.call import Call, Derivative, Mask, merge, select
+from rlx_jax.primitives.checkpointing import split_product
 from rlx_jax.primitives.declaration import Declaration
+from rlx_jax.primitives.selection import Site
 from rlx_jax.primitives.sharding import shard_like, vary_together
 from rlx_jax.primitives.signature import has_batch
 
@@ -52,6 +56,8 @@ def _primitive(kernel: Declaration, role: Role) -> KernelPrimitive:
     ad.primitive_jvps[primitive] = _forward_jvp if role == "forward" else _derivative_jvp
     ad.primitive_transposes[primitive] = _transpose
     batching.fancy_primitive_batchers[primitive] = _batch
+    if role == "forward" and kernel.dissolves and "llvm" in kernel.natives:
+        partial_eval.partial_eval_jaxpr_custom_rules[primitive] = split_product
     mlir.register_lowering(primitive, functools.partial(emit.lower, "other"))
     for platform in ("cpu", "cuda", "tpu"):
         mlir.register_lowering(primitive, functools.partial(emit.lower, platform), platform)
@@ -141,6 +147,15 @@ def _instantiated(tangent: Any, primal: Array) -> Array:
     return ad.instantiate_zeros(tangent) if is_real else jnp.zeros_like(primal)
 
 
+def _dissolves(call: Call, operands: Sequence[Array]) -> bool:
+    if not (call.kernel.dissolves and call.scope.implicit):
+        return False
+    saving, avals = call.replace(saves=True), list(map(jax.typeof, operands))
+    site = Site(saving, avals, emit.abstract_eval(*avals, call=saving), 1)
+    choice = site.select(device_target(default_device()))
+    return not (isinstance(choice, Choice) and choice.backend in call.kernel.backends("backward"))
+
+
 def _forward_jvp(
     operands: Sequence[Array], tangents: Sequence[Any], *, call: Call
 ) -> tuple[list[Array], list[Any]]:
@@ -149,7 +164,7 @@ def _forward_jvp(
         results = bind(call, operands)
         return results, _zeros(results)
     call.kernel.check_differentiable()
-    if call.kernel.composite or (call.kernel.dissolves and call.scope.implicit):
+    if call.kernel.composite or _dissolves(call, operands):
         body = emit.as_body(call, list(map(jax.typeof, operands)))
         return jax.jvp(
             lambda *varied: body(*merge(operands, varied, wrt)),

@@ -17,9 +17,10 @@ from rlx_jax.primitives.factory import define
 from rlx_jax.primitives.sharding import Axes, broadcast_over_batch
 
 Axis = int | tuple[int, ...] | None
-_NATIVES: dict[str, str] = dict.fromkeys(
-    ("triton", "mosaic_gpu", "mosaic_tpu"), "rows:CROSS_ENTROPY"
-)
+_NATIVES: dict[str, str] = {
+    "llvm": "cross_entropy",
+    **dict.fromkeys(("triton", "mosaic_gpu", "mosaic_tpu"), "rows:CROSS_ENTROPY"),
+}
 
 _soft = define(
     Declaration(
@@ -51,7 +52,7 @@ _linear = define(
         "... depth, depth classes, classes, ... -> ... | ..., ...",
         projected.forward,
         projected.backward,
-        dict.fromkeys(("triton", "mosaic_tpu"), "linear_cross_entropy"),
+        dict.fromkeys(("llvm", "triton", "mosaic_tpu"), "linear_cross_entropy"),
         differentiable=projected.differentiable,
         decomposed=plain.linear_cross_entropy,
     )

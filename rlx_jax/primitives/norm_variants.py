@@ -79,7 +79,7 @@ _ada_layer_norm = define(
         _adaptive_signature,
         ADAPTIVE.forward,
         ADAPTIVE.backward,
-        dict.fromkeys(("xla_cpu", "triton", "mosaic_tpu"), "row_norm:ADAPTIVE"),
+        dict.fromkeys(("llvm", "xla_cpu", "triton", "mosaic_tpu"), "row_norm:ADAPTIVE"),
         backward_kinds=(OpKind.ADA_LAYER_NORM_BACKWARD,),
         decomposed=_norm_then_modulate,
     )

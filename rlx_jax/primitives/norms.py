@@ -14,7 +14,7 @@ from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
 
-NORM_BACKENDS: tuple[str, ...] = ("xla_cpu", "triton", "mosaic_gpu", "mosaic_tpu")
+NORM_BACKENDS: tuple[str, ...] = ("llvm", "xla_cpu", "triton", "mosaic_gpu", "mosaic_tpu")
 _ROW_NATIVES: dict[str, str] = dict.fromkeys(NORM_BACKENDS, "row_norm")
 
 RMS_NORM = Declaration(

@@ -1,6 +1,6 @@
 """Matrix products with what usually follows them."""
 
-from typing import Any
+from collections.abc import Callable
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -14,25 +14,31 @@ from rlx_jax.primitives.sizes import Sizes
 
 
 def _signature(*, product: affine.Matmul, activation: str | None) -> str:
-    return "... k, k n*, n*, ... n* -> ... n*" + " | ... n*" * bool(activation)
+    kernel = "n* k" if product.is_transposed else "k n*"
+    return f"... k, {kernel}, n*, ... n* -> ... n*" + " | ... n*" * bool(activation)
 
 
-def _define_affine(kind: OpKind) -> Any:
-    return define(
-        Declaration(
-            kind,
-            _signature,
-            affine.forward,
-            affine.backward,
-            {"triton": "matmul"},
-            native_roles=("forward",),
-            dissolves=True,
-        )
+def _define_affine(kind: OpKind, *, listed: bool = True) -> Callable[..., Array]:
+    kernel = Declaration(
+        kind,
+        _signature,
+        affine.forward,
+        affine.backward,
+        dict.fromkeys(("llvm", "triton") if listed else ("llvm",), "matmul"),
+        only_roles={"triton": "forward"},
+        dissolves=True,
     )
+    return define(kernel, listed=listed)
 
 
 _bias_act = _define_affine(OpKind.FUSED_MATMUL_BIAS_ACT)
 _residual = _define_affine(OpKind.FUSED_MATMUL_RESIDUAL)
+MATMULS = {
+    OpKind.MATMUL: _define_affine(OpKind.MATMUL, listed=False),
+    OpKind.FUSED_MATMUL_BIAS_ACT: _bias_act,
+    OpKind.FUSED_MATMUL_RESIDUAL: _residual,
+}
+"""The kernels that `fuse` forms. Each takes `(x, kernel, bias, residual)`."""
 _lora = define(Declaration(OpKind.LORA_MATMUL, "... k, k n*, k r, r n* -> ... n*", products.lora))
 _grouped = define(
     Declaration(

@@ -45,7 +45,8 @@ class Site:
             return Refusal(choice.reason, fix) if fix else choice
         if kernel.composite:
             return Choice(COMMON, "its parts are dispatched as kernels of their own", target)
-        if kernel.natives and call.role not in kernel.native_roles:
+        here = {name for name in kernel.natives if self._runs_on(name, target)}
+        if any(kernel.only_roles.get(name, call.role) != call.role for name in here or kernel.natives):
             return Choice(COMMON, f"it has no native {call.role}, as XLA's is as fast", target)
         kinds, policy = self._kinds, policy_for(call.scope.config, *self._kinds)
         if fix := kernel.missing_common(call.role):
@@ -58,6 +59,10 @@ class Site:
             left_out = set(self.backends) != set(kernel.natives)  # A native has no backward.
             return Choice(COMMON, choice.reason, target) if unasked or left_out else choice
         return choice if choice.backend == COMMON else self._with_remark(choice)
+
+    def _runs_on(self, backend: str, target: Target) -> bool:
+        interpreted = self.call.scope.interpret if target.platform == "cpu" else None
+        return backend == interpreted if interpreted else BACKENDS[backend].platform == target.platform
 
     @property
     def _kinds(self) -> tuple[OpKind, ...]:
@@ -133,6 +138,8 @@ class Site:
         avals = [*self.avals_in, *self.avals_out]
         if not all(map(is_static, avals)):
             return "the shapes are symbolic"
+        if self.exporting and backend.in_process:
+            return "its code exists only in this process, so jax.export cannot take it"
         if obstacle := self.placement.obstacle(self.device_count):
             return obstacle
         floats = [aval.dtype for aval in avals if jnp.issubdtype(aval.dtype, jnp.inexact)]

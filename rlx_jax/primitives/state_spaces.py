@@ -22,7 +22,7 @@ _selective_scan = define(
         " -> b* t d*, b* d* n | chunks b* n d*",
         common_scan.forward,
         common_scan.backward,
-        dict.fromkeys(("triton", "mosaic_tpu"), "selective_scan"),
+        dict.fromkeys(("llvm", "triton", "mosaic_tpu"), "selective_scan"),
     )
 )
 

@@ -12,7 +12,7 @@ from support import assert_close, in_float64, like, normal, on_backend, param, w
 import rlx_jax as rlx
 
 
-@pytest.fixture(autouse=True, params=["common", "xla_cpu", "triton", "mosaic_tpu"])
+@pytest.fixture(autouse=True, params=["common", "llvm", "xla_cpu", "triton", "mosaic_tpu"])
 def backend(request, _on_the_host):
     with on_backend(request.param):
         yield request.param

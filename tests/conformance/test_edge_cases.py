@@ -92,10 +92,14 @@ def test_float16_squares_do_not_overflow(name):
     assert_close(getattr(rlx, name)(x, **options), getattr(references, name)(widen(x), **options))
 
 
-@pytest.mark.parametrize("kind", CASES)
-def test_empty_batch(kind, backend):
+def skip_without_kernel(kind, backend):
     if backend not in ("common", *KERNELS[kind].natives):
         pytest.skip(f"{kind} has no {backend} kernel")
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_empty_batch(kind, backend):
+    skip_without_kernel(kind, backend)
     ours, _ = CASES[kind][0].functions(kind)
     full = CASES[kind][0].operands()
     empty = [operand[:0] if operand.ndim > 1 else operand for operand in full]
@@ -107,7 +111,8 @@ def test_empty_batch(kind, backend):
 
 @pytest.mark.parametrize("kind", ["layer_norm", "group_norm", "resize_nearest_2x"])
 @pytest.mark.extended
-def test_nan_stays_in_its_sample(kind):
+def test_nan_stays_in_its_sample(kind, backend):
+    skip_without_kernel(kind, backend)
     ours, reference = CASES[kind][0].functions(kind)
     x, *weights = CASES[kind][0].operands()
     x[1].flat[0] = np.nan

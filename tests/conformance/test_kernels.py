@@ -62,6 +62,11 @@ def every(backends=None, dtype=None, cases=slice(None)):
     ]
 
 
+def native_roles(kind, backend):
+    only = DIFFERENTIABLE[kind].only_roles.get(backend)
+    return [only] if only else ["forward", "backward"]
+
+
 @functools.cache
 def expected(kind, case, dtype):
     """The result from NumPy, and the gradients from differentiating the formula in float64."""
@@ -89,7 +94,7 @@ def test_values_and_gradients(kind, case, backend, dtype):
     with jax.enable_x64(dtype == "float64"), on_backend(backend):
         _, *operands = args = arguments(kind, case, dtype)
         want, want_gradients = expected(kind, case, dtype)
-        roles = DIFFERENTIABLE[kind].native_roles
+        roles = native_roles(kind, backend)
         used = {name for role, name in backends_used(both_forwards, *args) if role in roles}
         assert used == {backend}
         alone, result, gradients = jax.jit(both_forwards)(*args)
@@ -112,9 +117,7 @@ def test_natives_lower_for_their_device(kind, case, backend, dtype):
     """The interpreters accept much that Triton and Mosaic do not."""
     with jax.enable_x64(case is CASES[kind][0]):
         f = with_gradients(case.functions(kind)[0])
-        assert native_calls(backend, f, *arguments(kind, case, dtype)) >= len(
-            DIFFERENTIABLE[kind].native_roles
-        )
+        assert native_calls(backend, f, *arguments(kind, case, dtype)) >= len(native_roles(kind, backend))
 
 
 @pytest.mark.extended

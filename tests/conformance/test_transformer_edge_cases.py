@@ -21,7 +21,7 @@ from rlx_jax.lowering.common import linear_cross_entropy
 integer_loss = rlx.softmax_cross_entropy_with_integer_labels
 
 
-@pytest.fixture(autouse=True, params=["common", "triton", "mosaic_tpu"])
+@pytest.fixture(autouse=True, params=["common", "llvm", "triton", "mosaic_tpu"])
 def backend(request, _on_the_host):
     with on_backend(request.param):
         yield request.param
@@ -86,8 +86,8 @@ def test_the_sum_that_is_returned_is_the_one_normalised(stream):
 
 
 def test_rope_far_into_a_sequence(backend):
-    if backend == "mosaic_tpu":
-        pytest.skip("rope has no TPU kernel")
+    if backend in ("llvm", "mosaic_tpu"):
+        pytest.skip(f"rope has no {backend} kernel")
     x, positions = normal(1, 1, 2, 64, dtype="bfloat16"), np.array([131071])
     assert_close(rlx.rope(x, positions), references.rope(widen(x), positions))
 

@@ -167,7 +167,7 @@ def test_symbolic_batch_goes_common(kind):
     report = rlx.explain(with_gradients(ours), *types, device="h100")
     assert {e.path for e in report} == {"common"}
     if "triton" in (kernel := DIFFERENTIABLE[kind]).natives:
-        reasons = [e.reason for e in report if e.role in kernel.native_roles]
+        reasons = [e.reason for e in report if "triton" in kernel.backends(e.role)]
         assert {"symbolic" in r or "no Pallas Triton" in r for r in reasons} == {True}
     exported = jax.export.export(jax.jit(with_gradients(ours)), platforms=["cpu"])(*types)
     want = in_float64(with_gradients(reference), cotangent, *operands)

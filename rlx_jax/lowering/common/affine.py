@@ -1,13 +1,21 @@
 """`activation(product(x, kernel) + bias + residual)`, for a matrix product or a convolution."""
 
 import dataclasses
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.lowering.common.numerics import accumulator, activate, activation_gradient
+
+FEW_ROWS = 16
+"""A product with no more is bound by reading its weights."""
+
+
+def is_large_for_cpu(rows: int, depth: int, columns: int) -> bool:
+    """Whether a generated kernel repays its compilation, and the fusions that XLA loses to it."""
+    return min(depth, columns) >= 32 and depth * columns >= 2**15
 
 
 class Product(Protocol):
@@ -18,8 +26,22 @@ class Product(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Matmul:
+    """For a kernel `[in, out]`."""
+
+    is_transposed: ClassVar[bool] = False
+
     def __call__(self, x: Array, kernel: Array) -> Array:
-        return lax.dot_general(x, kernel, (((x.ndim - 1,), (0,)), ((), ())))
+        return lax.dot_general(x, kernel, self.dimension_numbers(x.ndim))
+
+    def dimension_numbers(self, rank: int) -> lax.DotDimensionNumbers:
+        return ((rank - 1,), (int(self.is_transposed),)), ((), ())
+
+
+@dataclasses.dataclass(frozen=True)
+class TransposedMatmul(Matmul):
+    """For a kernel `[out, in]`, such as a table of embeddings."""
+
+    is_transposed: ClassVar[bool] = True
 
 
 @dataclasses.dataclass(frozen=True)

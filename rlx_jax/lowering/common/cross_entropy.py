@@ -86,7 +86,7 @@ def forward_with(
     wide, classes = accumulator(*_split(logits, labels)[0]), logits.shape[-1]
     start = (float(jnp.finfo(wide).min), 0.0, 0.0, 0.0)
     fold = functools.partial(_fold, classes, highest)
-    return _finish(rows.fold(fold, start, *_split(logits, labels), wide), logits, labels)
+    return finish(rows.fold(fold, start, *_split(logits, labels), wide), logits, labels)
 
 
 def forward(logits: Array, labels: Array) -> tuple[Array, State]:
@@ -107,10 +107,11 @@ def forward(logits: Array, labels: Array) -> tuple[Array, State]:
     else:
         picked = jnp.take_along_axis(logits, labels[..., None], -1, mode="clip")[..., 0]
         mass, gap = jnp.ones_like(top), top - picked.astype(wide)
-    return _finish((top, total, mass, gap), logits, labels)
+    return finish((top, total, mass, gap), logits, labels)
 
 
-def _finish(state: Sequence[Array], logits: Array, labels: Array) -> tuple[Array, State]:
+def finish(state: Sequence[Array], logits: Array, labels: Array) -> tuple[Array, State]:
+    """The loss and the residuals, from the state of whole rows."""
     top, total, mass, gap = state
     total = jnp.where(total == 0, 1.0, total)  # Every class is impossible.
     loss = gap + mass * jnp.log(total)

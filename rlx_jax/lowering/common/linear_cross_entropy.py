@@ -221,6 +221,16 @@ def forward_with(
     return checked_loss(top - picked + jnp.log(total), labels, kernel.shape[1]), (top, total)
 
 
+def used_tokens(
+    hidden: Array, kernel: Array, labels: Array, saved: tuple[Array, Array], dloss: Array
+) -> tuple[Array, Tokens]:
+    """The rows of `hidden` and their `Tokens`, with nothing left of those whose loss is not used."""
+    dloss = checked_cotangent(dloss, labels, kernel.shape[1])
+    is_used = dloss != 0
+    top, share = jnp.where(is_used, saved[0], jnp.inf), jnp.where(is_used, 1 / saved[1], 0.0)
+    return _rows(hidden, is_used), Tokens(*map(jnp.ravel, (labels, top, share, dloss)))
+
+
 def backward_with(
     logit_gradient: Callable[..., Array],
     hidden: Array,
@@ -232,11 +242,7 @@ def backward_with(
     *,
     softcap: float | None,
 ) -> tuple[Array, Array, Array | None, None]:
-    dloss, wide = checked_cotangent(dloss, labels, kernel.shape[1]), accumulator(hidden)
-    is_used = dloss != 0
-    rows = _rows(hidden, is_used)
-    top, share = jnp.where(is_used, saved[0], jnp.inf), jnp.where(is_used, 1 / saved[1], 0.0)
-    tokens = Tokens(*map(jnp.ravel, (labels, top, share, dloss)))
+    (rows, tokens), wide = used_tokens(hidden, kernel, labels, saved, dloss), accumulator(hidden)
     dot, stripes = functools.partial(jnp.dot, preferred_element_type=wide), _stripes(kernel)
 
     def visit(gradients: tuple[Any, ...], piece: Piece) -> tuple[Any, ...]:

@@ -70,26 +70,29 @@ class Adaptive:
     norm_backward: Function
     refusal: Function | None = None
     drawback: Function | None = None
+    divides_cores: bool = True
+    """Whether the norm sizes itself to fill the chip, of which each sample then has a part."""
 
     def forward(self, *arguments: Any, spec: RowNorm, row_rank: int) -> Any:
         *launch, x, scale, shift = arguments
-        return _per_sample(self.norm_forward, launch, scale, spec)(x, scale, shift)
+        return self._per_sample(self.norm_forward, launch, scale, spec)(x, scale, shift)
 
     def backward(self, *arguments: Any, spec: RowNorm, row_rank: int) -> Any:
         *launch, x, scale, shift, stats, dy = arguments
-        return _per_sample(self.norm_backward, launch, scale, spec)(x, scale, shift, stats, dy)
+        return self._per_sample(self.norm_backward, launch, scale, spec)(x, scale, shift, stats, dy)
 
+    def _per_sample(
+        self, f: Function, launch: list[Launch], scale: Array, spec: RowNorm
+    ) -> Function:
+        def share(launch: Launch) -> Launch:
+            cores = -(-launch.target.cores // math.prod(scale.shape[:-1]))
+            target = dataclasses.replace(launch.target, cores=cores)
+            return dataclasses.replace(launch, target=target)
 
-def _per_sample(f: Function, launch: list[Launch], scale: Array, spec: RowNorm) -> Function:
-    def share(launch: Launch) -> Launch:
-        """A kernel sizes its grid to fill the chip, of which each sample now has a part."""
-        cores = -(-launch.target.cores // math.prod(scale.shape[:-1]))
-        return dataclasses.replace(launch, target=dataclasses.replace(launch.target, cores=cores))
-
-    f = functools.partial(f, *map(share, launch), spec=spec)
-    for _ in scale.shape[:-1]:
-        f = jax.vmap(f)
-    return f
+        f = functools.partial(f, *(map(share, launch) if self.divides_cores else launch), spec=spec)
+        for _ in scale.shape[:-1]:
+            f = jax.vmap(f)
+        return f
 
 
 RESIDUAL = Residual(row_norm.forward, row_norm.backward)

@@ -17,7 +17,9 @@ _SIDE = 128
 _DEEPEST = 512  # On an H100, the pass is about as long as a 16-bit product of this depth.
 
 
-def refusal(launch: Launch, *operands: Any, activation: str | None, **_: Any) -> str | None:
+def refusal(launch: Launch, *operands: Any, activation: str | None, product: Any) -> str | None:
+    if product.is_transposed:
+        return "takes no weights that are stored [out, in]"
     return "Triton has no erf" if activation == "gelu_exact" else None
 
 

@@ -150,12 +150,14 @@ def _axes(
         parts = [count for count, _ in key.layout((size, stride))]  # A repeated head has two.
         digits += [(count, stride * step) for count, step in layouts.axes_of(parts)]
 
-    def stored(digit: Digit) -> int:
-        return max((stride for _, stride in query.layout(digit)), default=0)
+    def stored(digit: Digit, array: Vectors = query) -> int:
+        return max((stride for _, stride in array.layout(digit)), default=0)
 
     digits.sort(key=stored, reverse=True)
     own, group = [d for d in digits if not is_shared(d)], list(filter(is_shared, digits))
-    has_heads = len(own) > 1 or (own and stored(own[0]) < stored(queries))
+    # One query says nothing of the order, so the keys are asked too. A cache must not be moved.
+    is_inner = own and (stored(own[0]) < stored(queries) or stored(own[0], key) < stored(keys, key))
+    has_heads = len(own) > 1 or is_inner
     split = len(own) - bool(has_heads)
     return _Axes(own[:split], queries, own[split:], group, keys)
 

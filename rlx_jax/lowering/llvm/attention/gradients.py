@@ -1,0 +1,240 @@
+"""The backward pass, which forms each tile of weights again and uses it for all the gradients.
+
+A task owns some tiles of one head's keys, and so their gradients, and takes every row past them.
+Where heads are few, several tasks share one. Each then has its own sum for the queries' gradient,
+and a second stage adds those in order.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from rlx_jax.lowering.common.attention.operands import Operands, Options
+from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.llvm.attention.heads import PADDING, Head, work_of
+from rlx_jax.lowering.llvm.language import (
+    Index,
+    Program,
+    Ref,
+    Span,
+    Variable,
+    block_length,
+    blocks,
+    ceil_div,
+    copy,
+    copy_transposed,
+    exp,
+    fill,
+    fma,
+    lane_sum,
+    loop,
+    machine,
+    minimum,
+    round_up,
+    spans,
+    splat,
+    when,
+    where,
+)
+from rlx_jax.lowering.llvm.row_loops import each_row
+from rlx_jax.lowering.llvm.runtime.launch import launch_kernel, like
+from rlx_jax.lowering.llvm.tiles import ROW_MULTIPLE, Tile, adding, storing
+
+_KEYS = 128
+_BLOCK_ROWS = 96
+_LEAST_TASKS, _MOST_PARTS = 8, 8
+_AHEAD = 8
+
+
+class Saved(NamedTuple):
+    """The forward's residuals, and the cotangent of its output."""
+
+    output: Any
+    top: Any
+    total: Any
+    cotangent: Any
+
+
+@dataclasses.dataclass
+class _Task:
+    """The scratch of a task, and the steps that use it."""
+
+    program: Program
+    head: Head
+    height: int
+    """The head's rows, padding included."""
+    keys: int
+    """In a tile."""
+    dbias: Ref | None
+
+    def __post_init__(self) -> None:
+        private, size, value_size = self.program.private, *self._sizes
+        self.block = min(self.height, _BLOCK_ROWS)
+        self.over_keys = Tile.fitting(self.block, self.keys)
+        self.over_size, self.over_values = (Tile.fitting(ROW_MULTIPLE, n) for n in self._sizes)
+        padded, padded_values = self.over_size.padded(size), self.over_values.padded(value_size)
+        rows, width = round_up(self.height, ROW_MULTIPLE), self.over_keys.padded(self.keys) + 2 * PADDING
+        self.queries, self.cotangents = private(rows, padded), private(rows, padded_values)
+        self.top, self.share, self.overlap = (private(rows) for _ in range(3))
+        self.spread = private(padded_values)
+        self.weights, self.dscores = (private(round_up(self.block, ROW_MULTIPLE), width) for _ in "ws")
+        self.key_columns, self.value_columns = (private(round_up(n, 16), width) for n in self._sizes)
+        self.key_rows = private(self.keys, padded)
+        self.dkey, self.dvalue = (private(self.keys + 8, n) for n in (padded, padded_values))
+
+    @property
+    def _sizes(self) -> tuple[int, int]:
+        return self.head.key.shape[1], self.head.value.shape[1]
+
+    def pack_rows(self, query: Ref, saved: Saved) -> None:
+        """Gathers the head's rows, with `Σ output · cotangent` for each."""
+        head, (size, value_size) = self.head, self._sizes
+        fill(self.spread, 0.0)
+        for row in loop(head.rows):
+            for array in (query, saved.output, saved.cotangent):
+                for start in loop(0, array.shape[-1], 64 // array.dtype.itemsize):
+                    head.vector(array, row + _AHEAD).prefetch(start)
+            for span in spans(size):
+                self.queries[row, span] = head.vector(query, row)[span] * head.options.scale
+            overlap, total = Variable(splat(0.0)), saved.total[head.place(row)]
+            for span in spans(value_size):
+                self.cotangents[row, span] = seed = head.vector(saved.cotangent, row)[span]
+                overlap.value = fma(seed, head.vector(saved.output, row)[span], overlap.value)
+            is_empty = total.equals(0.0)
+            self.top[row] = saved.top[head.place(row)]
+            self.share[row] = where(is_empty, 0.0, 1 / total)
+            self.overlap[row] = where(is_empty, 0.0, lane_sum(overlap.value))
+            with when(is_empty):  # Its output was the mean of the values.
+                for span in spans(value_size):
+                    self.spread[span] += self.cotangents[row, span] / head.all_keys
+
+    def differentiate(self, start: Index, dqueries: Ref, dkey: Ref, dvalue: Ref) -> None:
+        """Writes the gradients of the tile of keys at `start`, and adds to that of the queries."""
+        head, (size, value_size) = self.head, self._sizes
+        keys, is_packed = block_length(head.all_keys, start, self.keys), Variable(False)
+        fill(self.dkey, 0.0)
+        fill(self.dvalue, 0.0)
+        for row, count in blocks(head.rows, self.block):
+            low, high = head.live(row, count, start, start + keys)
+            with when(low < high):
+                with when(~is_packed.value):
+                    self._pack_keys(start, minimum(keys, head.keys - start))
+                    is_packed.value = True
+                skipped = (low - start) // self.over_keys.width * self.over_keys.width
+                self._block(row, count, start, skipped, high - start - skipped, dqueries)
+        copy(dkey.shifted(start), self.dkey, keys, size)
+        for key in loop(keys):
+            for span in spans(value_size):
+                dvalue[start + key, span] = self.dvalue[key, span] + self.spread[span]
+
+    def _pack_keys(self, start: Index, keys: Index) -> None:
+        size, value_size = self._sizes
+        copy(self.key_rows, self.head.key.shifted(start), keys, size, ahead=_AHEAD)
+        copy_transposed(self.key_columns, self.key_rows, keys, size)
+        copy_transposed(self.value_columns, self.head.value.shifted(start), keys, value_size)
+
+    def _block(
+        self, top: Index, rows: Index, start: Index, skipped: Index, keys: Index, dqueries: Ref
+    ) -> None:
+        """The five products of some rows and some keys of the tile."""
+        size, value_size = self._sizes
+        queries, cotangents = self.queries.shifted(top), self.cotangents.shifted(top)
+        for left, right, depth, result in (
+            (queries, self.key_columns, size, self.weights),
+            (cotangents, self.value_columns, value_size, self.dscores),
+        ):
+            self.over_keys.product(left, right.shifted(0, skipped), rows, depth, keys, storing(result))
+        for row in loop(rows):
+            self._through_softmax(top + row, self.weights[row], self.dscores[row], start + skipped, keys)
+        dkey, dvalue, key_rows = (ref.shifted(skipped) for ref in (self.dkey, self.dvalue, self.key_rows))
+        self.over_values.product(self.weights.T, cotangents, keys, rows, value_size, adding(dvalue))
+        self.over_size.product(self.dscores.T, queries, keys, rows, size, adding(dkey))
+        self.over_size.product(self.dscores, key_rows, rows, keys, size, adding(dqueries.shifted(top)))
+
+    def _through_softmax(self, row: Index, weights: Ref, dscores: Ref, first: Index, keys: Index) -> None:
+        """From a row's products and its weights' gradient, to its weights and its products'."""
+        top, share, overlap = self.top[row], self.share[row], self.overlap[row]
+        dbias = self.dbias and self.dbias.broadcast()[self.head.place(row)]
+        for span, scores, slope in self.head.scores(row, weights, first, keys):
+            whole = Span(span.start)
+            weights[whole] = weight = exp(scores - top) * share
+            gradient = weight * (dscores[whole] - overlap)
+            if dbias:
+                dbias[span + first] += gradient
+            dscores[whole] = gradient if slope is None else gradient * slope
+        # The keys are the rows of two products, whose last tiles pass the last key.
+        for past in range(0, 8, machine().lanes):
+            weights[Span(keys + past)] = dscores[Span(keys + past)] = 0.0
+
+
+def _write_queries(dquery: Ref, head: Head, parts: Ref, height: int) -> None:
+    for row in loop(height):
+        own = head.vector(dquery, row)
+        for span in spans(len(own)):
+            total = sum((parts[i, row, span] for i in range(1, len(parts))), parts[0, row, span])
+            own[span] = where(row < head.rows, total * head.options.scale, 0.0)
+
+
+def _differentiate(
+    program: Program,
+    call: Operands,
+    saved: Saved,
+    dquery: Ref,
+    dkey: Ref,
+    dvalue: Ref,
+    dbias: Ref | None,
+    *,
+    options: Options,
+    scale: float,
+) -> None:
+    sizes = call.sizes
+    heads, rows, keys = (sizes["b"], sizes["k"]), sizes["t"] * sizes["g"], sizes["s"]
+    # Heads that share a bias add to one gradient, so one task takes them in turn.
+    apart = dbias.shape[:2] if dbias else heads
+    tile = min(round_up(int(_KEYS * scale), 16), round_up(keys, 16))
+    wanted = ceil_div(max(_LEAST_TASKS, program.cores), math.prod(apart))
+    parts = min(2 ** (wanted - 1).bit_length(), _MOST_PARTS, ceil_div(keys, tile))
+    shape = parts, round_up(rows, ROW_MULTIPLE), Tile.fitting(rows, sizes["h"]).padded(sizes["h"])
+    shared = program.shared(*heads, *shape) if parts > 1 else None
+
+    if dbias:
+        lines = dbias.reshape(-1, keys)
+        for line in each_row(program, len(lines), keys):
+            fill(lines[line], 0.0)
+    for *firsts, part in program.tasks(*apart, parts):
+        for batch in loop(firsts[0], heads[0], apart[0]):
+            for index in loop(firsts[1], heads[1], apart[1]):
+                head = Head(call, options, batch, index)
+                sums = shared[batch, index] if shared else program.private(*shape)
+                task = _Task(program, head, rows, tile, dbias)
+                task.pack_rows(call.query, saved)
+                fill(sums[part], 0.0)
+                own = [ref.transpose(0, 2, 1, 3)[batch, index] for ref in (dkey, dvalue)]
+                for start in loop(part * tile, keys, parts * tile):
+                    task.differentiate(start, sums[part], *own)
+                if not shared:
+                    _write_queries(dquery, head, sums, rows)
+    if shared:
+        for batch, index in program.tasks(*heads):
+            _write_queries(dquery, Head(call, options, batch, index), shared[batch, index], rows)
+
+
+def backward(launch: Launch, *inputs: Any, options: Options) -> Any:
+    count = len(Operands._fields)
+    call, saved = Operands(*inputs[:count]), Saved(*inputs[count], inputs[count + 1])
+    # A bias that is the same for all keys does not change the softmax.
+    has_dbias = launch.wanted[3] and call.bias.shape[-1] > 1
+    *gradients, dbias = launch_kernel(
+        launch,
+        _differentiate,
+        (call, saved),
+        (*map(like, call[:3]), like(call.bias, jnp.float32) if has_dbias else None),
+        work=3 * work_of(call),
+        options=options,
+        scale=launch.block_scale,
+    )
+    if launch.wanted[3] and not has_dbias:
+        dbias = jnp.zeros_like(call.bias)
+    return *gradients, dbias, *[None] * (count - 4)

@@ -1,0 +1,146 @@
+"""One key head of one sequence, as a kernel sees it."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from rlx_jax.lowering.common.attention.operands import Operands, Options
+from rlx_jax.lowering.llvm.language import (
+    Index,
+    Ref,
+    Span,
+    Value,
+    Variable,
+    lane_any,
+    loop,
+    machine,
+    maximum,
+    minimum,
+    soft_capped,
+    spans,
+    splat,
+    when,
+    where,
+)
+
+PADDING = 16
+"""Added to the rows of scratch matrices, so that a column does not fall in one set of the cache."""
+
+
+def work_of(call: Operands) -> int:
+    """The size of a forward, as `launch_kernel` counts it."""
+    sizes = call.sizes
+    return (call.key.size + call.value.size) * (1 + sizes["t"] * sizes["g"] // 16)
+
+
+class Head:
+    """Row `t · G + g` is the query at position `t` of the `g`-th head of the group."""
+
+    def __init__(self, call: Operands, options: Options, batch: Index, head: Index) -> None:
+        self.options, self._batch, self._head, sizes = options, batch, head, call.sizes
+        self.group, self.all_keys = sizes["g"], sizes["s"]
+        self.key: Ref = call.key.transpose(0, 2, 1, 3)[batch, head]
+        self.value: Ref = call.value.transpose(0, 2, 1, 3)[batch, head]
+        self.bias, self.mask = (ref and ref.broadcast()[batch, head] for ref in call[3:5])
+        queries, keys, offset, self._query_segments, self._key_segments = (
+            ref and ref.broadcast()[batch] for ref in call[5:]
+        )
+        self.rows: Index = self.group * (sizes["t"] if queries is None else _wide(queries))
+        """Those that are not padding. Nothing of the others is read."""
+        self.keys: Index = sizes["s"] if keys is None else _wide(keys)
+        self._offset: Index = 0 if offset is None else _wide(offset)
+
+    def vector(self, array: Ref, row: Index) -> Ref:
+        """A row's part of an array that is laid out like the queries."""
+        return array[self._batch, row // self.group, self._head, row % self.group]
+
+    def place(self, row: Index) -> tuple[Index, ...]:
+        """A row's index in an array of statistics, and the start of its index in the bias."""
+        return self._batch, self._head, row % self.group, row // self.group
+
+    def window(self, row: Index) -> tuple[Any, Any]:
+        """The first key that a row's position allows, and one past the last. None is no limit."""
+        position, before, after = row // self.group + self._offset, *self._reach
+        return (
+            None if before is None else position - before,
+            None if after is None else position + (after + 1),
+        )
+
+    @property
+    def _reach(self) -> tuple[int | None, int | None]:
+        return self.options.before, self.options.after
+
+    def allowed(self, top: Index, rows: Index, first: Index, stop: Index) -> tuple[Index, Index]:
+        """Narrows a range of keys to those that the positions of some rows allow."""
+        low, high = self.window(top)[0], self.window(top + rows - 1)[1]
+        first, stop = first if low is None else maximum(first, low), minimum(stop, self.keys)
+        return first, maximum(stop if high is None else minimum(stop, high), first)
+
+    def live(self, top: Index, rows: Index, first: Index, stop: Index) -> tuple[Index, Index]:
+        """Narrows it further, to the vectors in which the mask and the segments leave any key."""
+        first, stop = self.allowed(top, rows, first, stop)
+        if not self.mask and not self._key_segments:
+            return first, stop
+        ids = self._segment_range(top, rows) if self._key_segments else None
+        lowest, highest = Variable(stop), Variable(first)
+        for span in spans(stop - first, first):
+            seen = self._seen_by_any(top, rows, span)
+            if ids:
+                seen &= (self._key_segments[span] >= ids[0]) & (self._key_segments[span] <= ids[1])
+            with when(lane_any(span.keep(seen, False))):
+                lowest.value = minimum(lowest.value, span.start)
+                highest.value = minimum(span.start + machine().lanes, stop)
+        return lowest.value, highest.value
+
+    def _segment_range(self, top: Index, rows: Index) -> tuple[Value, Value]:
+        low, high = (Variable(self._query_segments[top // self.group]) for _ in range(2))
+        for row in loop(top, top + rows):
+            own = self._query_segments[row // self.group]
+            low.value, high.value = minimum(low.value, own), maximum(high.value, own)
+        return low.value, high.value
+
+    def _seen_by_any(self, top: Index, rows: Index, span: Span) -> Value:
+        seen = Variable(splat(not self.mask))
+        if self.mask:
+            for row in loop(top, top + (rows if any(self.mask.strides[:2]) else 1)):
+                seen.value |= self.mask[*self.place(row)[2:], span]
+        return seen.value
+
+    @property
+    def changes_products(self) -> bool:
+        """Whether a score is anything but the scaled product of a query and a key."""
+        parts = *self._reach, self.options.softcap, self.bias, self.mask, self._key_segments
+        return any(part is not None for part in parts)
+
+    def scores(
+        self, row: Index, products: Ref, first: Index, count: Index
+    ) -> Iterator[tuple[Span, Value, Value | None]]:
+        """Loops over a row's products with the keys from `first` on.
+
+        It gives the span of `products`, the scores, which are -inf where a key is hidden or does
+        not exist, and the derivative of the soft cap.
+        """
+        bias, mask = (ref and ref[self.place(row)[2:]] for ref in (self.bias, self.mask))
+        own = self._query_segments[row // self.group] if self._key_segments else None
+        low, high = self.window(row)
+        for span in spans(count):
+            scores, slope = soft_capped(products[Span(span.start)], self.options.softcap)
+            keys = span + first
+            if bias:
+                scores += bias[keys]
+            conditions = [
+                span.mask,
+                None if low is None else keys.indices >= low,
+                None if high is None else keys.indices < high,
+                mask and mask[keys],
+                None if own is None else self._key_segments[keys].equals(own),
+            ]
+            if given := [condition for condition in conditions if condition is not None]:
+                scores = where(functools.reduce(operator.and_, given), scores, -math.inf)
+            yield span, scores, slope
+
+
+def _wide(number: Value) -> Value:
+    return number.cast("sext", "i64")

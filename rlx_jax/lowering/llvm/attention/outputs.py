@@ -1,0 +1,268 @@
+"""The forward pass.
+
+A task takes some rows through the tiles of keys, with a running maximum and total for each. A few
+queries against a long cache would leave most cores idle, so there tasks also split the keys, and a
+second stage merges their parts.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rlx_jax.lowering.common.attention import masking, passes
+from rlx_jax.lowering.common.attention.loops import FEW_QUERIES
+from rlx_jax.lowering.common.attention.operands import OUTPUT, ROWS, Operands, Options
+from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.llvm.attention.heads import PADDING, Head, work_of
+from rlx_jax.lowering.llvm.few_rows import inner_products
+from rlx_jax.lowering.llvm.language import (
+    LOWEST,
+    Index,
+    Program,
+    Ref,
+    Span,
+    Value,
+    Variable,
+    block_length,
+    blocks,
+    ceil_div,
+    copy,
+    copy_transposed,
+    exp,
+    fill,
+    fma,
+    lane_max,
+    lane_sum,
+    loop,
+    machine,
+    maximum,
+    minimum,
+    round_up,
+    spans,
+    splat,
+    when,
+    where,
+)
+from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
+from rlx_jax.lowering.llvm.tiles import ROW_MULTIPLE, Tile, storing
+
+_KEYS = 256
+_BLOCK_ROWS = 48
+_TASK_ROWS = 576  # Enough to pay for packing each tile of keys.
+_ROWS_IN_PLACE = 24  # For so few, packing the keys would cost more than it saves.
+_SPLIT_KEYS, _MOST_SPLITS, _ENOUGH_HEADS = 256, 32, 16
+_AHEAD = 8
+
+
+class Softmax(NamedTuple):
+    """For each row: its largest score m, `Σ exp(score - m)`, and `Σ exp(score - m) · value`.
+
+    A total is kept as a vector, whose lanes are added at the end.
+    """
+
+    top: Ref
+    total: Ref
+    weighted: Ref
+
+    @classmethod
+    def allocate(cls, make: Callable[..., Ref], *rows: int, size: int) -> "Softmax":
+        return cls(make(*rows), make(*rows, machine().lanes), make(*rows, size))
+
+    def clear(self) -> None:
+        for ref, start in zip(self, (LOWEST, 0.0, 0.0), strict=True):
+            fill(ref, start)
+
+    def at(self, *indices: Index) -> "Softmax":
+        return Softmax(*(ref[indices] for ref in self))
+
+
+@dataclasses.dataclass
+class _Task:
+    """The scratch of a task, and the steps that use it."""
+
+    program: Program
+    head: Head
+    height: int
+    """The most rows that the task has."""
+    keys: int
+    """In a tile."""
+
+    def __post_init__(self) -> None:
+        private, (size, value_size) = self.program.private, self._sizes
+        self.block = min(self.height, _BLOCK_ROWS)
+        self.over_keys = Tile.fitting(self.block, self.keys)
+        self.over_values = Tile.fitting(self.block, value_size)
+        room, width = round_up(self.block, ROW_MULTIPLE), self.over_keys.padded(self.keys) + PADDING
+        self.queries = private(round_up(self.height, ROW_MULTIPLE), size)
+        self.scores, self.highest, self.shrink = private(room, width), private(room), private(room)
+        is_few, padded = self.height <= _ROWS_IN_PLACE, self.over_values.padded(value_size)
+        self.packed_keys = None if is_few else private(round_up(size, 16), width)
+        self.packed_values = None if is_few and padded == value_size else private(self.keys, padded)
+
+    @property
+    def _sizes(self) -> tuple[int, int]:
+        return self.head.key.shape[1], self.head.value.shape[1]
+
+    def attend(self, state: Softmax, query: Ref, top: Index, first: Index, stop: Index) -> None:
+        """Folds a range of keys into the state of the rows from `top` on."""
+        head, rows = self.head, minimum(self.head.rows - top, self.height)
+        state.clear()
+        for row in loop(rows):
+            for span in spans(self._sizes[0]):
+                self.queries[row, span] = head.vector(query, top + row)[span] * head.options.scale
+        first, stop = head.allowed(top, rows, first, stop)
+        for tile, keys in blocks(stop - first, self.keys):
+            start, is_packed = first + tile, Variable(False)
+            for row, count in blocks(rows, self.block):
+                low, high = head.live(top + row, count, start, start + keys)
+                with when(low < high):
+                    with when(~is_packed.value):
+                        self._pack(start, keys)
+                        is_packed.value = True
+                    skipped = (low - start) // self.over_keys.width * self.over_keys.width
+                    own = Softmax(*(ref.shifted(row) for ref in state))
+                    live = high - start - skipped
+                    self._multiply(self.queries.shifted(row), count, start, skipped, live)
+                    self._exponentiate(own, top + row, count, start + skipped, live)
+                    self._mix(own, count, start, skipped, live)
+
+    def _pack(self, start: Index, keys: Index) -> None:
+        if self.packed_keys:
+            copy_transposed(self.packed_keys, self.head.key.shifted(start), keys, self._sizes[0])
+        if self.packed_values:
+            values = self.head.value.shifted(start)
+            copy(self.packed_values, values, keys, self._sizes[1], ahead=_AHEAD)
+
+    def _multiply(self, queries: Ref, rows: Index, start: Index, skipped: Index, keys: Index) -> None:
+        size = self._sizes[0]
+        if self.packed_keys:
+            packed = self.packed_keys.shifted(0, skipped)
+            self.over_keys.product(queries, packed, rows, size, keys, storing(self.scores))
+        else:
+            few = queries.reshape(self.height, size)
+            inner_products(self.scores, few, self.head.key.shifted(start + skipped), keys)
+
+    def _exponentiate(self, state: Softmax, top: Index, rows: Index, first: Index, keys: Index) -> None:
+        """Turns the products into weights, relative to each row's new maximum."""
+        for row in loop(rows):
+            highest = Variable(splat(state.top[row]))
+            for span, scores, _ in self.head.scores(top + row, self.scores[row], first, keys):
+                if self.head.changes_products:
+                    self.scores[row, Span(span.start)] = scores
+                highest.value = maximum(scores, highest.value)  # A NaN reaches the total instead.
+            self.highest[row] = lane_max(highest.value)
+        for span in spans(rows):
+            self.shrink[span] = exp(state.top[span] - self.highest[span])
+            state.top[span] = self.highest[span]
+        for row in loop(rows):
+            total, highest = Variable(state.total[row, Span(0)] * self.shrink[row]), state.top[row]
+            for span in spans(keys):
+                weights = exp(self.scores[row, Span(span.start)] - highest)
+                self.scores[row, Span(span.start)] = weights
+                total.value += span.keep(weights, 0.0)
+            state.total[row, Span(0)] = total.value
+
+    def _mix(self, state: Softmax, rows: Index, start: Index, skipped: Index, keys: Index) -> None:
+        def finish(row: Index, span: Span, more: Value) -> None:
+            state.weighted[row, span] = fma(state.weighted[row, span], self.shrink[row], more)
+
+        values = (self.packed_values or self.head.value.shifted(start)).shifted(skipped)
+        self.over_values.product(self.scores, values, rows, keys, self._sizes[1], finish)
+
+
+def _merge(merged: Softmax, parts: Softmax, rows: int) -> None:
+    """Joins the states of several ranges of keys, which lie along the first axis."""
+    merged.clear()
+    for part in loop(len(parts.top)):
+        for span in spans(rows):
+            merged.top[span] = maximum(parts.top[part, span], merged.top[span])
+    for part in loop(len(parts.top)):
+        for row in loop(rows):
+            shrink = exp(splat(parts.top[part, row] - merged.top[row]))
+            for whole, own in zip(merged[1:], parts.at(part)[1:], strict=True):
+                for span in spans(whole.shape[1]):
+                    whole[row, span] = fma(own[row, span], shrink, whole[row, span])
+
+
+def _average(mean: Ref, head: Head) -> None:
+    """What a query with no key gets: the mean of all values, with 0 for a NaN in the padding."""
+    for span in spans(len(mean)):
+        total = Variable(splat(0.0))
+        for key in loop(head.all_keys):
+            value = head.value[key, span]
+            total.value += where((abs(value) < math.inf) | (key < head.keys), value, 0.0)
+        mean[span] = total.value / head.all_keys
+
+
+def _write(
+    head: Head, state: Softmax, top: Index, rows: Index, results: tuple[Any, ...], mean: Ref | None
+) -> None:
+    (output, tops, totals), has_mean = results, Variable(False)
+    for row in loop(rows):
+        is_padding, own = top + row >= head.rows, head.vector(output, top + row)
+        total = where(is_padding, 0.0, lane_sum(state.total[row, Span(0)]))
+        is_empty, share = total.equals(0.0), 1 / total
+        for span in spans(len(own)):
+            own[span] = where(is_empty, 0.0, state.weighted[row, span] * share)
+        if tops:
+            tops[head.place(top + row)], totals[head.place(top + row)] = state.top[row], total
+        if mean:
+            with when(is_empty & (top + row < head.rows)):
+                with when(~has_mean.value):
+                    _average(mean, head)
+                    has_mean.value = True
+                for span in spans(len(own)):
+                    own[span] = mean[span]
+
+
+def _attend(program: Program, call: Operands, *results: Any, options: Options, scale: float) -> None:
+    sizes = call.sizes
+    heads, rows, keys = (sizes["b"], sizes["k"]), sizes["t"] * sizes["g"], sizes["s"]
+    pieces = max(ceil_div(rows, _TASK_ROWS), min(ceil_div(4 * program.cores, math.prod(heads)), rows // 192))
+    height = min(round_up(ceil_div(rows, pieces), ROW_MULTIPLE), rows)
+    pieces, room = ceil_div(rows, height), round_up(height, ROW_MULTIPLE)
+    tile = min(round_up(int(_KEYS * scale), 16), round_up(keys, 16))
+    size = Tile.fitting(min(height, _BLOCK_ROWS), sizes["e"]).padded(sizes["e"])
+    is_split = sizes["t"] <= FEW_QUERIES and pieces == 1 and math.prod(heads) < _ENOUGH_HEADS
+    length = round_up(max(_SPLIT_KEYS, ceil_div(keys, _MOST_SPLITS)), tile) if is_split else keys
+    splits = ceil_div(keys, length)
+
+    def write(head: Head, state: Softmax, top: Index) -> None:
+        mean = program.private(sizes["e"]) if masking.may_see_nothing(call, options) else None
+        _write(head, state, top, block_length(rows, top, height), results, mean)
+
+    parts = Softmax.allocate(program.shared, *heads, splits, room, size=size) if splits > 1 else None
+    for batch, split, index, piece in program.tasks(heads[0], splits, heads[1], pieces):
+        # Under a causal mask the last rows take longest, so they start first.
+        head, top = Head(call, options, batch, index), (pieces - 1 - piece) * height
+        if parts:
+            state = parts.at(batch, index, split)
+        else:
+            state = Softmax.allocate(program.private, room, size=size)
+        first = split * length
+        _Task(program, head, height, tile).attend(state, call.query, top, first, first + length)
+        if not parts:
+            write(head, state, top)
+    if parts:
+        for batch, index in program.tasks(*heads):
+            state = Softmax.allocate(program.private, rows, size=size)
+            _merge(state, parts.at(batch, index), rows)
+            write(Head(call, options, batch, index), state, 0)
+
+
+def forward(launch: Launch, *operands: Any, options: Options) -> Any:
+    call = Operands(*operands)
+    output = like(floats(*(call.sizes[dim] for dim in OUTPUT)), call.query.dtype)
+    is_kept = launch.training or options.with_logsumexp
+    rows = floats(*(call.sizes[dim] for dim in ROWS)) if is_kept else None
+    attended = launch_kernel(
+        launch,
+        _attend,
+        (call,),
+        (output, rows, rows),
+        work=work_of(call),
+        options=options,
+        scale=launch.block_scale,
+    )
+    return passes.forward_results(options, attended)

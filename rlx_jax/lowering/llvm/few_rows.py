@@ -1,0 +1,134 @@
+"""Products of a few float32 rows with a large matrix, as in decoding.
+
+They are bound by memory, so the weights are never packed. Each is read once, in its own dtype and
+in the order in which it is stored, for all the rows together.
+"""
+
+import os
+
+from rlx_jax.lowering.llvm.gemm import FinishRow
+from rlx_jax.lowering.llvm.language import (
+    Index,
+    Program,
+    Ref,
+    Span,
+    Value,
+    Variable,
+    block_length,
+    blocks,
+    ceil_div,
+    fma,
+    lane_sums,
+    loop,
+    machine,
+    minimum,
+    round_up,
+    spans,
+    splat,
+)
+
+_STREAMS = int(os.environ.get("ST",8))
+_TASK_BYTES = int(os.environ.get("TB",2**17))
+_SUMS = 2**13  # They stay in the first-level cache.
+_MOST_PARTS = int(os.environ.get("MP",16))
+_AHEAD = int(os.environ.get("FA",1))
+_LEVEL = int(os.environ.get("FL",2))
+
+
+def few_rows(program: Program, x: Ref, weights: Ref, finish: FinishRow, scale: float) -> None:
+    """The stages that finish `x @ weights`, where `weights` may be a transposed view."""
+    task_size = int(_TASK_BYTES * scale) // weights.dtype.itemsize
+    if weights.strides[1] == 1 and weights.shape[1] > 1:
+        _weighted_rows(program, x, weights, finish, task_size)
+    else:
+        _inner_products(program, x, weights.T, finish, task_size)
+
+
+def _weighted_rows(
+    program: Program, x: Ref, weights: Ref, finish: FinishRow, task_size: int
+) -> None:
+    """For `[in, out]`. Tasks split the depth, and a second stage adds their sums in order."""
+    (rows, depth), width = x.shape, weights.shape[1]
+    columns = round_up(ceil_div(width, ceil_div(rows * width, _SUMS)), 32)
+    across = ceil_div(width, columns)
+    wanted = min(ceil_div(depth * columns, task_size), ceil_div(_MOST_PARTS, across))
+    steps = round_up(max(ceil_div(depth, wanted), 8 * rows), _STREAMS)
+    partial = program.shared(ceil_div(depth, steps), rows, across * columns)
+
+    for part, block in program.tasks(len(partial), across):
+        start, first = part * steps, block * columns
+        count, live = block_length(width, first, columns), block_length(depth, start, steps)
+        sums = partial[part].shifted(0, first)
+        for row in loop(rows):
+            for span in spans(columns):
+                sums[row, span] = 0.0
+        whole = live - live % _STREAMS
+        for step in loop(start, start + whole, _STREAMS):
+            _add_rows(sums, x.shifted(0, step), weights.shifted(step, first), _STREAMS, count)
+        if depth % _STREAMS:
+            for step in loop(start + whole, start + live):
+                _add_rows(sums, x.shifted(0, step), weights.shifted(step, first), 1, count)
+
+    for block in program.tasks(across):
+        first = block * columns
+        count, totals = block_length(width, first, columns), program.private(columns)
+        for row in loop(rows):
+            for span in spans(columns):
+                total = Variable(splat(0.0))
+                for part in loop(len(partial)):
+                    total.value += partial[part, row, span + first]
+                totals[span] = total.value
+            finish(row, first, count, totals)
+
+
+def _add_rows(sums: Ref, x: Ref, weights: Ref, steps: int, columns: Index) -> None:
+    """Adds `x[:, :steps] @ weights[:steps, :columns]`."""
+    # With registers to spare, the elements of x are broadcast once and not for every vector.
+    is_hoisted = len(x) * steps <= machine().registers // 2
+    hoisted = [[splat(x[i, j]) for j in range(steps)] for i in range(len(x) * is_hoisted)]
+    for span in spans(columns):
+        totals = [sums[row, Span(span.start)] for row in range(len(x))]
+        for step in range(steps):
+            if _AHEAD: weights.prefetch(step + steps*_AHEAD, span.start, level=_LEVEL)
+            vector = weights[step, span]
+            factors = [hoisted[row][step] if hoisted else x[row, step] for row in range(len(x))]
+            totals = [fma(a, vector, total) for a, total in zip(factors, totals, strict=True)]
+        for row, total in enumerate(totals):
+            sums[row, Span(span.start)] = total
+
+
+def _inner_products(
+    program: Program, x: Ref, weights: Ref, finish: FinishRow, task_size: int
+) -> None:
+    """For `[out, in]`. Tasks split the outputs."""
+    (rows, depth), width, lanes = x.shape, len(weights), machine().lanes
+    columns = round_up(min(ceil_div(task_size, depth), _SUMS // rows, width), 16)
+    for block in program.tasks(ceil_div(width, columns)):
+        first = block * columns
+        count, sums = block_length(width, first, columns), program.private(rows, columns + lanes)
+        inner_products(sums, x, weights.shifted(first), count)
+        for row in loop(rows):
+            finish(row, first, count, sums[row])
+
+
+def inner_products(sums: Ref, x: Ref, others: Ref, count: Index) -> None:
+    """Sets `sums[i, j]` to `x[i] · others[j]`, for `j < count`. A row needs a vector to spare."""
+    (rows, depth), registers = x.shape, machine().registers
+    height = ceil_div(rows, ceil_div(rows, registers // 8))
+    group = min(machine().lanes, _STREAMS, registers // 4 if height == 1 else 4)
+    for first, live in blocks(count, group):
+        lines = [others[first + minimum(j, live - 1)] for j in range(group)]
+        for top in loop(0, rows, height):
+            top = minimum(top, rows - height)
+            totals = [[Variable(splat(0.0)) for _ in lines] for _ in range(height)]
+            for span in spans(depth):
+                if _AHEAD:
+                  for j in range(group):
+                    others.prefetch(first + group*_AHEAD + j, span.start, level=_LEVEL)
+                vectors: list[Value] = [line[span] for line in lines]
+                for i, own in enumerate(totals):
+                    factor = x[top + i, span]
+                    for vector, total in zip(vectors, own, strict=True):
+                        total.value = fma(factor, vector, total.value)
+            for i, own in enumerate(totals):  # The next group overwrites the unused lanes.
+                sums[top + i, Span(first)] = lane_sums([total.value for total in own])

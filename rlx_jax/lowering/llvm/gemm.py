@@ -1,0 +1,172 @@
+"""Large matrix products, blocked for the caches as in Goto and van de Geijn's GEMM.
+
+A task owns a block of the result. It packs a slab of its columns of the right matrix as float32
+panels, which stay in the second-level cache while strips of the left matrix pass over them.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from rlx_jax.lowering.llvm.language import (
+    Index,
+    Program,
+    Ref,
+    Span,
+    Value,
+    block_length,
+    blocks,
+    ceil_div,
+    copy,
+    copy_transposed,
+    loop,
+    machine,
+    minimum,
+    round_up,
+    spans,
+    when,
+)
+from rlx_jax.lowering.llvm.tiles import ROW_MULTIPLE, Tile, adding, storing
+
+FinishRow = Callable[[Index, Index, Index, Ref], None]
+"""Takes a row, the first of some columns, their count, and the product there."""
+
+_DEEPEST = 1024
+_DEEPEST_TRANSPOSED = 256  # Packing such a left matrix is slow, and a wide slab does it less often.
+_SLAB_PER_LANE = 4096  # 256 KiB with AVX-512, a quarter of the second-level cache that it has.
+_TALLEST = 1056
+_PACKED_ROWS = 96
+_TASKS_PER_CORE = 4
+_AHEAD = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocking:
+    """The most rows and columns of a task, and the depth of a slab. Only that affects the sums."""
+
+    tile: Tile
+    rows: int
+    depth: int
+    columns: int
+
+    @classmethod
+    def of(cls, left: Ref, right: Ref, cores: int, scale: float) -> "Blocking":
+        (rows, depth), columns = left.shape, right.shape[1]
+        tile, deepest = Tile.fitting(rows, columns), _DEEPEST
+        if left.strides[1] != 1:
+            deepest, scale = _DEEPEST_TRANSPOSED, 2 * scale
+        slab = round_up(ceil_div(depth, ceil_div(depth, deepest)), machine().lanes)
+        widest = max(int(_SLAB_PER_LANE * scale) * machine().lanes // max(slab, 128), tile.width)
+        down, across = ceil_div(rows, _TALLEST), ceil_div(columns, widest)
+        while True:
+            height = round_up(ceil_div(rows, down), ROW_MULTIPLE)
+            width = tile.padded(ceil_div(columns, across))
+            tasks = ceil_div(rows, height) * ceil_div(columns, width)
+            is_balanced = tasks >= _TASKS_PER_CORE * cores * (2 if tasks % cores else 1)
+            if cores == 1 or is_balanced or (height <= 4 * ROW_MULTIPLE and width == tile.width):
+                return cls(tile, height, slab, width)
+            if width == tile.width or height > max(width, 4 * ROW_MULTIPLE):
+                down += 1
+            else:
+                across += 1
+
+
+def _pack_right(panels: Ref, right: Ref, depth: Index, columns: Index) -> None:
+    width = panels.shape[2]
+    if right.strides[1] != 1:
+        for first, count in blocks(columns, width):
+            copy_transposed(panels[first // width], right.T.shifted(first), count, depth)
+        return
+    for step in loop(depth):
+        for span in spans(columns):
+            right.prefetch(step + _AHEAD, span.start)
+            panels[span.start // width, step, Span(span.start % width)] = right[step, span]
+
+
+def _left_packer(program: Program, left: Ref, slab: int) -> Callable[[Ref, Index, Index], Ref]:
+    """A function that gives some rows of the left matrix as float32, in few cache lines."""
+    if left.strides[1] == 1 and left.dtype == np.float32:
+        return lambda source, rows, depth: source
+    if left.strides[1] == 1:
+        packed = program.private(_PACKED_ROWS, slab + 16)  # The rows fall in different cache sets.
+    else:
+        packed = program.private(slab, _PACKED_ROWS + 16).T
+
+    def pack(source: Ref, rows: Index, depth: Index) -> Ref:
+        if left.strides[1] == 1:
+            copy(packed, source, rows, depth)
+        else:
+            copy(packed.T, source.T, depth, rows, ahead=_AHEAD)
+        return packed
+
+    return pack
+
+
+def gemm(
+    program: Program,
+    left: Ref,
+    right: Ref,
+    finish: FinishRow,
+    blocking: Blocking,
+    *,
+    live_depth: "Index | None" = None,
+    live_columns: "Index | None" = None,
+    new_stage: bool = True,
+) -> None:
+    """A stage that finishes `left @ right`, where either may be a transposed view.
+
+    Each piece of a row is finished once, straight from the first-level cache. `live_depth` and
+    `live_columns` cut the matrices shorter than their shapes.
+    """
+    (height, depth), width, tile = left.shape, right.shape[1], blocking.tile
+    grid = ceil_div(width, blocking.columns), ceil_div(height, blocking.rows)
+    has_slabs = depth > blocking.depth
+    depth = depth if live_depth is None else live_depth
+    width = width if live_columns is None else live_columns
+
+    for across, down in program.tasks(*grid, new_stage=new_stage):
+        top, first = down * blocking.rows, across * blocking.columns
+        rows = block_length(height, top, blocking.rows)
+        columns = block_length(width, first, blocking.columns)
+        panels = program.private(blocking.columns // tile.width, blocking.depth, tile.width)
+        sums = program.private(blocking.rows if has_slabs else tile.height, blocking.columns)
+        pack_left = _left_packer(program, left, blocking.depth)
+        with when(columns > 0):
+            for start, steps in blocks(depth, blocking.depth):
+                _pack_right(panels, right.shifted(start, first), steps, columns)
+                for group, count in blocks(rows, _PACKED_ROWS):
+                    source = pack_left(left.shifted(top + group, start), count, steps)
+                    for row, live in blocks(count, tile.height):
+                        strip = sums.shifted(group + row) if has_slabs else sums
+                        # A strip that passes the last row repeats that row.
+                        lefts = [source[row + minimum(i, live - 1)] for i in range(tile.height)]
+                        is_later = start > 0 if has_slabs else None
+                        _strip(tile, lefts, panels, steps, columns, strip, is_later)
+                        with when(start + steps >= depth):
+                            for i in loop(live):
+                                finish(top + group + row + i, first, columns, strip[i])
+
+
+def _strip(
+    tile: Tile,
+    lefts: list[Ref],
+    panels: Ref,
+    depth: Index,
+    columns: Index,
+    sums: Ref,
+    is_later: Value | None,
+) -> None:
+    """Multiplies a few rows by every panel. After the first slab, it adds to the sums so far."""
+    for column in loop(0, columns, tile.width):
+        places = tile.spans(column)
+        if is_later is not None:
+            for i in range(tile.height):
+                for span in places[:: max(16 // machine().lanes, 1)]:
+                    sums.prefetch(i, span.start, level=2)
+        products = tile.multiply(lefts, panels[column // tile.width], depth)
+        if is_later is not None:
+            with when(is_later):
+                tile.finish(products, 0, column, adding(sums))
+        with when(is_later is None or ~is_later):
+            tile.finish(products, 0, column, storing(sums))

@@ -1,0 +1,83 @@
+"""Operations across the lanes of vectors."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+
+from rlx_jax.lowering.llvm.language.builder import machine
+from rlx_jax.lowering.llvm.language.values import (
+    BOOL,
+    INT32,
+    Operand,
+    Value,
+    as_value,
+    call,
+    converted,
+    instruction,
+    maximum,
+)
+
+
+def _integers(numbers: Iterable[int]) -> Value:
+    items = [f"i32 {number}" for number in numbers]
+    return Value(INT32, len(items), f"<{', '.join(items)}>")
+
+
+def iota() -> Value:
+    """The number of each lane."""
+    return _integers(range(machine().lanes))
+
+
+def splat(x: Operand) -> Value:
+    """A vector with `x` in every lane."""
+    return converted(x, as_value(x).kind, machine().lanes)
+
+
+def _shuffled(a: Value, b: Value, picks: Iterable[int]) -> Value:
+    order = _integers(picks)
+    return instruction(a.kind, order.lanes, f"shufflevector {a}, {b}, {order}")
+
+
+def _reduced(combine: Callable[[Value, Value], Value], x: Value) -> Value:
+    while (half := x.lanes // 2) > 1:
+        x = combine(_shuffled(x, x, range(half)), _shuffled(x, x, range(half, 2 * half)))
+    return combine(*(instruction(x.kind, 1, f"extractelement {x}, i32 {i}") for i in range(2)))
+
+
+def lane_sum(x: Value) -> Value:
+    return _reduced(operator.add, x)
+
+
+def lane_max(x: Value) -> Value:
+    return _reduced(maximum, x)
+
+
+def lane_any(x: Value) -> Value:
+    return call(f"llvm.vector.reduce.or.v{x.lanes}i1", BOOL, 1, x)
+
+
+def _exchanged(a: Value, b: Value, run: int) -> tuple[Value, Value]:
+    """Swaps the odd runs of lanes of `a` with the even ones of `b`."""
+    evens = [i + (a.lanes - run) * bool(i & run) for i in range(a.lanes)]
+    return _shuffled(a, b, evens), _shuffled(a, b, [i + run for i in evens])
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """The columns of a square of vectors."""
+    rows, run = list(rows), 1
+    while run < len(rows):
+        for i in range(len(rows)):
+            if not i & run:
+                rows[i], rows[i + run] = _exchanged(rows[i], rows[i + run], run)
+        run *= 2
+    return rows
+
+
+def lane_sums(rows: Sequence[Value]) -> Value:
+    """The sum of row `i` in lane `i`, for a third of the work of summing each by itself."""
+    rows, run = list(rows), 1
+    while run < rows[0].lanes:
+        rows += rows[-1:] * (len(rows) % 2)
+        pairs = zip(rows[::2], rows[1::2], strict=True)
+        rows = [operator.add(*_exchanged(a, b, run)) for a, b in pairs]
+        run *= 2
+    return rows[0]

@@ -1,0 +1,210 @@
+"""The output projection and its cross-entropy, a piece of the vocabulary in each round.
+
+The forward reduces each strip of logits as it leaves the registers, and stores none. The backward
+forms them again, stores their gradient for one piece, and multiplies that both ways.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from rlx_jax.lowering.common import linear_cross_entropy as common
+from rlx_jax.lowering.common.linear_cross_entropy import Summary, Tokens
+from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.llvm.cross_entropy import highest
+from rlx_jax.lowering.llvm.gemm import Blocking, FinishRow, gemm
+from rlx_jax.lowering.llvm.language import (
+    LOWEST,
+    Index,
+    Program,
+    Ref,
+    Span,
+    Value,
+    Variable,
+    block_length,
+    ceil_div,
+    exp,
+    fma,
+    lane_sum,
+    loop,
+    maximum,
+    round_up,
+    soft_capped,
+    spans,
+    splat,
+    when,
+    where,
+)
+from rlx_jax.lowering.llvm.matmul import as_multiplied
+from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
+
+_PIECE_ELEMENTS = 2**21
+_NARROWEST_PIECE = 512  # Or adding up the gradient of `hidden` would be most of the traffic.
+_TOKENS_A_TASK = 256
+
+
+@dataclasses.dataclass
+class _Piece:
+    """The classes of the current round."""
+
+    program: Program
+    hidden: Ref
+    kernel: Ref
+    bias: Ref | None
+    softcap: float | None
+    scale: float
+
+    def __post_init__(self) -> None:
+        depth, classes = self.kernel.shape
+        widest = max(_PIECE_ELEMENTS // len(self.hidden), _NARROWEST_PIECE)
+        self.width = min(round_up(ceil_div(classes, ceil_div(classes, widest)), 64), classes)
+        self.start = self.program.rounds(ceil_div(classes, self.width)) * self.width
+        self.count = block_length(classes, self.start, self.width)
+        self.weights = dataclasses.replace(self.kernel.shifted(0, self.start), shape=(depth, self.width))
+        self.blocking = self.blocked(self.hidden, self.weights)
+
+    def blocked(self, left: Ref, right: Ref) -> Blocking:
+        return Blocking.of(left, right, self.program.cores, self.scale)
+
+    def project(self, finish: FinishRow) -> None:
+        """The stage that multiplies `hidden` by the piece."""
+        gemm(self.program, self.hidden, self.weights, finish, self.blocking, live_columns=self.count)
+
+    def logits(self, products: Value, columns: Span) -> tuple[Value, Value | None]:
+        """The logits of some of the piece's columns, and the derivative of the soft cap."""
+        logits = products + self.bias[columns + self.start] if self.bias else products
+        return soft_capped(logits, self.softcap)
+
+
+def _summarize(
+    program: Program,
+    hidden: Ref,
+    kernel: Ref,
+    bias: Ref | None,
+    labels: Ref,
+    summary: Summary,
+    **options: Any,
+) -> None:
+    piece, tokens = _Piece(program, hidden, kernel, bias, **options), len(hidden)
+    width = piece.blocking.columns
+    tops, totals = (program.shared(ceil_div(piece.width, width), tokens) for _ in range(2))
+
+    def fold(token: Index, first: Index, count: Index, logits: Ref) -> None:
+        if bias or piece.softcap:
+            for span in spans(count):
+                logits[span] = piece.logits(logits[span], span + first)[0]
+        top, total = highest(logits, count), Variable(splat(0.0))
+        for span in spans(count):
+            total.value += span.keep(exp(logits[span] - top), 0.0)
+        tops[first // width, token], totals[first // width, token] = top, lane_sum(total.value)
+        place = labels[token] - (piece.start + first)
+        with when((place >= 0) & (place < count)):
+            summary.picked[token] = logits[place]
+
+    piece.project(fold)
+    for task in program.tasks(ceil_div(tokens, _TOKENS_A_TASK)):
+        first = task * _TOKENS_A_TASK
+        for span in spans(block_length(tokens, first, _TOKENS_A_TASK), first):
+            top, total = Variable(splat(LOWEST)), Variable(splat(0.0))
+            with when(piece.start > 0):
+                top.value, total.value = summary.top[span], summary.total[span]
+            for block in loop(ceil_div(piece.count, width)):
+                higher = maximum(tops[block, span], top.value)
+                more = totals[block, span] * exp(tops[block, span] - higher)
+                top.value, total.value = higher, fma(total.value, exp(top.value - higher), more)
+            summary.top[span], summary.total[span] = top.value, total.value
+            is_outside = (labels[span] < 0) | (labels[span] >= kernel.shape[1])
+            summary.picked[span] = where(is_outside, 0.0, summary.picked[span])
+
+
+def forward(launch: Launch, *operands: Any, softcap: float | None) -> Any:
+    def summarize(hidden: Array, kernel: Array, bias: Any, labels: Array, softcap: Any) -> Summary:
+        return launch_kernel(
+            launch,
+            _summarize,
+            (hidden, as_multiplied(kernel, hidden), bias, labels),
+            [Summary(*[floats(len(hidden))] * 3)],
+            work=kernel.size * (1 + len(hidden) // 32),
+            softcap=softcap,
+            scale=launch.block_scale,
+        )[0]
+
+    return common.forward_with(summarize, *operands, softcap=softcap)
+
+
+def _differentiate(
+    program: Program,
+    hidden: Ref,
+    transposed: Ref | None,
+    kernel: Ref,
+    bias: Ref | None,
+    tokens: Tokens,
+    dhidden: Ref | None,
+    dkernel: Ref | None,
+    dbias: Ref | None,
+    **options: Any,
+) -> None:
+    piece = _Piece(program, hidden, kernel, bias, **options)
+    padded = program.shared(len(hidden), piece.width + 16)
+    dlogits = dataclasses.replace(padded, shape=(len(hidden), piece.width))
+
+    def to_logits(token: Index, first: Index, count: Index, products: Ref) -> None:
+        label, top, share, dloss = (ref[token] for ref in tokens)
+        for span in spans(count):
+            logits, slope = piece.logits(products[span], span + first)
+            chance = exp(logits - top) * share
+            is_label = (span + (piece.start + first)).indices.equals(label)
+            gradient = where(is_label, chance - 1, chance) * dloss
+            gradient = gradient if slope is None else gradient * slope
+            dlogits[token, span + first] = where(splat(dloss).equals(0.0), 0.0, gradient)
+
+    piece.project(to_logits)
+    is_first = True
+    if dhidden:
+
+        def to_hidden(token: Index, first: Index, count: Index, more: Ref) -> None:
+            with when(piece.start > 0):
+                for span in spans(count):
+                    more[span] += dhidden[token, span + first]
+            for span in spans(count):
+                dhidden[token, span + first] = more[span]
+
+        factors = dlogits, piece.weights.T
+        gemm(program, *factors, to_hidden, piece.blocked(*factors), live_depth=piece.count)
+        is_first = False
+    if dkernel and transposed:
+
+        def to_kernel(row: Index, first: Index, count: Index, sums: Ref) -> None:
+            for span in spans(count):
+                dkernel[row, span + (piece.start + first)] = sums[span]
+
+        blocking = piece.blocked(transposed, dlogits)
+        gemm(program, transposed, dlogits, to_kernel, blocking, live_columns=piece.count, new_stage=is_first)
+        is_first = False
+    if dbias:
+        for block in program.tasks(ceil_div(piece.width, 64), new_stage=is_first):
+            count = maximum(block_length(piece.count, block * 64, 64), 0)
+            for span in spans(count, block * 64):
+                total = Variable(splat(0.0))
+                for token in loop(len(hidden)):
+                    total.value += dlogits[token, span]
+                dbias[span + piece.start] = total.value
+
+
+def backward(launch: Launch, *inputs: Any, softcap: float | None) -> Any:
+    hidden, kernel, bias, labels, saved, dloss = inputs
+    cleaned, tokens = common.used_tokens(hidden, kernel, labels, saved, dloss)
+    rows, wanted = hidden.reshape(cleaned.shape), launch.wanted
+    types = like(rows, jnp.float32), like(kernel), like(bias, jnp.float32)
+    dhidden, dkernel, dbias = launch_kernel(
+        launch,
+        _differentiate,
+        (rows, cleaned.T if wanted[1] else None, as_multiplied(kernel, hidden), bias, tokens),
+        [own if is_wanted else None for own, is_wanted in zip(types, wanted, strict=False)],
+        work=3 * kernel.size * (1 + len(rows) // 32),
+        softcap=softcap,
+        scale=launch.block_scale,
+    )
+    return None if dhidden is None else dhidden.reshape(hidden.shape), dkernel, dbias, None

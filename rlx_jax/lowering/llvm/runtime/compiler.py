@@ -1,0 +1,71 @@
+"""From a module's text to machine code that XLA can call."""
+
+import ctypes
+import functools
+import hashlib
+import threading
+
+import jax
+import llvmlite.binding as llvm
+
+from rlx_jax.lowering.llvm.machine import Machine, host
+from rlx_jax.lowering.llvm.runtime import scheduler
+
+HANDLER = "rlx_handler"
+"""What a module calls its entry point. It is renamed when the module is loaded."""
+
+_lock = threading.Lock()
+handlers: dict[str, int] = {}
+"""The address of each registered target. Code is never unloaded: an executable may still call it."""
+
+
+def _target_machine(machine: Machine) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(machine.triple)
+    return target.create_target_machine(machine.cpu, machine.features, opt=2, jit=True)
+
+
+def object_code(text: str, machine: Machine) -> bytes:
+    """Compiles a module for any machine."""
+    with _target_machine(machine) as target, llvm.create_context() as context:
+        with llvm.parse_assembly(text, context) as module:
+            module.triple, module.data_layout = machine.triple, str(target.target_data)
+            module.verify()
+            # Kernels are vectorised and unrolled as they are written, so a few passes are enough.
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
+            return target.emit_object(module)
+
+
+def _load(engine: llvm.ExecutionEngine, text: str, machine: Machine) -> None:
+    engine.add_object_file(llvm.ObjectFileRef.from_data(object_code(text, machine)))
+    engine.finalize_object()
+
+
+@functools.cache
+def _engine() -> llvm.ExecutionEngine:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(host()))
+
+
+def register(label: str, text: str, machine: Machine) -> str:
+    """Makes a module's handler an FFI target, and returns the target's name.
+
+    The name depends on the text alone. So layers of one shape share their code, and a program in
+    JAX's persistent cache finds its kernels again, since each process lowers before it looks there.
+    """
+    digest = hashlib.sha256(f"{machine.cpu} {machine.features} {text}".encode()).hexdigest()
+    name = f"rlx_llvm_{label}_{digest[:20]}"
+    with _lock:
+        if name not in handlers:
+            if not handlers:
+                _load(_engine(), scheduler.module_text(host()), host())
+            _load(_engine(), text.replace(f"@{HANDLER}", f"@{name}"), machine)
+            address = _engine().get_function_address(name)
+            capsule = jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(address))
+            jax.ffi.register_ffi_target(name, capsule, platform="cpu")
+            handlers[name] = address
+    return name
