@@ -115,16 +115,19 @@ def bert() -> None:
         block = torch.nn.TransformerEncoderLayer(768, 12, 3072, 0.0, "gelu", batch_first=True)
         given, seed = torch.randn(x.shape, requires_grad=True), torch.randn(x.shape)
         wanted = [given, *block.parameters()]
-        runners["PyTorch"] = runner(lambda: torch.autograd.grad(block(given), wanted, seed), wait=id)
+        runners["PyTorch"] = runner(
+            lambda: torch.autograd.grad(block(given), wanted, seed), wait=id
+        )
     flops = 6 * 1024 * 12 * 768**2 + 7 * 2 * 24 * 512**2 * 64
     report("BERT-base block [2, 512]", runners | {"the FMA peak": cpu_limits.arithmetic(flops)})
 
 
 def decoding() -> None:
-    """Sixteen steps after a prompt of 64 tokens. Speed does not depend on the weights' values."""
-    steps, wide = 16, llama.Llama(SMOLLM2, nnx.Rngs(0))
+    """The steps after a prompt of 64 tokens. Speed does not depend on the weights' values."""
+    steps = 64
     for dtype, batch in (("float32", 1), ("float32", 4), ("bfloat16", 1), ("bfloat16", 4)):
-        stock = jax.tree.map(lambda array, dtype=dtype: array.astype(dtype), wide)
+        drawn = llama.Llama(SMOLLM2, nnx.Rngs(0), dtype)
+        stock = jax.tree.map(lambda array, dtype=dtype: array.astype(dtype), drawn)
         start = llama.prefill(stock, jnp.ones((batch, 64), jnp.int32), 1 + steps)
         runners: dict[str, Runner] = {
             name: runner(llama.decode.lower(model, start).compile(), model, start)
@@ -151,7 +154,9 @@ def compiling() -> None:
         ]
         before, after = np.array(rounds).T
         ratio = speedup(after, before)
-        print(f"trace + compile of 12 layers, {title}: stock {np.median(before):.2f} s, rlx {ratio:.2f}× as long")
+        print(
+            f"trace + compile of 12 layers, {title}: stock {np.median(before):.2f} s, rlx {ratio:.2f}× as long"
+        )
 
 
 def main() -> None:

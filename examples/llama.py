@@ -144,10 +144,11 @@ class Block(nnx.Module):
 class Llama(nnx.Module):
     """From tokens `[batch, length]` to logits `[batch, length, vocabulary]`."""
 
-    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: Config, rngs: nnx.Rngs, dtype: str = "float32") -> None:
+        """The embeddings are given in `dtype`. Every later layer follows its input and weights."""
         self.config = config
         width, vocabulary = config.hidden_size, config.vocab_size
-        self.embed_tokens = nnx.Embed(vocabulary, width, rngs=rngs)
+        self.embed_tokens = nnx.Embed(vocabulary, width, dtype=dtype, rngs=rngs)
         self.layers = nnx.List([Block(config, rngs) for _ in range(config.num_hidden_layers)])
         self.norm = norm(config, rngs)
         self.lm_head = None if config.tie_word_embeddings else linear(width, vocabulary, rngs)
@@ -208,7 +209,7 @@ def load(folder: Path, dtype: str = "float32") -> Llama:
             )
         return jnp.asarray(array, dtype)
 
-    graph, state = nnx.split(nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0))))
+    graph, state = nnx.split(nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0), dtype)))
     return nnx.merge(graph, jax.tree.map_with_path(read, state))
 
 
@@ -250,7 +251,7 @@ def prefill(model: Llama, prompts: Array, limit: int) -> Generation:
     """Reads prompts `[batch, length]`, and adds the first of at most `limit` tokens."""
     (batch, length), config = prompts.shape, model.config
     shape = batch, length + limit, config.num_key_value_heads, config.head_size
-    empty = jnp.zeros(shape, model.embed_tokens.embedding.dtype)
+    empty = jnp.zeros(shape, model.embed_tokens.dtype)
     caches = [Cache(empty, empty)] * config.num_hidden_layers
     tokens = jnp.pad(prompts, [(0, 0), (0, limit)])
     return _advance(model, Generation(tokens, jnp.int32(length), caches), length)
@@ -270,4 +271,6 @@ def decode(model: Llama, state: Generation, stop: int = -1) -> Generation:
 def generate(model: Llama, prompt: list[int], limit: int, stop: int = -1) -> list[int]:
     """The greedy continuation of a prompt, without the token `stop`."""
     state = decode(model, prefill(model, jnp.array([prompt]), limit), stop)
-    return [token for token in state.tokens[0, len(prompt) : state.length].tolist() if token != stop]
+    return [
+        token for token in state.tokens[0, len(prompt) : state.length].tolist() if token != stop
+    ]

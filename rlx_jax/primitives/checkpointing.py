@@ -32,7 +32,9 @@ def split_product(
     if _saves(policy(eqn.primitive, *avals, **eqn.params)):
         return eqn, None, [False] * count, [False] * count, []
     parameters = {
-        "dimension_numbers": call.attrs["product"].dimension_numbers(avals[0].ndim - len(call.vmaps)),
+        "dimension_numbers": call.attrs["product"].dimension_numbers(
+            avals[0].ndim - len(call.vmaps)
+        ),
         "precision": None,
         "preferred_element_type": avals[0].dtype,
         "out_sharding": None,

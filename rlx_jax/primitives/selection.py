@@ -46,7 +46,9 @@ class Site:
         if kernel.composite:
             return Choice(COMMON, "its parts are dispatched as kernels of their own", target)
         here = {name for name in kernel.natives if self._runs_on(name, target)}
-        if any(kernel.only_roles.get(name, call.role) != call.role for name in here or kernel.natives):
+        if any(
+            kernel.only_roles.get(name, call.role) != call.role for name in here or kernel.natives
+        ):
             return Choice(COMMON, f"it has no native {call.role}, as XLA's is as fast", target)
         kinds, policy = self._kinds, policy_for(call.scope.config, *self._kinds)
         if fix := kernel.missing_common(call.role):
@@ -62,7 +64,9 @@ class Site:
 
     def _runs_on(self, backend: str, target: Target) -> bool:
         interpreted = self.call.scope.interpret if target.platform == "cpu" else None
-        return backend == interpreted if interpreted else BACKENDS[backend].platform == target.platform
+        return (
+            backend == interpreted if interpreted else BACKENDS[backend].platform == target.platform
+        )
 
     @property
     def _kinds(self) -> tuple[OpKind, ...]:

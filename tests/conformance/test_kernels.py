@@ -117,7 +117,9 @@ def test_natives_lower_for_their_device(kind, case, backend, dtype):
     """The interpreters accept much that Triton and Mosaic do not."""
     with jax.enable_x64(case is CASES[kind][0]):
         f = with_gradients(case.functions(kind)[0])
-        assert native_calls(backend, f, *arguments(kind, case, dtype)) >= len(native_roles(kind, backend))
+        assert native_calls(backend, f, *arguments(kind, case, dtype)) >= len(
+            native_roles(kind, backend)
+        )
 
 
 @pytest.mark.extended

@@ -24,7 +24,9 @@ import rlx_jax as rlx
 from rlx_jax.primitives.factory import KERNELS
 
 EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
-INTERPRETED = [kind for kind, kernel in KERNELS.items() if INTERPRETER in kernel.backends("backward")]
+INTERPRETED = [
+    kind for kind, kernel in KERNELS.items() if INTERPRETER in kernel.backends("backward")
+]
 GATHERED_BY_XLA = ("grouped_matmul", "fft", "partitioned_conv")  # On an Auto mesh.
 USUAL = ("rms_norm", "group_norm", "dot_product_attention", "softmax_cross_entropy")
 every_native = pytest.mark.parametrize(

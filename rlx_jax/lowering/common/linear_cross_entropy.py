@@ -221,14 +221,12 @@ def forward_with(
     return checked_loss(top - picked + jnp.log(total), labels, kernel.shape[1]), (top, total)
 
 
-def used_tokens(
-    hidden: Array, kernel: Array, labels: Array, saved: tuple[Array, Array], dloss: Array
-) -> tuple[Array, Tokens]:
-    """The rows of `hidden` and their `Tokens`, with nothing left of those whose loss is not used."""
+def used_tokens(kernel: Array, labels: Array, saved: tuple[Array, Array], dloss: Array) -> Tokens:
+    """Flat `Tokens`, in which one whose loss is not used has no chance of any class."""
     dloss = checked_cotangent(dloss, labels, kernel.shape[1])
     is_used = dloss != 0
     top, share = jnp.where(is_used, saved[0], jnp.inf), jnp.where(is_used, 1 / saved[1], 0.0)
-    return _rows(hidden, is_used), Tokens(*map(jnp.ravel, (labels, top, share, dloss)))
+    return Tokens(*map(jnp.ravel, (labels, top, share, dloss)))
 
 
 def backward_with(
@@ -242,7 +240,8 @@ def backward_with(
     *,
     softcap: float | None,
 ) -> tuple[Array, Array, Array | None, None]:
-    (rows, tokens), wide = used_tokens(hidden, kernel, labels, saved, dloss), accumulator(hidden)
+    tokens, wide = used_tokens(kernel, labels, saved, dloss), accumulator(hidden)
+    rows = _rows(hidden, tokens.dloss.reshape(labels.shape) != 0)
     dot, stripes = functools.partial(jnp.dot, preferred_element_type=wide), _stripes(kernel)
 
     def visit(gradients: tuple[Any, ...], piece: Piece) -> tuple[Any, ...]:

@@ -104,7 +104,9 @@ class _Rows:
         operands = list(map(as_rows, matrices)), [column.ravel() for column in columns]
         formula = Formula.of(f, jnp.int32, *[wide] * len(matrices), *(c.dtype for c in columns))
         types = [like(operands[0][0], dtype) for dtype in dtypes]
-        results = launch_kernel(self.launch, _map, operands, types, work=matrices[0].size, f=formula)
+        results = launch_kernel(
+            self.launch, _map, operands, types, work=matrices[0].size, f=formula
+        )
         return [result.reshape(matrices[0].shape) for result in results]
 
 

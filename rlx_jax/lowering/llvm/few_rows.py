@@ -4,7 +4,7 @@ They are bound by memory, so the weights are never packed. Each is read once, in
 in the order in which it is stored, for all the rows together.
 """
 
-import os
+import numpy as np
 
 from rlx_jax.lowering.llvm.gemm import FinishRow
 from rlx_jax.lowering.llvm.language import (
@@ -27,12 +27,11 @@ from rlx_jax.lowering.llvm.language import (
     splat,
 )
 
-_STREAMS = int(os.environ.get("ST",8))
-_TASK_BYTES = int(os.environ.get("TB",2**17))
+_STREAMS = 4  # Rows of the weights that a core reads side by side.
+_AHEAD_BYTES = 1024
+_TASK_BYTES = 2**17
 _SUMS = 2**13  # They stay in the first-level cache.
-_MOST_PARTS = int(os.environ.get("MP",16))
-_AHEAD = int(os.environ.get("FA",1))
-_LEVEL = int(os.environ.get("FL",2))
+_MOST_PARTS = 8
 
 
 def few_rows(program: Program, x: Ref, weights: Ref, finish: FinishRow, scale: float) -> None:
@@ -51,7 +50,9 @@ def _weighted_rows(
     (rows, depth), width = x.shape, weights.shape[1]
     columns = round_up(ceil_div(width, ceil_div(rows * width, _SUMS)), 32)
     across = ceil_div(width, columns)
-    wanted = min(ceil_div(depth * columns, task_size), ceil_div(_MOST_PARTS, across))
+    wanted = min(
+        ceil_div(depth * columns, task_size), ceil_div(max(_MOST_PARTS, program.cores), across)
+    )
     steps = round_up(max(ceil_div(depth, wanted), 8 * rows), _STREAMS)
     partial = program.shared(ceil_div(depth, steps), rows, across * columns)
 
@@ -62,13 +63,17 @@ def _weighted_rows(
         for row in loop(rows):
             for span in spans(columns):
                 sums[row, span] = 0.0
-        whole = live - live % _STREAMS
-        for step in loop(start, start + whole, _STREAMS):
-            _add_rows(sums, x.shifted(0, step), weights.shifted(step, first), _STREAMS, count)
+        # Each stream is a long run of adjacent rows, which the hardware learns to fetch ahead.
+        run = live // _STREAMS
+        for step in loop(start, start + run):
+            _add_rows(
+                sums, x, weights.shifted(0, first), [step + i * run for i in range(_STREAMS)], count
+            )
         if depth % _STREAMS:
-            for step in loop(start + whole, start + live):
-                _add_rows(sums, x.shifted(0, step), weights.shifted(step, first), 1, count)
+            for step in loop(start + run * _STREAMS, start + live):
+                _add_rows(sums, x, weights.shifted(0, first), [step], count)
 
+    program.barrier()
     for block in program.tasks(across):
         first = block * columns
         count, totals = block_length(width, first, columns), program.private(columns)
@@ -81,18 +86,20 @@ def _weighted_rows(
             finish(row, first, count, totals)
 
 
-def _add_rows(sums: Ref, x: Ref, weights: Ref, steps: int, columns: Index) -> None:
-    """Adds `x[:, :steps] @ weights[:steps, :columns]`."""
-    # With registers to spare, the elements of x are broadcast once and not for every vector.
-    is_hoisted = len(x) * steps <= machine().registers // 2
-    hoisted = [[splat(x[i, j]) for j in range(steps)] for i in range(len(x) * is_hoisted)]
+def _add_rows(sums: Ref, x: Ref, weights: Ref, steps: list[Index], columns: Index) -> None:
+    """Adds `x[:, steps] @ weights[steps, :columns]`."""
+    # Side by side, the factors need one address between them.
+    factors = Ref.on_stack(np.float32, len(x), len(steps))
+    for row in loop(len(x)):
+        for index, step in enumerate(steps):
+            factors[row, index] = x[row, step]
+    lines = [weights[step] for step in steps]
     for span in spans(columns):
         totals = [sums[row, Span(span.start)] for row in range(len(x))]
-        for step in range(steps):
-            if _AHEAD: weights.prefetch(step + steps*_AHEAD, span.start, level=_LEVEL)
-            vector = weights[step, span]
-            factors = [hoisted[row][step] if hoisted else x[row, step] for row in range(len(x))]
-            totals = [fma(a, vector, total) for a, total in zip(factors, totals, strict=True)]
+        for index, line in enumerate(lines):
+            line.prefetch(span.start + _AHEAD_BYTES // weights.dtype.itemsize)
+            vector = line[span]
+            totals = [fma(factors[row, index], vector, total) for row, total in enumerate(totals)]
         for row, total in enumerate(totals):
             sums[row, Span(span.start)] = total
 
@@ -115,16 +122,15 @@ def inner_products(sums: Ref, x: Ref, others: Ref, count: Index) -> None:
     """Sets `sums[i, j]` to `x[i] · others[j]`, for `j < count`. A row needs a vector to spare."""
     (rows, depth), registers = x.shape, machine().registers
     height = ceil_div(rows, ceil_div(rows, registers // 8))
-    group = min(machine().lanes, _STREAMS, registers // 4 if height == 1 else 4)
+    group = min(machine().lanes, 8 if height == 1 else 4)
     for first, live in blocks(count, group):
         lines = [others[first + minimum(j, live - 1)] for j in range(group)]
         for top in loop(0, rows, height):
             top = minimum(top, rows - height)
             totals = [[Variable(splat(0.0)) for _ in lines] for _ in range(height)]
             for span in spans(depth):
-                if _AHEAD:
-                  for j in range(group):
-                    others.prefetch(first + group*_AHEAD + j, span.start, level=_LEVEL)
+                for j in range(group):
+                    others.prefetch(first + group + j, span.start)
                 vectors: list[Value] = [line[span] for line in lines]
                 for i, own in enumerate(totals):
                     factor = x[top + i, span]

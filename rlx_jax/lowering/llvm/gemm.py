@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from rlx_jax.lowering.llvm.language import (
+    PADDING,
     Index,
     Program,
     Ref,
@@ -89,9 +90,9 @@ def _left_packer(program: Program, left: Ref, slab: int) -> Callable[[Ref, Index
     if left.strides[1] == 1 and left.dtype == np.float32:
         return lambda source, rows, depth: source
     if left.strides[1] == 1:
-        packed = program.private(_PACKED_ROWS, slab + 16)  # The rows fall in different cache sets.
+        packed = program.private(_PACKED_ROWS, slab + PADDING)
     else:
-        packed = program.private(slab, _PACKED_ROWS + 16).T
+        packed = program.private(slab, _PACKED_ROWS + PADDING).T
 
     def pack(source: Ref, rows: Index, depth: Index) -> Ref:
         if left.strides[1] == 1:
@@ -112,9 +113,8 @@ def gemm(
     *,
     live_depth: "Index | None" = None,
     live_columns: "Index | None" = None,
-    new_stage: bool = True,
 ) -> None:
-    """A stage that finishes `left @ right`, where either may be a transposed view.
+    """Adds the tasks that finish `left @ right`, where either may be a transposed view.
 
     Each piece of a row is finished once, straight from the first-level cache. `live_depth` and
     `live_columns` cut the matrices shorter than their shapes.
@@ -125,7 +125,7 @@ def gemm(
     depth = depth if live_depth is None else live_depth
     width = width if live_columns is None else live_columns
 
-    for across, down in program.tasks(*grid, new_stage=new_stage):
+    for across, down in program.tasks(*grid):
         top, first = down * blocking.rows, across * blocking.columns
         rows = block_length(height, top, blocking.rows)
         columns = block_length(width, first, blocking.columns)

@@ -29,6 +29,7 @@ from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
 _SLAB_ELEMENTS = 2**17
 _SLAB_PIXELS = 64, 1024  # The partial sums stay few, and each stays short enough to be accurate.
 _FEW_CHANNELS = 64
+_AHEAD = 1024  # Elements that are fetched early.
 
 
 def _slab(channels: int) -> int:
@@ -43,13 +44,11 @@ def _results(
     first = slab * _slab(channels)
     for pixel in loop(first, first + block_length(pixels, first, _slab(channels))):
         for span in spans(channels):
-            if _AHEAD:
-              for image in images:
+            for image in images:
                 image.prefetch(sample, pixel + ceil_div(_AHEAD, channels), span.start)
             own = [image[sample, pixel, span] for image in images]
             yield pixel, span, f(*own, *(vector[sample, 0, span] for vector in vectors))
 
-_AHEAD = 512
 
 def _sum(program: Program, images: list[Ref], vectors: list[Ref], sums: Ref, *, f: Formula) -> None:
     for sample, slab in program.tasks(*sums.shape[1:3]):

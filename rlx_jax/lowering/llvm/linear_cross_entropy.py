@@ -17,6 +17,7 @@ from rlx_jax.lowering.llvm.cross_entropy import highest
 from rlx_jax.lowering.llvm.gemm import Blocking, FinishRow, gemm
 from rlx_jax.lowering.llvm.language import (
     LOWEST,
+    PADDING,
     Index,
     Program,
     Ref,
@@ -25,6 +26,7 @@ from rlx_jax.lowering.llvm.language import (
     Variable,
     block_length,
     ceil_div,
+    copy_transposed,
     exp,
     fma,
     lane_sum,
@@ -38,6 +40,7 @@ from rlx_jax.lowering.llvm.language import (
     where,
 )
 from rlx_jax.lowering.llvm.matmul import as_multiplied
+from rlx_jax.lowering.llvm.row_loops import as_rows
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
 
 _PIECE_ELEMENTS = 2**21
@@ -62,7 +65,7 @@ class _Piece:
         self.width = min(round_up(ceil_div(classes, ceil_div(classes, widest)), 64), classes)
         self.start = self.program.rounds(ceil_div(classes, self.width)) * self.width
         self.count = block_length(classes, self.start, self.width)
-        self.weights = dataclasses.replace(self.kernel.shifted(0, self.start), shape=(depth, self.width))
+        self.weights = self.kernel.shifted(0, self.start).corner(depth, self.width)
         self.blocking = self.blocked(self.hidden, self.weights)
 
     def blocked(self, left: Ref, right: Ref) -> Blocking:
@@ -70,7 +73,9 @@ class _Piece:
 
     def project(self, finish: FinishRow) -> None:
         """The stage that multiplies `hidden` by the piece."""
-        gemm(self.program, self.hidden, self.weights, finish, self.blocking, live_columns=self.count)
+        gemm(
+            self.program, self.hidden, self.weights, finish, self.blocking, live_columns=self.count
+        )
 
     def logits(self, products: Value, columns: Span) -> tuple[Value, Value | None]:
         """The logits of some of the piece's columns, and the derivative of the soft cap."""
@@ -104,6 +109,7 @@ def _summarize(
             summary.picked[token] = logits[place]
 
     piece.project(fold)
+    program.barrier()
     for task in program.tasks(ceil_div(tokens, _TOKENS_A_TASK)):
         first = task * _TOKENS_A_TASK
         for span in spans(block_length(tokens, first, _TOKENS_A_TASK), first):
@@ -134,23 +140,27 @@ def forward(launch: Launch, *operands: Any, softcap: float | None) -> Any:
     return common.forward_with(summarize, *operands, softcap=softcap)
 
 
-def _differentiate(
-    program: Program,
-    hidden: Ref,
-    transposed: Ref | None,
-    kernel: Ref,
-    bias: Ref | None,
-    tokens: Tokens,
-    dhidden: Ref | None,
-    dkernel: Ref | None,
-    dbias: Ref | None,
-    **options: Any,
-) -> None:
-    piece = _Piece(program, hidden, kernel, bias, **options)
-    padded = program.shared(len(hidden), piece.width + 16)
-    dlogits = dataclasses.replace(padded, shape=(len(hidden), piece.width))
+def _transposed(piece: _Piece, dloss: Ref) -> Ref:
+    """`hidden.T`, made in the first round. Tokens whose loss is not used may hold NaN, and give 0."""
+    (tokens, depth), program = piece.hidden.shape, piece.program
+    padded = program.shared(round_up(depth, 16), round_up(tokens, 16) + PADDING)
+    for task in program.tasks(ceil_div(tokens, _TOKENS_A_TASK)):
+        first = task * _TOKENS_A_TASK
+        count = block_length(tokens, first, _TOKENS_A_TASK)
+        with when(piece.start < 1):
+            copy_transposed(padded.shifted(0, first), piece.hidden.shifted(first), count, depth)
+            for row in loop(depth):
+                for span in spans(count, first):
+                    padded[row, span] = where(dloss[span].equals(0.0), 0.0, padded[row, span])
+    return padded.corner(depth, tokens)
 
-    def to_logits(token: Index, first: Index, count: Index, products: Ref) -> None:
+
+def _logit_gradient(piece: _Piece, tokens: Tokens) -> Ref:
+    """The stage that forms the piece's logits again, and keeps their gradient."""
+    height = len(piece.hidden)
+    dlogits = piece.program.shared(height, piece.width + PADDING).corner(height, piece.width)
+
+    def finish(token: Index, first: Index, count: Index, products: Ref) -> None:
         label, top, share, dloss = (ref[token] for ref in tokens)
         for span in spans(count):
             logits, slope = piece.logits(products[span], span + first)
@@ -160,33 +170,45 @@ def _differentiate(
             gradient = gradient if slope is None else gradient * slope
             dlogits[token, span + first] = where(splat(dloss).equals(0.0), 0.0, gradient)
 
-    piece.project(to_logits)
-    is_first = True
+    piece.project(finish)
+    return dlogits
+
+
+def _differentiate(
+    program: Program,
+    hidden: Ref,
+    kernel: Ref,
+    bias: Ref | None,
+    tokens: Tokens,
+    dhidden: Ref | None,
+    dkernel: Ref | None,
+    dbias: Ref | None,
+    **options: Any,
+) -> None:
+    piece = _Piece(program, hidden, kernel, bias, **options)
+    dlogits = _logit_gradient(piece, tokens)
+    transposed = dkernel and _transposed(piece, tokens.dloss)
+    program.barrier()  # The three gradients are independent, and share the next stage.
     if dhidden:
 
-        def to_hidden(token: Index, first: Index, count: Index, more: Ref) -> None:
-            with when(piece.start > 0):
-                for span in spans(count):
-                    more[span] += dhidden[token, span + first]
+        def add(token: Index, first: Index, count: Index, more: Ref) -> None:
             for span in spans(count):
-                dhidden[token, span + first] = more[span]
+                earlier = where(piece.start > 0, dhidden[token, span + first], 0.0)
+                dhidden[token, span + first] = earlier + more[span]
 
         factors = dlogits, piece.weights.T
-        gemm(program, *factors, to_hidden, piece.blocked(*factors), live_depth=piece.count)
-        is_first = False
+        gemm(program, *factors, add, piece.blocked(*factors), live_depth=piece.count)
     if dkernel and transposed:
 
-        def to_kernel(row: Index, first: Index, count: Index, sums: Ref) -> None:
+        def store(row: Index, first: Index, count: Index, sums: Ref) -> None:
             for span in spans(count):
                 dkernel[row, span + (piece.start + first)] = sums[span]
 
-        blocking = piece.blocked(transposed, dlogits)
-        gemm(program, transposed, dlogits, to_kernel, blocking, live_columns=piece.count, new_stage=is_first)
-        is_first = False
+        factors = transposed, dlogits
+        gemm(program, *factors, store, piece.blocked(*factors), live_columns=piece.count)
     if dbias:
-        for block in program.tasks(ceil_div(piece.width, 64), new_stage=is_first):
-            count = maximum(block_length(piece.count, block * 64, 64), 0)
-            for span in spans(count, block * 64):
+        for block in program.tasks(ceil_div(piece.width, 64)):
+            for span in spans(maximum(block_length(piece.count, block * 64, 64), 0), block * 64):
                 total = Variable(splat(0.0))
                 for token in loop(len(hidden)):
                     total.value += dlogits[token, span]
@@ -195,14 +217,13 @@ def _differentiate(
 
 def backward(launch: Launch, *inputs: Any, softcap: float | None) -> Any:
     hidden, kernel, bias, labels, saved, dloss = inputs
-    cleaned, tokens = common.used_tokens(hidden, kernel, labels, saved, dloss)
-    rows, wanted = hidden.reshape(cleaned.shape), launch.wanted
+    rows, tokens = as_rows(hidden), common.used_tokens(kernel, labels, saved, dloss)
     types = like(rows, jnp.float32), like(kernel), like(bias, jnp.float32)
     dhidden, dkernel, dbias = launch_kernel(
         launch,
         _differentiate,
-        (rows, cleaned.T if wanted[1] else None, as_multiplied(kernel, hidden), bias, tokens),
-        [own if is_wanted else None for own, is_wanted in zip(types, wanted, strict=False)],
+        (rows, as_multiplied(kernel, hidden), bias, tokens),
+        [own if is_wanted else None for own, is_wanted in zip(types, launch.wanted, strict=False)],
         work=3 * kernel.size * (1 + len(rows) // 32),
         softcap=softcap,
         scale=launch.block_scale,

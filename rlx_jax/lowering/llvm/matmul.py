@@ -117,7 +117,13 @@ def forward(
 
 
 def _before_activation(
-    program: Program, dy: Ref, z: Ref | None, dz: Ref | None, dbias: Ref | None, *, slope: Formula | None
+    program: Program,
+    dy: Ref,
+    z: Ref | None,
+    dz: Ref | None,
+    dbias: Ref | None,
+    *,
+    slope: Formula | None,
 ) -> None:
     """The gradient of the product, and its sum over the rows."""
     for row, add in each_row_with_sums(program, len(dy), dy.shape[1], [dbias]):
@@ -133,7 +139,9 @@ def backward(launch: Launch, *inputs: Any, product: affine.Matmul, activation: s
     x, kernel, bias, dz = as_rows(inputs[0]), inputs[1], inputs[2], as_rows(inputs[-1])
     dbias = floats(dz.shape[1]) if launch.wanted[2] else None
     if activation or dbias is not None:
-        slope = on_floats(functools.partial(activation_gradient, activation), 2) if activation else None
+        slope = (
+            on_floats(functools.partial(activation_gradient, activation), 2) if activation else None
+        )
         own, dbias = launch_kernel(
             launch,
             _before_activation,

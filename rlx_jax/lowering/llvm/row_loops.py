@@ -67,6 +67,7 @@ def each_row_with_sums(
         for row in loop(first, first + block_length(rows, first, height)):
             yield row, add
 
+    program.barrier()
     for block in program.tasks(ceil_div(width, _COLUMNS)):
         first = block * _COLUMNS
         for span in spans(block_length(width, first, _COLUMNS), first):

@@ -92,12 +92,10 @@ def _normalize(
             ref[row] = stat
         for span in spans(width):
             for ref in filter(None, (x, addend)):
-                ref.prefetch(row + _AHEAD, span.start, level=_LEVEL)
+                ref.prefetch(row + 1, span.start)
             value = _output(_normalized(line[span], stats), scale, bias, span, spec)
             y[row, span] = epilogue(value, *_at(sides, row, span))[0] if epilogue else value
 
-_AHEAD=1
-_LEVEL=1
 
 def _differentiate(
     program: Program,
@@ -140,7 +138,7 @@ def _differentiate(
         means = [total / width for total in sums_over(width, terms, len(stats))]
         for span in spans(width):
             for ref in filter(None, (x, cotangent, dtotal)):
-                ref.prefetch(row + _AHEAD, span.start, level=_LEVEL)
+                ref.prefetch(row + 1, span.start)
             x_hat = _normalized(x[row, span], stats)
             gradient = fma(x_hat, -means[0], _scaled(dy[span], scale, span, spec))
             gradient = _normalized(gradient, [stats[0], *means[1:]])
@@ -244,7 +242,9 @@ class _Finished(Finished):
     def backward(self, *arguments: Any, spec: RowNorm, chain: Chain, **_: Any) -> tuple[Any, ...]:
         launch, x, scale, bias, *sides, stats, dy = arguments
         if formula := _pull_back(chain, spec.dtype, *(side.dtype for side in sides)):
-            return backward(launch, x, scale, bias, stats, dy, spec=spec, pull_back=formula, sides=sides)
+            return backward(
+                launch, x, scale, bias, stats, dy, spec=spec, pull_back=formula, sides=sides
+            )
         return super().backward(*arguments, spec=spec, chain=chain)
 
 

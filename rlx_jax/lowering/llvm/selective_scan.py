@@ -93,7 +93,11 @@ class _Block:
     def decayed(self, state: Value, decay: Value, step: Index) -> Value:
         """A restart drops the state even if it holds a NaN."""
         restarts = self.inputs.restarts
-        return where(splat(restarts[step]).differs(0), 0.0, state * decay) if restarts else state * decay
+        return (
+            where(splat(restarts[step]).differs(0), 0.0, state * decay)
+            if restarts
+            else state * decay
+        )
 
     def variables(self) -> list[Variable]:
         return [Variable(splat(0.0)) for _ in self.own]
@@ -126,7 +130,9 @@ def _scan(
                 for n in loop(block.size):
                     gain, weight = b[step, n], c[step, n]
                     for i, own in enumerate(block.own):
-                        carried = block.decayed(state[n, own], exp(dts[i] * block.rates[n, own]), step)
+                        carried = block.decayed(
+                            state[n, own], exp(dts[i] * block.rates[n, own]), step
+                        )
                         state[n, own] = new = fma(gain, drives[i], carried)
                         outputs[i].value = fma(weight, new, outputs[i].value)
                 block.write(y[batch], step, [output.value for output in outputs])
@@ -158,7 +164,9 @@ class _Chunk:
             total, gain = splat(0.0), b[step, n]
             for i, own in enumerate(block.own):
                 self.decays[offset, n, own] = decay = exp(dts[i] * block.rates[n, own])
-                self.carried[offset, n, own] = carried = block.decayed(self.state[n, own], decay, step)
+                self.carried[offset, n, own] = carried = block.decayed(
+                    self.state[n, own], decay, step
+                )
                 self.state[n, own] = new = fma(gain, drives[i], carried)
                 total = fma(new, dys[i], total)
             self.lane_totals[n, Span(0)] = total
@@ -169,7 +177,11 @@ class _Chunk:
         block, (x, dt, b, c, _) = self.block, self.block.inputs
         # The chunk before this one is next.
         xs, dts, dys = (block.read(ref, step, -common.CHUNK) for ref in (x, dt, self.dy))
-        drives, ddrives, ddts = list(map(operator.mul, dts, xs)), block.variables(), block.variables()
+        drives, ddrives, ddts = (
+            list(map(operator.mul, dts, xs)),
+            block.variables(),
+            block.variables(),
+        )
         for n in loop(block.size):
             total, gain, weight = splat(0.0), b[step, n], c[step, n]
             for i, own in enumerate(block.own):
@@ -205,7 +217,10 @@ def _differentiate(
     chunks, length = chunking(steps, common.CHUNK)
     for batch, index in program.tasks(*gradients.b.shape[:2]):
         block = _Block(program, a, inputs, batch, index, width)
-        chunk, (dx, ddt, db, dc) = _Chunk(program, block, dy[batch], length), (ref[batch] for ref in gradients[:4])
+        chunk, (dx, ddt, db, dc) = (
+            _Chunk(program, block, dy[batch], length),
+            (ref[batch] for ref in gradients[:4]),
+        )
         block.load(chunk.dstate, dlast[batch])
         fill(chunk.drates, 0.0)
         for later in loop(chunks):

@@ -102,7 +102,9 @@ def _matmul(node: Node) -> Iterator[Rewrite]:
             "is_swapped": found.is_swapped,
             "precision": products.matmul_precision(node),
         }
-        return Rewrite(root, _multiply, [found.x, found.kernel, *addends], options, mark, source=node)
+        return Rewrite(
+            root, _multiply, [found.x, found.kernel, *addends], options, mark, source=node
+        )
 
     if not found.is_swapped:
         root, bias, activation = _tail(node, found.shape)

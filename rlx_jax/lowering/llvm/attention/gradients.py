@@ -13,8 +13,9 @@ import jax.numpy as jnp
 
 from rlx_jax.lowering.common.attention.operands import Operands, Options
 from rlx_jax.lowering.contract import Launch
-from rlx_jax.lowering.llvm.attention.heads import PADDING, Head, work_of
+from rlx_jax.lowering.llvm.attention.heads import Head, work_of
 from rlx_jax.lowering.llvm.language import (
+    PADDING,
     Index,
     Program,
     Ref,
@@ -75,12 +76,19 @@ class _Task:
         self.over_keys = Tile.fitting(self.block, self.keys)
         self.over_size, self.over_values = (Tile.fitting(ROW_MULTIPLE, n) for n in self._sizes)
         padded, padded_values = self.over_size.padded(size), self.over_values.padded(value_size)
-        rows, width = round_up(self.height, ROW_MULTIPLE), self.over_keys.padded(self.keys) + 2 * PADDING
+        rows, width = (
+            round_up(self.height, ROW_MULTIPLE),
+            self.over_keys.padded(self.keys) + 2 * PADDING,
+        )
         self.queries, self.cotangents = private(rows, padded), private(rows, padded_values)
         self.top, self.share, self.overlap = (private(rows) for _ in range(3))
         self.spread = private(padded_values)
-        self.weights, self.dscores = (private(round_up(self.block, ROW_MULTIPLE), width) for _ in "ws")
-        self.key_columns, self.value_columns = (private(round_up(n, 16), width) for n in self._sizes)
+        self.weights, self.dscores = (
+            private(round_up(self.block, ROW_MULTIPLE), width) for _ in "ws"
+        )
+        self.key_columns, self.value_columns = (
+            private(round_up(n, 16), width) for n in self._sizes
+        )
         self.key_rows = private(self.keys, padded)
         self.dkey, self.dvalue = (private(self.keys + 8, n) for n in (padded, padded_values))
 
@@ -145,15 +153,25 @@ class _Task:
             (queries, self.key_columns, size, self.weights),
             (cotangents, self.value_columns, value_size, self.dscores),
         ):
-            self.over_keys.product(left, right.shifted(0, skipped), rows, depth, keys, storing(result))
+            self.over_keys.product(
+                left, right.shifted(0, skipped), rows, depth, keys, storing(result)
+            )
         for row in loop(rows):
-            self._through_softmax(top + row, self.weights[row], self.dscores[row], start + skipped, keys)
-        dkey, dvalue, key_rows = (ref.shifted(skipped) for ref in (self.dkey, self.dvalue, self.key_rows))
+            self._through_softmax(
+                top + row, self.weights[row], self.dscores[row], start + skipped, keys
+            )
+        dkey, dvalue, key_rows = (
+            ref.shifted(skipped) for ref in (self.dkey, self.dvalue, self.key_rows)
+        )
         self.over_values.product(self.weights.T, cotangents, keys, rows, value_size, adding(dvalue))
         self.over_size.product(self.dscores.T, queries, keys, rows, size, adding(dkey))
-        self.over_size.product(self.dscores, key_rows, rows, keys, size, adding(dqueries.shifted(top)))
+        self.over_size.product(
+            self.dscores, key_rows, rows, keys, size, adding(dqueries.shifted(top))
+        )
 
-    def _through_softmax(self, row: Index, weights: Ref, dscores: Ref, first: Index, keys: Index) -> None:
+    def _through_softmax(
+        self, row: Index, weights: Ref, dscores: Ref, first: Index, keys: Index
+    ) -> None:
         """From a row's products and its weights' gradient, to its weights and its products'."""
         top, share, overlap = self.top[row], self.share[row], self.overlap[row]
         dbias = self.dbias and self.dbias.broadcast()[self.head.place(row)]
@@ -203,6 +221,7 @@ def _differentiate(
         lines = dbias.reshape(-1, keys)
         for line in each_row(program, len(lines), keys):
             fill(lines[line], 0.0)
+        program.barrier()
     for *firsts, part in program.tasks(*apart, parts):
         for batch in loop(firsts[0], heads[0], apart[0]):
             for index in loop(firsts[1], heads[1], apart[1]):
@@ -217,6 +236,7 @@ def _differentiate(
                 if not shared:
                     _write_queries(dquery, head, sums, rows)
     if shared:
+        program.barrier()
         for batch, index in program.tasks(*heads):
             _write_queries(dquery, Head(call, options, batch, index), shared[batch, index], rows)
 

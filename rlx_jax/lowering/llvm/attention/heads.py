@@ -25,9 +25,6 @@ from rlx_jax.lowering.llvm.language import (
     where,
 )
 
-PADDING = 16
-"""Added to the rows of scratch matrices, so that a column does not fall in one set of the cache."""
-
 
 def work_of(call: Operands) -> int:
     """The size of a forward, as `launch_kernel` counts it."""

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rlx_jax.lowering.common.attention import masking, passes
-from rlx_jax.lowering.common.attention.loops import FEW_QUERIES
 from rlx_jax.lowering.common.attention.operands import OUTPUT, ROWS, Operands, Options
 from rlx_jax.lowering.contract import Launch
-from rlx_jax.lowering.llvm.attention.heads import PADDING, Head, work_of
+from rlx_jax.lowering.llvm.attention.heads import Head, work_of
 from rlx_jax.lowering.llvm.few_rows import inner_products
 from rlx_jax.lowering.llvm.language import (
     LOWEST,
+    PADDING,
     Index,
     Program,
     Ref,
@@ -51,6 +51,7 @@ _KEYS = 256
 _BLOCK_ROWS = 48
 _TASK_ROWS = 576  # Enough to pay for packing each tile of keys.
 _ROWS_IN_PLACE = 24  # For so few, packing the keys would cost more than it saves.
+_FEW_ROWS = 128  # 16 queries, each in 8 heads.
 _SPLIT_KEYS, _MOST_SPLITS, _ENOUGH_HEADS = 256, 32, 16
 _AHEAD = 8
 
@@ -134,7 +135,9 @@ class _Task:
             values = self.head.value.shifted(start)
             copy(self.packed_values, values, keys, self._sizes[1], ahead=_AHEAD)
 
-    def _multiply(self, queries: Ref, rows: Index, start: Index, skipped: Index, keys: Index) -> None:
+    def _multiply(
+        self, queries: Ref, rows: Index, start: Index, skipped: Index, keys: Index
+    ) -> None:
         size = self._sizes[0]
         if self.packed_keys:
             packed = self.packed_keys.shifted(0, skipped)
@@ -143,7 +146,9 @@ class _Task:
             few = queries.reshape(self.height, size)
             inner_products(self.scores, few, self.head.key.shifted(start + skipped), keys)
 
-    def _exponentiate(self, state: Softmax, top: Index, rows: Index, first: Index, keys: Index) -> None:
+    def _exponentiate(
+        self, state: Softmax, top: Index, rows: Index, first: Index, keys: Index
+    ) -> None:
         """Turns the products into weights, relative to each row's new maximum."""
         for row in loop(rows):
             highest = Variable(splat(state.top[row]))
@@ -216,15 +221,19 @@ def _write(
                     own[span] = mean[span]
 
 
-def _attend(program: Program, call: Operands, *results: Any, options: Options, scale: float) -> None:
+def _attend(
+    program: Program, call: Operands, *results: Any, options: Options, scale: float
+) -> None:
     sizes = call.sizes
     heads, rows, keys = (sizes["b"], sizes["k"]), sizes["t"] * sizes["g"], sizes["s"]
-    pieces = max(ceil_div(rows, _TASK_ROWS), min(ceil_div(4 * program.cores, math.prod(heads)), rows // 192))
+    pieces = max(
+        ceil_div(rows, _TASK_ROWS), min(ceil_div(4 * program.cores, math.prod(heads)), rows // 192)
+    )
     height = min(round_up(ceil_div(rows, pieces), ROW_MULTIPLE), rows)
     pieces, room = ceil_div(rows, height), round_up(height, ROW_MULTIPLE)
     tile = min(round_up(int(_KEYS * scale), 16), round_up(keys, 16))
     size = Tile.fitting(min(height, _BLOCK_ROWS), sizes["e"]).padded(sizes["e"])
-    is_split = sizes["t"] <= FEW_QUERIES and pieces == 1 and math.prod(heads) < _ENOUGH_HEADS
+    is_split = rows <= _FEW_ROWS and math.prod(heads) < _ENOUGH_HEADS
     length = round_up(max(_SPLIT_KEYS, ceil_div(keys, _MOST_SPLITS)), tile) if is_split else keys
     splits = ceil_div(keys, length)
 
@@ -232,7 +241,9 @@ def _attend(program: Program, call: Operands, *results: Any, options: Options, s
         mean = program.private(sizes["e"]) if masking.may_see_nothing(call, options) else None
         _write(head, state, top, block_length(rows, top, height), results, mean)
 
-    parts = Softmax.allocate(program.shared, *heads, splits, room, size=size) if splits > 1 else None
+    parts = (
+        Softmax.allocate(program.shared, *heads, splits, room, size=size) if splits > 1 else None
+    )
     for batch, split, index, piece in program.tasks(heads[0], splits, heads[1], pieces):
         # Under a causal mask the last rows take longest, so they start first.
         head, top = Head(call, options, batch, index), (pieces - 1 - piece) * height
@@ -245,6 +256,7 @@ def _attend(program: Program, call: Operands, *results: Any, options: Options, s
         if not parts:
             write(head, state, top)
     if parts:
+        program.barrier()
         for batch, index in program.tasks(*heads):
             state = Softmax.allocate(program.private, rows, size=size)
             _merge(state, parts.at(batch, index), rows)

@@ -23,6 +23,7 @@ from rlx_jax.lowering.llvm.language.lanes import (
 )
 from rlx_jax.lowering.llvm.language.maths import exp, rsqrt, soft_capped
 from rlx_jax.lowering.llvm.language.memory import (
+    PADDING,
     Ref,
     Span,
     copy,
@@ -47,6 +48,7 @@ from rlx_jax.lowering.llvm.language.values import (
 
 __all__ = [
     "LOWEST",
+    "PADDING",
     "Index",
     "Program",
     "Ref",

@@ -68,8 +68,13 @@ def exp(x: Value) -> Value:
     whole = shifted - _ROUNDER
     rest = fma(whole, _LN2_HIGH - _LN2, fma(whole, -_LN2_HIGH, x))
     if has_scaling:
-        series, options = fma(_exp_slope(rest), rest, 1.0), (constant(-1, "i16"), constant(4, INT32))
-        return call("llvm.x86.avx512.mask.scalef.ps.512", FLOAT, 16, series, whole, series, *options)
+        series, options = (
+            fma(_exp_slope(rest), rest, 1.0),
+            (constant(-1, "i16"), constant(4, INT32)),
+        )
+        return call(
+            "llvm.x86.avx512.mask.scalef.ps.512", FLOAT, 16, series, whole, series, *options
+        )
     # The bits are those of half the power of two, so that 2¹²⁸ fits and 2⁻¹²⁶ becomes 0.
     half_power = ((shifted.cast("bitcast", INT32) + 126) << 23).cast("bitcast", FLOAT)
     return fma(_exp_slope(rest, 2.0), rest, 2.0) * half_power

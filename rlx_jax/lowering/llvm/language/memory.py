@@ -28,6 +28,9 @@ from rlx_jax.lowering.llvm.language.values import (
     where,
 )
 
+PADDING = 16
+"""To add to the width of a scratch matrix, so that a column does not fall in one set of the cache."""
+
 _STORED = {"float32": FLOAT, "bfloat16": "i16", "float16": "half", "bool": "i8"}
 _STORED |= {"int32": INT32, "int64": INT64, "uint64": POINTER}
 _LONGEST_RUN = 256  # Of additions into one lane, before a sum starts afresh.
@@ -151,12 +154,18 @@ class Ref:
         """The view whose first element is the one at `starts`."""
         return dataclasses.replace(self, pointer=self.address(*starts))
 
+    def corner(self, *shape: int) -> "Ref":
+        """The view that ends sooner along each axis."""
+        return dataclasses.replace(self, shape=shape)
+
     def address(self, *indices: "Index | Span") -> Value:
         pointer, element = self.pointer, _STORED[self.dtype.name]
         for index, stride in zip(indices, self.strides, strict=False):
             if isinstance(index, Span):
                 if stride > 1:
-                    raise ValueError(f"A span needs adjacent elements, but they are {stride} apart.")
+                    raise ValueError(
+                        f"A span needs adjacent elements, but they are {stride} apart."
+                    )
                 index = index.start
             if stride and not (isinstance(index, int) and index == 0):
                 step = f"[{stride} x {element}], {pointer}, {converted(index, INT64, 1)}"
@@ -226,7 +235,9 @@ def copy_transposed(target: Ref, source: Ref, rows: Index, columns: Index) -> No
     lanes = machine().lanes
     is_whole = isinstance(rows, int) and rows % lanes == 0
     for first in loop(0, rows, lanes):
-        lines = [source[first + i if is_whole else minimum(first + i, rows - 1)] for i in range(lanes)]
+        lines = [
+            source[first + i if is_whole else minimum(first + i, rows - 1)] for i in range(lanes)
+        ]
         for span in spans(columns):
             for i, column in enumerate(transposed([line[span] for line in lines])):
                 target[span.start + i, Span(first)] = column

@@ -51,14 +51,10 @@ class Program:
         self._private_in_use = 0
         self._stage_start = 0
 
-    def tasks(self, *counts: int, new_stage: bool = True) -> Iterator[Any]:
-        """A stage, for a `for` statement: the index of a task, or its indices in a grid.
-
-        Without `new_stage`, the tasks join the stage before, and so do not wait for it.
-        """
+    def tasks(self, *counts: int) -> Iterator[Any]:
+        """Adds tasks to the stage, for a `for` statement: the index of one, or its place in a grid."""
         first, count = self.task_count, math.prod(counts)
         self.task_count, self._private_in_use = first + count, 0
-        self._stage_start = first if new_stage else self._stage_start
         with when((_task >= first) & (_task < first + count)):
             if self._stage_start or self.round_count > 1:
                 earlier = (_task - self._stage_start) * math.prod(self.mapped) + _sample
@@ -66,12 +62,18 @@ class Program:
             indices = _unravelled(_task - first, counts)
             yield indices if len(counts) > 1 else indices[0]
 
+    def barrier(self) -> None:
+        """Starts a new stage, whose tasks can read what all earlier ones wrote."""
+        self._stage_start = self.task_count
+
     def rounds(self, count: int) -> Index:
         """Has all the stages run `count` times over, and gives the number of the round."""
         self.round_count = count
         return _round if count > 1 else 0
 
-    def buffer(self, dtype: Any, shape: Sequence[int], is_mapped: Sequence[bool] | None = None) -> Ref:
+    def buffer(
+        self, dtype: Any, shape: Sequence[int], is_mapped: Sequence[bool] | None = None
+    ) -> Ref:
         """This sample's part of the call's next buffer. By default every `vmap` maps it."""
         is_mapped = [True] * len(self.mapped) if is_mapped is None else is_mapped
         sizes = [size if on else 1 for size, on in zip(self.mapped, is_mapped, strict=True)]

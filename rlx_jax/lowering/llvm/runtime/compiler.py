@@ -37,7 +37,9 @@ def object_code(text: str, machine: Machine) -> bytes:
             passes.add_sroa_pass()
             passes.add_instruction_combine_pass()
             passes.add_simplify_cfg_pass()
-            passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
+            passes.run(
+                module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options())
+            )
             return target.emit_object(module)
 
 

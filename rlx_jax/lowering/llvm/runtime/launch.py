@@ -54,7 +54,13 @@ class Kernel:
 
 
 def launch_kernel(
-    launch: Launch, body: Callable[..., None], operands: Any, results: Any, *, work: int, **options: Any
+    launch: Launch,
+    body: Callable[..., None],
+    operands: Any,
+    results: Any,
+    *,
+    work: int,
+    **options: Any,
 ) -> Any:
     """Runs `body(program, *operands, *results, **options)`, with a `Ref` for each array.
 

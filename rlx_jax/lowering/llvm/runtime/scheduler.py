@@ -37,7 +37,11 @@ _MISMATCH = "rlx-jax: XLA's FFI is not the one in jaxlib's headers. Reinstall ja
 _SPINS = 2000  # Some 50 µs. After that, the thread that we wait for may need our core.
 
 # The words of a job. The two counters that every task changes have a cache line each.
-_NEXT, _DONE, _OWNERS, _WORKERS, _TASKS, _ROUNDS, _SAMPLES, _FUNCTION, _BUFFERS = 0, 8, *range(16, 23)
+_NEXT, _DONE, _OWNERS, _WORKERS, _TASKS, _ROUNDS, _SAMPLES, _FUNCTION, _BUFFERS = (
+    0,
+    8,
+    *range(16, 23),
+)
 _JOB_WORDS = 24
 
 
@@ -198,7 +202,9 @@ def _write_run(frame: Value, function: Value, buffers: Value, *counts: Value) ->
     pointers[_FUNCTION], pointers[_BUFFERS] = function, buffers
     with when(is_shared):
         for _ in loop(helpers):
-            with when(_fails(frame, "ThreadPool_Schedule", task=Value(POINTER, 1, "@help"), data=job)):
+            with when(
+                _fails(frame, "ThreadPool_Schedule", task=Value(POINTER, 1, "@help"), data=job)
+            ):
                 _release(job)
     call_pointer("@work", "void", 1, job)
     call_pointer(f"@{WAIT}", "void", 1, job, _ticket_count(job))
@@ -220,7 +226,9 @@ def module_text(target: Machine) -> str:
         _release(job)
         module.emit("ret void")
     parameters = [_parameter(name) for name in ("frame", "function", "buffers")]
-    parameters += [_parameter(name, INT64) for name in ("count", "workers", "tasks", "rounds", "samples")]
+    parameters += [
+        _parameter(name, INT64) for name in ("count", "workers", "tasks", "rounds", "samples")
+    ]
     with module.function(f"ptr @{RUN}({', '.join(map(str, parameters))})"):
         _write_run(*parameters)
     return module.text()
