@@ -155,7 +155,8 @@ def compiling() -> None:
         before, after = np.array(rounds).T
         ratio = speedup(after, before)
         print(
-            f"trace + compile of 12 layers, {title}: stock {np.median(before):.2f} s, rlx {ratio:.2f}× as long"
+            f"trace + compile of 12 layers, {title}: stock {np.median(before):.2f} s, "
+            f"rlx {ratio:.2f}× as long"
         )
 
 

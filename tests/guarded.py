@@ -1,4 +1,4 @@
-"""Running the `llvm` kernels outside XLA, with each buffer against a page that cannot be touched."""
+"""Running the `llvm` kernels at other vector widths, and with guard pages around each buffer."""
 
 import contextlib
 import ctypes
@@ -9,14 +9,31 @@ import struct
 
 import jax
 import numpy as np
+import pytest
 from jax.interpreters import mlir
 
+from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.llvm import machine
 from rlx_jax.lowering.llvm.runtime import abi, compiler, launch
-from rlx_jax.policy.llvm_support import ffi_version
+from rlx_jax.policy.llvm_support import ffi_version, unavailable_reason
+from rlx_jax.policy.targets import named_target
+
+LAUNCH = Launch(named_target("cpu"))
+WIDTHS = (4, 8, 16)
+every_width = pytest.mark.parametrize("lanes", WIDTHS)
+needs_llvm = pytest.mark.skipif(bool(unavailable_reason()), reason=str(unavailable_reason()))
 
 _libc = ctypes.CDLL(None)
 _Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 _ERROR = 8  # Any pointer but null.
+
+
+def on_lanes(lanes):
+    """Generates for NEON's, AVX2's or AVX-512's shape. On x86, 8 lanes get AVX2's instructions."""
+    target = dataclasses.replace(machine.host(), lanes=lanes, registers=16 if lanes == 8 else 32)
+    if lanes == 8 and target.is_x86:
+        target = dataclasses.replace(target, cpu="x86-64-v3", features="")
+    return machine.generating_for(target)
 
 
 def _fenced(array, at_end):
@@ -35,7 +52,8 @@ class FakeXla:
     """Calls a handler as XLA does when it has no thread pool. `changes` spoil the frame."""
 
     def __init__(self, **changes):
-        self.changes, self.kept, self.messages, self.open_errors = changes, [], [], 0
+        self.changes, self.kept, self.messages = changes, [], []
+        self.failures = self.open_errors = 0
 
     def _struct(self, name, **fields):
         memory = self._keep(ctypes.create_string_buffer(256))
@@ -52,6 +70,7 @@ class FakeXla:
         return ctypes.cast(self._keep(_Function(f)), ctypes.c_void_p).value
 
     def _fail(self, args):
+        self.failures += 1
         self.open_errors += 1
         return _ERROR
 

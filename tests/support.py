@@ -14,9 +14,12 @@ from rlx_jax.ir.equations import kind_of
 from rlx_jax.ir.walk import walk
 from rlx_jax.policy.backends import BACKENDS
 from rlx_jax.policy.config import only_backend
+from rlx_jax.policy.llvm_support import unavailable_reason
 from rlx_jax.policy.targets import device_target
 
 ALL_BACKENDS = ("common", "llvm", "xla_cpu", "triton", "mosaic_tpu")
+CPU_NATIVE = "xla_cpu" if unavailable_reason() else "llvm"
+"""The backend that a norm or attention gets on this CPU."""
 INTERPRETER = "triton" if has_pallas_triton() else "mosaic_tpu"
 """For tests of what all natives share."""
 
@@ -39,6 +42,8 @@ def is_present(name):
 def on_backend(name):
     """Forces a backend: on the real device if there is one, and else in its interpreter."""
     backend = BACKENDS.get(name)
+    if name == "llvm" and (reason := unavailable_reason()):
+        pytest.skip(reason)
     is_real = backend is None or is_present(name)
     interpret = name if not is_real and backend.interpreted_as else None
     with (

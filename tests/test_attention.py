@@ -75,14 +75,17 @@ def test_inference_on_a_cpu_in_tiles_of_whole_rows(options, scores, monkeypatch)
     monkeypatch.setattr("rlx_jax.lowering.xla_cpu.attention._INFERRED_SCORES", scores)
     size = scores.bit_length()  # A shape of its own, for which no lowering is cached.
     operands = normal(2, 150, 4, 8), normal(2, 40, 2, 8), normal(2, 40, 2, size)
-    got = jax.jit(functools.partial(rlx.dot_product_attention, **options))(*operands)
-    assert_close(got, references.dot_product_attention(*widen(operands), **options))
+    f = functools.partial(rlx.dot_product_attention, implementation="xla", **options)
+    assert_close(
+        jax.jit(f)(*operands), references.dot_product_attention(*widen(operands), **options)
+    )
 
 
 @pytest.mark.parametrize(("length", "is_causal"), [(197, False), (256, True), (512, False)])
 def test_short_attention_on_a_cpu_computes_its_scores_once(length, is_causal):
     x = jax.ShapeDtypeStruct((2, length, 4, 64), "f4")
-    f = with_gradients(functools.partial(rlx.dot_product_attention, is_causal=is_causal))
+    options = {"is_causal": is_causal, "implementation": "xla"}
+    f = with_gradients(functools.partial(rlx.dot_product_attention, **options))
     assert jax.jit(f).lower(x, x, x, x).compile().as_text().count(" dot(") == 6
 
 

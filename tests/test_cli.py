@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import pytest
 from cases import DIFFERENTIABLE
-from support import param
+from support import CPU_NATIVE, param
 
 import rlx_jax as rlx
 from rlx_jax import cli
@@ -32,9 +32,9 @@ def test_every_kernel_has_workloads():
 def test_ops():
     output = subprocess.check_output([sys.executable, "-m", "rlx_jax", "ops"], text=True)
     rows = [line.split() for line in output.splitlines()]
-    assert ["kernel", "common", "xla_cpu", "cudnn", "triton", "mosaic_gpu", "mosaic_tpu"] in rows
-    assert ["group_norm", "yes", "yes", "-", "yes", "yes", "yes"] in rows
-    assert ["fused_conv_bias_act", "yes", "backward", "-", "-", "-", "-"] in rows
+    assert "kernel common llvm xla_cpu cudnn triton mosaic_gpu mosaic_tpu".split() in rows  # noqa: SIM905
+    assert ["group_norm", "yes", "yes", "yes", "-", "yes", "yes", "yes"] in rows
+    assert ["fused_conv_bias_act", "yes", "-", "backward", "-", "-", "-", "-"] in rows
 
 
 def test_every_kind_has_a_standing(capsys):
@@ -55,7 +55,9 @@ def test_compare_as_json(kind, capsys):
     assert main(["compare", kind, "--small", "--seconds", "0.01", "--json"]) == 0
     (op,) = json.loads(capsys.readouterr().out)["ops"]
     kernel, family = DIFFERENTIABLE.get(kind), FAMILIES[kind]
-    has_native = kernel is None or kernel.composite or "xla_cpu" in kernel.natives
+    has_native = (
+        kernel is None or kernel.composite or bool({"xla_cpu", CPU_NATIVE} & {*kernel.natives})
+    )
     has_torch = importlib.util.find_spec("torch") and family.build("float32", **family.small).torch
     optional = {"native": has_native, "pytorch": has_torch}
     assert set(op["variants"]) == {"common", "stock", *filter(optional.get, optional)}
@@ -71,7 +73,7 @@ def test_compare_as_table_file_and_plot(tmp_path, capsys):
         main(["compare", "rms_norm", "--small", "--seconds", "0.01", "--dtype", "bfloat16", *files])
         == 0
     )
-    assert "native (xla_cpu)" in capsys.readouterr().out
+    assert f"native ({CPU_NATIVE})" in capsys.readouterr().out
     assert json.loads((tmp_path / "a.json").read_text())["dtype"] == "bfloat16"
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 

@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 from jax import ShapeDtypeStruct, lax
 from jax.sharding import AbstractDevice, AbstractMesh
-from support import backends_used, normal
+from support import CPU_NATIVE, backends_used, normal
 
 import rlx_jax as rlx
 
@@ -25,8 +25,8 @@ def line_of(function, offset):
 @pytest.mark.parametrize(
     ("device", "backend"),
     [
-        (None, "xla_cpu"),
-        ("cpu", "xla_cpu"),
+        (None, CPU_NATIVE),
+        ("cpu", CPU_NATIVE),
         ("t4", "common"),
         ("l4", "triton"),
         ("a100", "triton"),

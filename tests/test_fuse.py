@@ -225,7 +225,7 @@ def test_nothing_crosses_a_boundary():
     assert fusion.reason == "raised from a plain layer norm"
 
 
-@pytest.mark.parametrize("backend", ["common", "xla_cpu", "triton", "mosaic_tpu"])
+@pytest.mark.parametrize("backend", ["common", "llvm", "xla_cpu", "triton", "mosaic_tpu"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_epilogues_on_each_backend(backend, dtype):
     def f(x, y, w):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import backends_used, normal
+from support import CPU_NATIVE, backends_used, normal
 
 import rlx_jax as rlx
 from rlx_jax import DispatchConfig, OpKind
@@ -123,7 +123,7 @@ def test_a_jitted_function_follows_the_policy(lowered):
             f(X)
         f(X)
     f(X)
-    assert lowered() == ["xla_cpu", "common", "triton"]
+    assert lowered() == [CPU_NATIVE, "common", "triton"]
 
 
 def test_a_backward_traced_later_keeps_its_forwards_policy(lowered):
@@ -163,6 +163,14 @@ def test_force_native_raises_instead_of_falling_back():
         assert [kind for _, kind in raised.value.offenders] == ["rms_norm"]
 
 
+@pytest.mark.skipif(
+    sys.platform != "linux" or jax.__version_info__ > (0, 12, 2), reason="llvm may decline here"
+)
+def test_llvm_runs_on_every_jax_that_we_know():
+    """Or all its tests would be skipped unnoticed."""
+    assert rlx.explain(rlx.rms_norm, X)[0].backend == "llvm"
+
+
 @pytest.mark.triton
 def test_threads_keep_their_own_policies():
     f, settings = jax.jit(rlx.rms_norm), ["triton", "mosaic_tpu", "mosaic_gpu", None]
@@ -176,4 +184,4 @@ def test_threads_keep_their_own_policies():
         return backend
 
     with rlx.dispatch("force_common"), ThreadPoolExecutor(len(settings)) as pool:
-        assert list(pool.map(work, settings)) == ["triton", "mosaic_tpu", "mosaic_gpu", "xla_cpu"]
+        assert list(pool.map(work, settings)) == ["triton", "mosaic_tpu", "mosaic_gpu", CPU_NATIVE]

@@ -17,6 +17,7 @@ import references
 from cases import DIFFERENTIABLE, is_splat
 from random_cases import GENERATORS, Draw
 from support import (
+    CPU_NATIVE,
     INTERPRETER,
     assert_close,
     assert_close_overall,
@@ -111,7 +112,7 @@ def test_a_random_call(kind, backend, seed):
 def test_eight_threads_with_their_own_policies():
     settings = [
         ({"policy": "force_common"}, "common"),
-        ({"policy": "force_native"}, "xla_cpu"),
+        ({"policy": "force_native"}, CPU_NATIVE),
         ({"interpret": INTERPRETER}, INTERPRETER),
         ({"force_common": "rms_norm"}, "common"),
     ] * 2
@@ -122,7 +123,7 @@ def test_eight_threads_with_their_own_policies():
     start = threading.Barrier(len(settings))
 
     def work(options, backend):
-        tag = tags["xla_cpu" if "force_common" in options else backend]
+        tag = tags[CPU_NATIVE if "force_common" in options else backend]
         with rlx.dispatch(**options), jax.default_device(jax.devices("cpu")[0]):
             start.wait()
             for rows in (1, 2, 3) * 5:

@@ -55,5 +55,7 @@ _ONLY_INTERPRETED = {("reduce", "mosaic_tpu"), ("selective_scan", "mosaic_tpu")}
 
 def checked(kernel: str, backend: str) -> str:
     """The furthest that one of our lowerings has been checked."""
-    usual = {"common": "run", "xla_cpu": "run", "cudnn": "lowered"}.get(backend, "compiled")
+    usual = {"common": "run", "llvm": "run", "xla_cpu": "run", "cudnn": "lowered"}.get(
+        backend, "compiled"
+    )
     return "interpreted" if (kernel, backend) in _ONLY_INTERPRETED else usual

@@ -83,6 +83,8 @@ class Scope:
     implicit: bool = False
     """Whether a pass made the call out of plain code. The general `force_native` does not refuse
     such a call, since the code would have run."""
+    exportable: bool = False
+    """Whether kernels are chosen as under `jax.export`."""
 
 
 # A user context is thread-local and part of jit's cache key, so jitted functions follow it.
@@ -111,6 +113,8 @@ def dispatch(
     force_common: KindNames = (),
     force_native: KindNames = (),
     interpret: Interpreter | None = None,
+    *,
+    exportable: bool = False,
 ) -> Iterator[DispatchConfig]:
     """Sets how this thread chooses kernels, also inside functions that are already jitted.
 
@@ -120,7 +124,11 @@ def dispatch(
         force_common: Kinds that use the portable body, whatever the policy.
         force_native: Kinds that use a native kernel or raise `LegalizeError`.
         interpret: A backend whose kernels a CPU runs in the Pallas interpreter, for testing.
+        exportable: Whether to choose as under `jax.export`, which takes no code that exists only
+            in this process. `explain` then says what an export gets.
     """
+    if not isinstance(exportable, bool):
+        raise TypeError(f"exportable must be True or False, but got {exportable!r}.")
     if interpret is not None and interpret not in get_args(Interpreter):
         raise ValueError(
             f"interpret must be None or one of {get_args(Interpreter)}, but got {interpret!r}."
@@ -133,7 +141,7 @@ def dispatch(
         base.force_common | as_kinds(force_common),
         base.force_native | as_kinds(force_native),
     )
-    with _scope(Scope(config, interpret)):
+    with _scope(Scope(config, interpret, exportable=exportable)):
         yield config
 
 

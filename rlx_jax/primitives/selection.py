@@ -36,6 +36,7 @@ class Site:
 
     def __post_init__(self) -> None:
         self.placement = Placement.of(self.call, self.avals_in)
+        self.exporting |= self.call.scope.exportable
 
     def select(self, target: Target) -> Choice | Refusal:
         call, kernel = self.call, self.call.kernel
@@ -45,6 +46,7 @@ class Site:
             return Refusal(choice.reason, fix) if fix else choice
         if kernel.composite:
             return Choice(COMMON, "its parts are dispatched as kernels of their own", target)
+        # The natives that may lack this pass are this device's, or if it has none, the others'.
         here = {name for name in kernel.natives if self._runs_on(name, target)}
         if any(
             kernel.only_roles.get(name, call.role) != call.role for name in here or kernel.natives

@@ -235,7 +235,7 @@ def test_a_vocabulary_is_never_gathered(is_manual, interpret):
         placed = jax.device_put(args, SPLIT)
         labels, invalid = jax.device_put((labels, np.tile([24, -1, 0], (4, 1))), P("data"))
         f = jax.jit(with_gradients(lambda *operands: ours(*operands, labels)))
-        assert paths(rlx.explain(f, *placed)) == ["native" if interpret else "common"] * 2
+        assert paths(rlx.explain(f, *placed)) == ["native"] * 2
         compiled = f.lower(*placed).compile()
         assert_close(compiled(*placed), want, 2e-5)
         invalid = jax.jit(ours)(*placed[1:], invalid)

@@ -13,9 +13,9 @@ FEW_ROWS = 16
 """A product with no more is bound by reading its weights."""
 
 
-def is_large_for_cpu(rows: int, depth: int, columns: int) -> bool:
+def is_large_for_cpu(depth: int, columns: int) -> bool:
     """Whether a generated kernel repays its compilation, and the fusions that XLA loses to it."""
-    return min(depth, columns) >= 32 and depth * columns >= 2**15
+    return min(depth, columns) >= 64 and depth * columns >= 2**15
 
 
 class Product(Protocol):

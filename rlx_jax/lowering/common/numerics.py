@@ -83,6 +83,9 @@ def activation_gradient(name: str, z: Array, cotangent: Array) -> Array:
     if name == "gelu":
         gate = _gelu_gate(z)
         return cotangent * gate * (1 + z * (1 - gate) * _GELU_GAIN * (1 + 3 * _GELU_CUBIC * z * z))
+    if name == "gelu_exact":
+        density = jnp.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+        return cotangent * (lax.erfc(z * -math.sqrt(0.5)) / 2 + z * density)
     return jax.jvp(ACTIVATIONS[name], (z,), (cotangent,))[1]
 
 

@@ -32,6 +32,13 @@ from rlx_jax.lowering.llvm.language import (
 from rlx_jax.lowering.llvm.row_loops import as_rows, each_row
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
 
+_FEWEST_CLASSES = 8
+
+
+def drawback(launch: Launch, logits: Any, labels: Any) -> str | None:
+    classes = logits.shape[-1]
+    return f"rows of {classes} classes leave most lanes idle" if classes < _FEWEST_CLASSES else None
+
 
 def highest(logits: Ref, count: Index) -> Value:
     """The largest of a row's first logits. It is finite, and a NaN is left to spoil the total."""

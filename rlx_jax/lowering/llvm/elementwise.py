@@ -1,7 +1,7 @@
 """Elementwise JAX functions inside a kernel.
 
 A function is traced for single elements, and each primitive of its jaxpr is generated for vectors.
-So activations, the epilogues that `fuse` forms, and their derivatives are written only once, in jnp.
+So activations, the epilogues that `fuse` forms, and their derivatives are written once, in jnp.
 """
 
 import dataclasses
@@ -16,7 +16,16 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from rlx_jax.ir.walk import sub_jaxprs
-from rlx_jax.lowering.llvm.language import Value, machine, maths, maximum, minimum, rounded, where
+from rlx_jax.lowering.llvm.language import (
+    Value,
+    fma,
+    machine,
+    maths,
+    maximum,
+    minimum,
+    rounded,
+    where,
+)
 from rlx_jax.lowering.llvm.language.values import (
     BOOL,
     FLOAT,
@@ -58,7 +67,7 @@ def _convert(x: Value, *, new_dtype: np.dtype) -> Value:
     return rounded(x, new_dtype)
 
 
-_ON_ANY: dict[str, Callable[..., Value]] = {
+_ON_ANY: dict[str, Callable[..., Any]] = {
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,
@@ -74,6 +83,7 @@ _ON_NUMBERS = _ON_ANY | {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")},
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
     "add_any": operator.add,
+    "bitcast_convert_type": lambda x, new_dtype: x.cast("bitcast", _KINDS[new_dtype.name]),
     "max": _keeping_nan(maximum),
     "min": _keeping_nan(minimum),
     "square": lambda x: x * x,
@@ -85,12 +95,17 @@ _ON_FLOATS = _ON_NUMBERS | {
     **{name: getattr(maths, name) for name in ("tanh", "logistic", "erf", "erfc")},
     **{name: functools.partial(intrinsic, name) for name in ("floor", "ceil")},
     "div": operator.truediv,
+    # Newer versions of JAX have these two in the derivatives of erf and tanh.
+    "polynomial": lambda x, *terms: functools.reduce(lambda y, c: fma(y, x, c), terms[::-1]),
     "one_minus_square": lambda x: (1 + x) * (1 - x),
 }
 _RULES = {BOOL: _ON_ANY, INT32: _ON_NUMBERS, FLOAT: _ON_FLOATS}
 GENERATED = frozenset({*_ON_FLOATS, *_KINDS, "rounding to bfloat16", "rounding to float16"})
 """What a `Chain` may need."""
-_PARAMETERS = {"integer_pow": ("y",), "convert_element_type": ("new_dtype",)}
+_PARAMETERS = {
+    "integer_pow": ("y",),
+    **dict.fromkeys(("convert_element_type", "bitcast_convert_type"), ("new_dtype",)),
+}
 
 
 def _rule(eqn: Any) -> Callable[..., Value] | None:
@@ -98,6 +113,8 @@ def _rule(eqn: Any) -> Callable[..., Value] | None:
     name = eqn.primitive.name
     if not eqn.invars or (name == "select_n" and eqn.invars[0].aval.dtype != bool):
         return None
+    if name == "bitcast_convert_type" and eqn.invars[0].aval.dtype.itemsize != 4:
+        return None  # A 16-bit value is held as a float32, whose bits are others.
     rule = _RULES[_KINDS[eqn.invars[-1].aval.dtype.name]].get(name)
     parameters = {key: eqn.params[key] for key in _PARAMETERS.get(name, ())}
     return rule and functools.partial(rule, **parameters)
@@ -122,8 +139,9 @@ def _generate(jaxpr: Jaxpr, inputs: Sequence[Value]) -> list[Value]:
     def read(atom: Any) -> Value:
         if not isinstance(atom, Literal):
             return values[atom]
-        number = np.asarray(atom.val).astype(atom.aval.dtype).item()
-        return constant(number, _KINDS[atom.aval.dtype.name], machine().lanes)
+        aval: Any = atom.aval
+        number = np.asarray(atom.val).astype(aval.dtype).item()
+        return constant(number, _KINDS[aval.dtype.name], machine().lanes)
 
     def results(eqn: JaxprEqn) -> list[Value]:
         operands = list(map(read, eqn.invars))

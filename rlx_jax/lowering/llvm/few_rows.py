@@ -8,6 +8,7 @@ import numpy as np
 
 from rlx_jax.lowering.llvm.gemm import FinishRow
 from rlx_jax.lowering.llvm.language import (
+    PADDING,
     Index,
     Program,
     Ref,
@@ -27,11 +28,9 @@ from rlx_jax.lowering.llvm.language import (
     splat,
 )
 
-_STREAMS = 4  # Rows of the weights that a core reads side by side.
 _AHEAD_BYTES = 1024
 _TASK_BYTES = 2**17
-_SUMS = 2**13  # They stay in the first-level cache.
-_MOST_PARTS = 8
+_SUMS = 2**15  # Of one task. They stay in the second-level cache.
 
 
 def few_rows(program: Program, x: Ref, weights: Ref, finish: FinishRow, scale: float) -> None:
@@ -48,13 +47,12 @@ def _weighted_rows(
 ) -> None:
     """For `[in, out]`. Tasks split the depth, and a second stage adds their sums in order."""
     (rows, depth), width = x.shape, weights.shape[1]
+    streams = 4 if rows <= 4 else 8  # More rows have more sums to load and store for each.
     columns = round_up(ceil_div(width, ceil_div(rows * width, _SUMS)), 32)
     across = ceil_div(width, columns)
-    wanted = min(
-        ceil_div(depth * columns, task_size), ceil_div(max(_MOST_PARTS, program.cores), across)
-    )
-    steps = round_up(max(ceil_div(depth, wanted), 8 * rows), _STREAMS)
-    partial = program.shared(ceil_div(depth, steps), rows, across * columns)
+    wanted = min(ceil_div(depth * columns, task_size), ceil_div(2 * program.slots, across))
+    steps = round_up(max(ceil_div(depth, wanted), 8 * rows), streams)
+    partial = program.shared(ceil_div(depth, steps), rows, across * columns + PADDING)
 
     for part, block in program.tasks(len(partial), across):
         start, first = part * steps, block * columns
@@ -63,14 +61,15 @@ def _weighted_rows(
         for row in loop(rows):
             for span in spans(columns):
                 sums[row, span] = 0.0
-        # Each stream is a long run of adjacent rows, which the hardware learns to fetch ahead.
-        run = live // _STREAMS
+        # Several rows of the weights are read side by side. Each is the next of a long run, which
+        # the hardware learns to fetch ahead.
+        run = live // streams
         for step in loop(start, start + run):
             _add_rows(
-                sums, x, weights.shifted(0, first), [step + i * run for i in range(_STREAMS)], count
+                sums, x, weights.shifted(0, first), [step + i * run for i in range(streams)], count
             )
-        if depth % _STREAMS:
-            for step in loop(start + run * _STREAMS, start + live):
+        if depth % streams:
+            for step in loop(start + run * streams, start + live):
                 _add_rows(sums, x, weights.shifted(0, first), [step], count)
 
     program.barrier()

@@ -28,6 +28,7 @@ from rlx_jax.lowering.llvm.language import (
     spans,
     when,
 )
+from rlx_jax.lowering.llvm.language.values import as_value
 from rlx_jax.lowering.llvm.tiles import ROW_MULTIPLE, Tile, adding, storing
 
 FinishRow = Callable[[Index, Index, Index, Ref], None]
@@ -35,6 +36,7 @@ FinishRow = Callable[[Index, Index, Index, Ref], None]
 
 _DEEPEST = 1024
 _DEEPEST_TRANSPOSED = 256  # Packing such a left matrix is slow, and a wide slab does it less often.
+_SHORT, _DEEPEST_SHORT = 128, 128  # Few rows wait on memory, which gives wide slabs faster.
 _SLAB_PER_LANE = 4096  # 256 KiB with AVX-512, a quarter of the second-level cache that it has.
 _TALLEST = 1056
 _PACKED_ROWS = 96
@@ -57,6 +59,8 @@ class Blocking:
         tile, deepest = Tile.fitting(rows, columns), _DEEPEST
         if left.strides[1] != 1:
             deepest, scale = _DEEPEST_TRANSPOSED, 2 * scale
+        elif rows <= _SHORT and right.strides[1] == 1:
+            deepest = _DEEPEST_SHORT
         slab = round_up(ceil_div(depth, ceil_div(depth, deepest)), machine().lanes)
         widest = max(int(_SLAB_PER_LANE * scale) * machine().lanes // max(slab, 128), tile.width)
         down, across = ceil_div(rows, _TALLEST), ceil_div(columns, widest)
@@ -141,7 +145,7 @@ def gemm(
                         strip = sums.shifted(group + row) if has_slabs else sums
                         # A strip that passes the last row repeats that row.
                         lefts = [source[row + minimum(i, live - 1)] for i in range(tile.height)]
-                        is_later = start > 0 if has_slabs else None
+                        is_later = as_value(start > 0) if has_slabs else None
                         _strip(tile, lefts, panels, steps, columns, strip, is_later)
                         with when(start + steps >= depth):
                             for i in loop(live):

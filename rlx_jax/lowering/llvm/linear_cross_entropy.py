@@ -69,7 +69,7 @@ class _Piece:
         self.blocking = self.blocked(self.hidden, self.weights)
 
     def blocked(self, left: Ref, right: Ref) -> Blocking:
-        return Blocking.of(left, right, self.program.cores, self.scale)
+        return Blocking.of(left, right, self.program.slots, self.scale)
 
     def project(self, finish: FinishRow) -> None:
         """The stage that multiplies `hidden` by the piece."""
@@ -141,7 +141,7 @@ def forward(launch: Launch, *operands: Any, softcap: float | None) -> Any:
 
 
 def _transposed(piece: _Piece, dloss: Ref) -> Ref:
-    """`hidden.T`, made in the first round. Tokens whose loss is not used may hold NaN, and give 0."""
+    """`hidden.T`, made in the first round. A token whose loss is unused gives 0, even if NaN."""
     (tokens, depth), program = piece.hidden.shape, piece.program
     padded = program.shared(round_up(depth, 16), round_up(tokens, 16) + PADDING)
     for task in program.tasks(ceil_div(tokens, _TOKENS_A_TASK)):

@@ -19,7 +19,7 @@ from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
 
 def drawback(launch: Launch, x: Any, kernel: Any, *_: Any, **attrs: Any) -> str | None:
     depth = x.shape[-1]
-    if not affine.is_large_for_cpu(x.size // depth, depth, kernel.size // depth):
+    if not affine.is_large_for_cpu(depth, kernel.size // depth):
         return f"XLA is as fast for weights of {kernel.shape[0]} × {kernel.shape[1]}"
     return None
 
@@ -136,7 +136,7 @@ def _before_activation(
 
 
 def backward(launch: Launch, *inputs: Any, product: affine.Matmul, activation: str | None) -> Any:
-    x, kernel, bias, dz = as_rows(inputs[0]), inputs[1], inputs[2], as_rows(inputs[-1])
+    x, kernel, dz = as_rows(inputs[0]), inputs[1], as_rows(inputs[-1])
     dbias = floats(dz.shape[1]) if launch.wanted[2] else None
     if activation or dbias is not None:
         slope = (
@@ -151,8 +151,12 @@ def backward(launch: Launch, *inputs: Any, product: affine.Matmul, activation: s
             slope=slope,
         )
         dz = own if activation else dz
-    flipped = False, not product.is_transposed
-    dx, _ = _product(launch, dz, as_multiplied(kernel, x), x.dtype, transposed=flipped)
-    factors = (dz, x) if product.is_transposed else (x, dz)
-    dkernel, _ = _product(launch, *factors, kernel.dtype, transposed=(True, False))
-    return dx.reshape(inputs[0].shape), dkernel, dbias, dz.reshape(inputs[-1].shape)
+    dx = dkernel = None
+    if launch.wanted[0]:
+        flipped = False, not product.is_transposed
+        dx, _ = _product(launch, dz, as_multiplied(kernel, x), x.dtype, transposed=flipped)
+        dx = dx.reshape(inputs[0].shape)
+    if launch.wanted[1]:
+        factors = (dz, x) if product.is_transposed else (x, dz)
+        dkernel, _ = _product(launch, *factors, kernel.dtype, transposed=(True, False))
+    return dx, dkernel, dbias, dz.reshape(inputs[-1].shape)

@@ -50,6 +50,11 @@ class Sequences(NamedTuple):
     restarts: Any
 
 
+def drawback(launch: Launch, x: Any, *_: Any) -> str | None:
+    is_one_step = x.shape[1] == 1 and not launch.training
+    return "for one step, transposing the state costs more than it saves" if is_one_step else None
+
+
 def _block_width(channels: int) -> int:
     """Several vectors hide the latency of the exponential, as far as the registers allow."""
     target = machines.current()

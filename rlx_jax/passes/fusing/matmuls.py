@@ -61,7 +61,7 @@ def _for_cpu(dot: Node) -> Factors | None:
     x, weights = (dot.inputs[side] for side in sides)
     batch, columns = shapes[sides[0]], math.prod(shapes[sides[1]])
     depth = weights.aval.size // columns
-    if not is_large_for_cpu(math.prod(batch), depth, columns):
+    if not is_large_for_cpu(depth, columns):
         return None
     if any(weights.aval.sharding.spec.partitions):
         return None

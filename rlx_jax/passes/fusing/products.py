@@ -49,7 +49,7 @@ def _was_formed(eqn: JaxprEqn) -> bool:
 
 def _plain(*inputs: Array, call: Call) -> Array:
     """Spelt so that it is formed again."""
-    x, kernel, bias, residual = call.operands(inputs)
+    x, kernel, (bias, residual) = *inputs[:2], call.operands(inputs)[2:]
     with jax.default_matmul_precision(call.precision):
         y = call.attrs["product"](x, kernel.astype(x.dtype))
     y = sum((addend for addend in (bias, residual) if addend is not None), y)

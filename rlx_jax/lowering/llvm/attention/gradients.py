@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from rlx_jax.lowering.common.attention.operands import Operands, Options
 from rlx_jax.lowering.contract import Launch
-from rlx_jax.lowering.llvm.attention.heads import Head, work_of
+from rlx_jax.lowering.llvm.attention.heads import Head, keys_in_a_tile, work_of
 from rlx_jax.lowering.llvm.language import (
     PADDING,
     Index,
@@ -45,7 +45,7 @@ from rlx_jax.lowering.llvm.tiles import ROW_MULTIPLE, Tile, adding, storing
 
 _KEYS = 128
 _BLOCK_ROWS = 96
-_LEAST_TASKS, _MOST_PARTS = 8, 8
+_MOST_PARTS = 8  # Each holds a gradient of all the queries.
 _AHEAD = 8
 
 
@@ -211,9 +211,9 @@ def _differentiate(
     heads, rows, keys = (sizes["b"], sizes["k"]), sizes["t"] * sizes["g"], sizes["s"]
     # Heads that share a bias add to one gradient, so one task takes them in turn.
     apart = dbias.shape[:2] if dbias else heads
-    tile = min(round_up(int(_KEYS * scale), 16), round_up(keys, 16))
-    wanted = ceil_div(max(_LEAST_TASKS, program.cores), math.prod(apart))
-    parts = min(2 ** (wanted - 1).bit_length(), _MOST_PARTS, ceil_div(keys, tile))
+    tile = keys_in_a_tile(call, _KEYS * scale)
+    wanted = ceil_div(2 * program.slots, math.prod(apart))
+    parts = min(2 ** (wanted - 1).bit_length(), program.slots, _MOST_PARTS, ceil_div(keys, tile))
     shape = parts, round_up(rows, ROW_MULTIPLE), Tile.fitting(rows, sizes["h"]).padded(sizes["h"])
     shared = program.shared(*heads, *shape) if parts > 1 else None
 
@@ -230,9 +230,9 @@ def _differentiate(
                 task = _Task(program, head, rows, tile, dbias)
                 task.pack_rows(call.query, saved)
                 fill(sums[part], 0.0)
-                own = [ref.transpose(0, 2, 1, 3)[batch, index] for ref in (dkey, dvalue)]
+                own_keys, own_values = head.of_keys(dkey), head.of_keys(dvalue)
                 for start in loop(part * tile, keys, parts * tile):
-                    task.differentiate(start, sums[part], *own)
+                    task.differentiate(start, sums[part], own_keys, own_values)
                 if not shared:
                     _write_queries(dquery, head, sums, rows)
     if shared:

@@ -18,6 +18,7 @@ from rlx_jax.lowering.llvm.language import (
     machine,
     maximum,
     minimum,
+    round_up,
     soft_capped,
     spans,
     splat,
@@ -32,14 +33,19 @@ def work_of(call: Operands) -> int:
     return (call.key.size + call.value.size) * (1 + sizes["t"] * sizes["g"] // 16)
 
 
+def keys_in_a_tile(call: Operands, wanted: float) -> int:
+    """Wide heads get half as many, so that the packed tile stays in the second-level cache."""
+    sizes = call.sizes
+    return round_up(min(int(wanted) // (1 + (sizes["h"] + sizes["e"] > 256)), sizes["s"]), 16)
+
+
 class Head:
     """Row `t · G + g` is the query at position `t` of the `g`-th head of the group."""
 
     def __init__(self, call: Operands, options: Options, batch: Index, head: Index) -> None:
         self.options, self._batch, self._head, sizes = options, batch, head, call.sizes
         self.group, self.all_keys = sizes["g"], sizes["s"]
-        self.key: Ref = call.key.transpose(0, 2, 1, 3)[batch, head]
-        self.value: Ref = call.value.transpose(0, 2, 1, 3)[batch, head]
+        self.key, self.value = self.of_keys(call.key), self.of_keys(call.value)
         self.bias, self.mask = (ref and ref.broadcast()[batch, head] for ref in call[3:5])
         queries, keys, offset, self._query_segments, self._key_segments = (
             ref and ref.broadcast()[batch] for ref in call[5:]
@@ -48,6 +54,10 @@ class Head:
         """Those that are not padding. Nothing of the others is read."""
         self.keys: Index = sizes["s"] if keys is None else _wide(keys)
         self._offset: Index = 0 if offset is None else _wide(offset)
+
+    def of_keys(self, array: Ref) -> Ref:
+        """This head's matrix in an array that is laid out like the keys."""
+        return array.transpose(0, 2, 1, 3)[self._batch, self._head]
 
     def vector(self, array: Ref, row: Index) -> Ref:
         """A row's part of an array that is laid out like the queries."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from rlx_jax.lowering.common.attention import masking, passes
 from rlx_jax.lowering.common.attention.operands import OUTPUT, ROWS, Operands, Options
 from rlx_jax.lowering.contract import Launch
-from rlx_jax.lowering.llvm.attention.heads import Head, work_of
+from rlx_jax.lowering.llvm.attention.heads import Head, keys_in_a_tile, work_of
 from rlx_jax.lowering.llvm.few_rows import inner_products
 from rlx_jax.lowering.llvm.language import (
     LOWEST,
@@ -113,6 +113,7 @@ class _Task:
             for span in spans(self._sizes[0]):
                 self.queries[row, span] = head.vector(query, top + row)[span] * head.options.scale
         first, stop = head.allowed(top, rows, first, stop)
+        first -= first % self.keys  # A row meets the same tiles, whichever task has it.
         for tile, keys in blocks(stop - first, self.keys):
             start, is_packed = first + tile, Variable(False)
             for row, count in blocks(rows, self.block):
@@ -231,7 +232,7 @@ def _attend(
     )
     height = min(round_up(ceil_div(rows, pieces), ROW_MULTIPLE), rows)
     pieces, room = ceil_div(rows, height), round_up(height, ROW_MULTIPLE)
-    tile = min(round_up(int(_KEYS * scale), 16), round_up(keys, 16))
+    tile = keys_in_a_tile(call, _KEYS * scale)
     size = Tile.fitting(min(height, _BLOCK_ROWS), sizes["e"]).padded(sizes["e"])
     is_split = rows <= _FEW_ROWS and math.prod(heads) < _ENOUGH_HEADS
     length = round_up(max(_SPLIT_KEYS, ceil_div(keys, _MOST_SPLITS)), tile) if is_split else keys

@@ -16,6 +16,7 @@ from rlx_jax.lowering.llvm.language.values import (
     FLOAT,
     INT32,
     Value,
+    as_value,
     call,
     constant,
     fma,
@@ -40,7 +41,7 @@ def _polynomial(f: Callable[[float], float], low: float, high: float, degree: in
 
     def evaluate(x: Value, factor: float = 1.0) -> Value:
         *lower, top = (factor * c for c in coefficients())
-        return functools.reduce(lambda total, c: fma(total, x, c), lower[::-1], top)
+        return functools.reduce(lambda total, c: fma(total, x, c), lower[::-1], as_value(top))
 
     return evaluate
 

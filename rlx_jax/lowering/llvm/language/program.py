@@ -40,6 +40,9 @@ class Program:
 
     def __init__(self, mapped: Sequence[int], cores: int) -> None:
         self.cores = cores
+        self.slots = max(cores, 4)
+        """The threads to plan for where the split of the work changes a sum. Up to 4 cores then
+        give the same bits."""
         self.mapped = tuple(mapped)
         """The size of each `vmap`, outermost first."""
         self.task_count = 0
@@ -52,7 +55,7 @@ class Program:
         self._stage_start = 0
 
     def tasks(self, *counts: int) -> Iterator[Any]:
-        """Adds tasks to the stage, for a `for` statement: the index of one, or its place in a grid."""
+        """Adds tasks to the stage. A `for` statement gets the index of one, or its indices."""
         first, count = self.task_count, math.prod(counts)
         self.task_count, self._private_in_use = first + count, 0
         with when((_task >= first) & (_task < first + count)):

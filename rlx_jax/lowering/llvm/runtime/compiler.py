@@ -1,9 +1,11 @@
 """From a module's text to machine code that XLA can call."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
 import threading
+from collections.abc import Iterator
 
 import jax
 import llvmlite.binding as llvm
@@ -16,7 +18,7 @@ HANDLER = "rlx_handler"
 
 _lock = threading.Lock()
 handlers: dict[str, int] = {}
-"""The address of each registered target. Code is never unloaded: an executable may still call it."""
+"""The address of each registered target. Code is never unloaded, as an executable may call it."""
 
 
 def _target_machine(machine: Machine) -> llvm.TargetMachine:
@@ -26,25 +28,28 @@ def _target_machine(machine: Machine) -> llvm.TargetMachine:
     return target.create_target_machine(machine.cpu, machine.features, opt=2, jit=True)
 
 
-def object_code(text: str, machine: Machine) -> bytes:
-    """Compiles a module for any machine."""
-    with _target_machine(machine) as target, llvm.create_context() as context:
-        with llvm.parse_assembly(text, context) as module:
-            module.triple, module.data_layout = machine.triple, str(target.target_data)
-            module.verify()
-            # Kernels are vectorised and unrolled as they are written, so a few passes are enough.
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-            passes.add_instruction_combine_pass()
-            passes.add_simplify_cfg_pass()
-            passes.run(
-                module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options())
-            )
-            return target.emit_object(module)
+@contextlib.contextmanager
+def optimized(text: str, machine: Machine) -> Iterator[tuple[llvm.ModuleRef, llvm.TargetMachine]]:
+    """A module that is ready for code generation, and what generates code for any machine."""
+    with (
+        _target_machine(machine) as target,
+        llvm.create_context() as context,
+        llvm.parse_assembly(text, context) as module,
+    ):
+        module.triple, module.data_layout = machine.triple, str(target.target_data)
+        module.verify()
+        # Kernels are vectorised and unrolled as they are written, so a few passes are enough.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
+        yield module, target
 
 
 def _load(engine: llvm.ExecutionEngine, text: str, machine: Machine) -> None:
-    engine.add_object_file(llvm.ObjectFileRef.from_data(object_code(text, machine)))
+    with optimized(text, machine) as (module, target):
+        engine.add_object_file(llvm.ObjectFileRef.from_data(target.emit_object(module)))
     engine.finalize_object()
 
 

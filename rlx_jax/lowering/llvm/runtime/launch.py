@@ -25,7 +25,7 @@ _WORK_PER_THREAD = 2**16  # A thread takes about as long to wake as this many el
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
+class KernelSpec:
     """Everything that a kernel's code depends on."""
 
     body: Callable[..., None]
@@ -74,11 +74,12 @@ def launch_kernel(
         **options: Hashable.
     """
     arrays = jax.tree.leaves(operands)
-    kernel = Kernel(
+    kernel = KernelSpec(
         body,
         tuple(options.items()),
         jax.tree.structure((tuple(operands), tuple(results))),
-        *(tuple(like(a) for a in jax.tree.leaves(side)) for side in (operands, results)),
+        tuple(map(like, arrays)),
+        tuple(map(like, jax.tree.leaves(results))),
         machine.current(),
         launch.target.cores,
         work,
@@ -95,7 +96,7 @@ def floats(*shape: int) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(shape, np.float32)
 
 
-def generate(kernel: Kernel) -> tuple[str, list[int]]:
+def generate(kernel: KernelSpec) -> tuple[str, list[int]]:
     """The kernel's module, and the float32 values in each of its scratch buffers."""
     module, program = Builder(kernel.machine), Program(kernel.mapped, kernel.cores)
     parameters = ", ".join(f"{kind} %{name}" for name, kind in TASK_PARAMETERS.items())
@@ -118,13 +119,13 @@ def generate(kernel: Kernel) -> tuple[str, list[int]]:
 
 
 @functools.lru_cache(maxsize=4096)
-def compiled(kernel: Kernel) -> tuple[str, list[int]]:
+def compiled(kernel: KernelSpec) -> tuple[str, list[int]]:
     """The name of the kernel's FFI target, and the sizes of its scratch."""
     text, sizes = generate(kernel)
     return compiler.register(kernel.label, text, kernel.machine), sizes
 
 
-def _result_types(*operands: ShapedArray, kernel: Kernel) -> list[ShapedArray]:
+def _result_types(*operands: ShapedArray, kernel: KernelSpec) -> list[ShapedArray]:
     sharding = jax.NamedSharding(operands[0].sharding.mesh, jax.P())
     return [
         ShapedArray((*kernel.mapped, *result.shape), result.dtype, sharding=sharding)
@@ -133,7 +134,7 @@ def _result_types(*operands: ShapedArray, kernel: Kernel) -> list[ShapedArray]:
 
 
 def _batch(
-    operands: Sequence[Array], axes: Sequence[int | None], *, kernel: Kernel
+    operands: Sequence[Array], axes: Sequence[int | None], *, kernel: KernelSpec
 ) -> tuple[list[Array], list[int]]:
     """The kernel itself goes over the samples, so that nothing is sliced or broadcast."""
     pairs = list(zip(operands, axes, strict=True))
@@ -144,7 +145,7 @@ def _batch(
     return results, [0] * len(results)
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, kernel: Kernel) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, kernel: KernelSpec) -> Any:
     """Scratch is a further result, which XLA allocates, reuses and counts as a temporary."""
     name, sizes = compiled(kernel)
     results = [*ctx.avals_out, *(ShapedArray((size,), np.float32) for size in sizes)]

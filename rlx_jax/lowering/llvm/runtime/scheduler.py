@@ -1,10 +1,10 @@
 """The generated code that every kernel shares: it answers XLA, and deals tasks out to threads.
 
-A call is a job, whose tasks are numbered by tickets in the order of their stages. The calling thread
-and some helpers from XLA's pool each take the next ticket until none is left. Whatever a task waits
-for has a lower ticket, and so is held by a thread that is running: a busy pool cannot deadlock it.
-A helper may start after the call has returned. So the job is on the heap, its last owner frees it,
-and a thread touches no buffer unless it holds a ticket.
+A call is a job, whose tasks are numbered by tickets in the order of their stages. The calling
+thread and some helpers from XLA's pool each take the next ticket until none is left. Whatever a
+task waits for has a lower ticket, and so is held by a thread that is running: a busy pool cannot
+deadlock it. A helper may start after the call has returned. So the job is on the heap, its last
+owner frees it, and a thread touches no buffer unless it holds a ticket.
 """
 
 import contextlib

@@ -1,0 +1,148 @@
+"""Every kernel against float64 at each vector width, with its buffers between guard pages.
+
+No size is a multiple of a vector or a tile. `RLX_STRESS=N` draws N random calls of each kernel too.
+"""
+
+import os
+import zlib
+
+import cases as c
+import jax
+import numpy as np
+import pytest
+from cases import CASES, DIFFERENTIABLE
+from guarded import WIDTHS, guard_pages, needs_llvm, on_lanes
+from random_cases import GENERATORS, Draw
+from support import (
+    TOLERANCES,
+    assert_close,
+    assert_close_overall,
+    in_float64,
+    like,
+    normal,
+    on_backend,
+    param,
+    with_gradients,
+)
+
+pytestmark = needs_llvm
+DTYPES = ("float32", "bfloat16", "float16")
+ROUNDS = int(os.environ.get("RLX_STRESS", "0"))
+ATTENTION, BIAS_ACT = "dot_product_attention", "fused_matmul_bias_act"
+
+
+def product(name, rows, depth, columns, activation=None):
+    weights = [(depth, columns), (columns,)]
+    return BIAS_ACT, c._weighted(name, [(rows, depth)], weights, {"activation": activation})
+
+
+HOLES = normal(2, 1, 1, 701) > np.where(np.arange(701) // 256 == 1, 9, -1)
+RAGGED = [
+    ("rms_norm", c._norm("37 wide", (35, 37), bias=False)),
+    ("residual_layer_norm", c._residual("75 wide", (1801, 75))),
+    ("ada_layer_norm", c.Case("19 wide", ((3, 5, 19), (3, 1, 19), (3, 1, 19)))),
+    ("group_norm", c._norm("75 channels", (2, 37, 31, 75), num_groups=5, activation="gelu")),
+    ("softmax_cross_entropy", c.Case("83 classes", ((7, 83), (7, 83)))),
+    ("softmax_cross_entropy_with_integer_labels", c._integer_labels("83 classes", (7, 83))),
+    ("linear_cross_entropy", c._projected("three rounds", (4099, 19), 1101, logit_softcap=3.0)),
+    ("selective_scan", c._scan("67 wide", (2, 37, 67), (2, 37, 19), (2, 67, 19))),
+    product("3 rows", 3, 1031, 203, "gelu_exact"),
+    product("two slabs", 101, 1031, 75, "silu"),
+    (
+        ATTENTION,
+        c._attention(
+            "a window in a batch of lengths",
+            (2, 101, 4, 21),
+            (2, 299, 2, 21),
+            35,
+            (4, 101, 299),
+            local_window_size=(90, 3),
+            query_offset=np.array([190, -7]),
+            key_value_seq_lengths=np.array([299, 70]),
+            query_seq_lengths=np.array([101, 53]),
+        ),
+    ),
+    (ATTENTION, c._attention("a cache with holes", (2, 1, 6, 64), (2, 701, 2, 64), mask=HOLES)),
+]
+MORE = [
+    product("one row, wide", 1, 37, 9001),
+    product("16 rows", 16, 301, 1043, "relu"),
+    product("one column", 5, 77, 1),
+    product("one column of many", 50, 77, 1),
+    product("depth 1", 19, 1, 77, "tanh"),
+    product("tall", 2203, 35, 21),
+    (ATTENTION, c._attention("one key", (1, 30, 1, 3), (1, 1, 1, 3), 1)),
+    (ATTENTION, c._attention("one query", (1, 1, 1, 1), (1, 9, 1, 1))),
+    (ATTENTION, c._attention("size 600", (1, 5, 2, 600), (1, 300, 1, 600), 530, (300,))),
+    (
+        ATTENTION,
+        c._attention(
+            "16 queries at the end of a cache",
+            (2, 16, 8, 40),
+            (2, 1100, 1, 40),
+            is_causal=True,
+            query_offset=np.array([1084, 200]),
+            logit_softcap=5.0,
+        ),
+    ),
+    *((kind, case) for kind in (ATTENTION, "selective_scan") for case in CASES[kind][1:3]),
+]
+
+
+def check(kind, case, lanes, dtype):
+    ours, reference = case.functions(kind)
+    operands = case.operands(dtype)
+    args = like(jax.eval_shape(ours, *operands)), *operands
+    with on_backend("llvm"), on_lanes(lanes), guard_pages():
+        got = jax.jit(with_gradients(ours))(*args)
+    return got, in_float64(with_gradients(reference), *args)
+
+
+def combinations():
+    """Each case takes one width in the usual run, and the widths share the dtypes among them."""
+    return [
+        param(
+            *(kind, case, lanes, DTYPES[(index + turn + index // 3) % 3]),
+            extended=index >= len(RAGGED) or turn != index % 3,
+            id=f"{kind}-{case.name}-{lanes}",
+        )
+        for index, (kind, case) in enumerate(RAGGED + MORE)
+        for turn, lanes in enumerate(WIDTHS)
+    ]
+
+
+@pytest.mark.parametrize(("kind", "case", "lanes", "dtype"), combinations())
+def test_ragged_sizes(kind, case, lanes, dtype):
+    got, want = check(kind, case, lanes, dtype)
+    if kind == ATTENTION and dtype != "float32":
+        # On every backend the backward reads a rounded output, whose error a score's gradient
+        # takes on whatever its own size.
+        assert_close_overall(got, want, TOLERANCES[dtype])
+    else:
+        assert_close(got, want, case.tolerances.get(dtype))
+
+
+def test_a_bias_that_is_the_same_for_every_key_has_no_gradient():
+    case = c._attention("", (1, 5, 2, 4), (1, 9, 2, 4), bias=(2, 5, 1))
+    (y, gradients), (want, want_gradients) = check(ATTENTION, case, 8, "float32")
+    assert_close((y, gradients[:3]), (want, want_gradients[:3]))
+    np.testing.assert_array_equal(gradients[3], np.zeros((2, 5, 1), "f4"), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "seed"),
+    [
+        param(kind, seed, extended=not ROUNDS)
+        for kind, kernel in DIFFERENTIABLE.items()
+        for seed in range(max(ROUNDS, 1))
+        if "llvm" in kernel.natives
+    ],
+)
+def test_random_sizes(kind, seed):
+    draw = Draw(seed, zlib.crc32(kind.encode()))
+    case, lanes, dtype = GENERATORS[kind](draw), draw.one_of(WIDTHS), draw.one_of(DTYPES)
+    flat = [
+        np.concatenate([np.ravel(leaf).astype("f8") for leaf in jax.tree.leaves(results)])
+        for results in check(kind, case, lanes, dtype)
+    ]
+    assert_close_overall(*flat, {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2}[dtype])
