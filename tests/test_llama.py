@@ -32,6 +32,14 @@ def test_the_accelerated_model_is_the_same_model():
     assert {entry.backend for entry in rlx.explain(step, fast, TOKENS, device="t4")} == {"common"}
 
 
+def test_the_cache_gives_what_reading_the_whole_text_gives():
+    model = llama.Llama(CONFIG, nnx.Rngs(0))
+    state = llama.decode(model, llama.prefill(model, TOKENS[:, :3], 6))
+    likeliest = jax.jit(llama.Llama.__call__)(model, state.tokens).argmax(-1)
+    np.testing.assert_array_equal(state.tokens[:, :3], TOKENS[:, :3])
+    np.testing.assert_array_equal(state.tokens[:, 3:], likeliest[:, 2:-1])
+
+
 def test_loading_a_folder(tmp_path):
     model = llama.Llama(CONFIG, nnx.Rngs(0))
     tensors = {}

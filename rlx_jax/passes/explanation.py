@@ -16,7 +16,7 @@ from rlx_jax.passes.marks import Mark, marks_in, marks_of
 from rlx_jax.passes.report import Entry, Fusion, NearMiss, Report
 from rlx_jax.passes.tracing import trace
 from rlx_jax.policy.choice import Refusal
-from rlx_jax.policy.targets import Target, default_device, device_target, named_target
+from rlx_jax.policy.targets import Target, default_device, device_target, named_target, tracing_for
 from rlx_jax.primitives.call import select
 from rlx_jax.primitives.emit import as_body
 from rlx_jax.primitives.selection import Site, refusal_error
@@ -42,6 +42,13 @@ def report_on(
     f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], device: Any = None
 ) -> Report:
     """`explain`, for a function that may have a `device` argument of its own."""
+    with tracing_for(_target(device, [])):
+        return _report(f, args, kwargs, device)
+
+
+def _report(
+    f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], device: Any
+) -> Report:
     try:
         jaxpr, arrays = trace(f, args, kwargs)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:

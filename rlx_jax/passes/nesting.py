@@ -11,6 +11,7 @@ from rlx_jax.ir.compat import AnyJaxpr, as_jaxpr, with_equations
 from rlx_jax.ir.equations import kind_of
 from rlx_jax.ir.walk import with_bodies
 from rlx_jax.policy.config import current_scope
+from rlx_jax.policy.targets import expected_target
 
 Pass = Callable[[AnyJaxpr], AnyJaxpr]
 
@@ -25,7 +26,7 @@ def in_bodies(jaxpr: AnyJaxpr, change: Pass) -> AnyJaxpr:
     """
 
     def once(body: AnyJaxpr) -> AnyJaxpr:
-        results, key = _results.setdefault(body, {}), (change, current_scope())
+        results, key = _results.setdefault(body, {}), (change, current_scope(), expected_target())
         if key not in results:
             result = change(body)
             results[key] = None if result is body else result  # An entry must not hold its key.

@@ -1,5 +1,6 @@
 """Descriptions of the devices that kernels are chosen and sized for."""
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -106,3 +107,20 @@ def default_device() -> Any:
 def device_target(device: Any) -> Target:
     """The target for a device that is present."""
     return describe(platform_of(device), device)
+
+
+# A user context is part of jit's cache key, so a jitted function is traced again under it.
+_assumed = jax.make_user_context(None)
+
+
+def expected_target() -> Target:
+    """Where the code that is being traced will most likely run.
+
+    That is certain only at lowering. So it may decide what is fast, but never what is correct.
+    """
+    return _assumed.value or device_target(default_device())
+
+
+def tracing_for(target: Target) -> contextlib.AbstractContextManager[Any]:
+    """Traces code as a machine would whose default device is `target`."""
+    return _assumed(None if target == device_target(default_device()) else target)

@@ -21,7 +21,7 @@ from rlx_jax.ir.kinds import OpCaps
 from rlx_jax.policy.choice import Choice
 from rlx_jax.policy.claims import register_logical_kernel
 from rlx_jax.policy.config import current_scope
-from rlx_jax.policy.targets import default_device, device_target
+from rlx_jax.policy.targets import expected_target
 from rlx_jax.primitives import emit
 from rlx_jax.primitives.call import Call, Derivative, Mask, merge, select
 from rlx_jax.primitives.checkpointing import split_product
@@ -152,7 +152,7 @@ def _dissolves(call: Call, operands: Sequence[Array]) -> bool:
         return False
     saving, avals = call.replace(saves=True), list(map(jax.typeof, operands))
     site = Site(saving, avals, emit.abstract_eval(*avals, call=saving), 1)
-    choice = site.select(device_target(default_device()))
+    choice = site.select(expected_target())
     return not (isinstance(choice, Choice) and choice.backend in call.kernel.backends("backward"))
 
 

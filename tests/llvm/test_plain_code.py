@@ -65,9 +65,9 @@ def test_small_products_and_other_devices_are_left_to_xla():
     assert not rlx.explain(rlx.fuse(jnp.matmul), normal(3, 20), normal(20, 30))
     (entry,) = rlx.explain(rlx.fused_matmul_bias_act, normal(3, 20), normal(20, 30))
     assert (entry.backend, "XLA is as fast" in entry.reason) == ("common", True)
-    f = rlx.fuse(lambda x, w: jnp.tanh(x @ w.T))
-    (entry,) = rlx.explain(f, normal(200, 150, dtype="f2"), W.T.astype("f2"), device="h100")
-    assert entry.backend == "common"
+    f, x = rlx.jit(lambda x, w: jnp.tanh(x @ w.T).sum()), normal(200, 150)
+    assert [entry.backend for entry in rlx.explain(jax.grad(f), x, W.T)] == ["llvm"] * 2
+    assert not rlx.explain(jax.grad(f), x, W.T, device="h100")
 
 
 def test_inside_loops():
@@ -94,6 +94,7 @@ def test_a_cache_is_read_where_it_lies():
     args = normal(1, 1, 6, 32), normal(1, 2000, 2, 32), normal(1, 2000, 2, 32, seed=1), 700
     program, want = rlx.jit(step).lower(*args).compile(), jax.jit(step)(*args)
     assert program.memory_analysis().temp_size_in_bytes < args[1].nbytes / 2
+    want.block_until_ready()  # It reads the NumPy arrays where they lie.
     args[1][:, 704:] = args[2][:, 704:] = np.nan  # Past the last vector of keys that is live.
     assert_close(program(*args), want)
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from rlx_jax.policy.targets import platform_of
+from rlx_jax.policy.targets import device_target, platform_of, tracing_for
 
 FOUR_CHIPS = AbstractMesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
 _FREE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
@@ -52,7 +52,8 @@ def lower_for(devices: Sequence[Any], f: Callable[..., Any], *types: Any) -> jax
 
     placed = jax.tree.map(place, types)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        traced = jax.jit(f).trace(*placed)
+        with tracing_for(device_target(device)):
+            traced = jax.jit(f).trace(*placed)
         # Mosaic GPU takes the architecture from the default device.
         with jax.default_device(device if device.platform == "gpu" else None):
             return traced.lower(lowering_platforms=(platform_of(device),))

@@ -10,7 +10,7 @@ from rlx_jax.passes.matching import layouts, products
 from rlx_jax.passes.matching.graph import Node, Value
 from rlx_jax.passes.matching.rewrites import Operand
 from rlx_jax.passes.matching.terms import is_float, term
-from rlx_jax.policy.targets import default_device
+from rlx_jax.policy.targets import expected_target
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ def _for_cpu(dot: Node) -> Factors | None:
     """
     dtype, dtypes = dot.outputs[0].aval.dtype, {value.aval.dtype for value in dot.inputs}
     is_exact = dtypes == {dtype} or (dtype == jnp.float32 and jnp.dtype("float64") not in dtypes)
-    if default_device().platform != "cpu" or not is_exact or dtype == jnp.float64:
+    if expected_target().platform != "cpu" or not is_exact or dtype == jnp.float64:
         return None
     shapes = [[dot.inputs[s].aval.shape[a] for a in products.roles(dot, s)[2]] for s in range(2)]
     is_swapped = math.prod(shapes[1]) <= FEW_ROWS < math.prod(shapes[0])
