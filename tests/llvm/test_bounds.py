@@ -48,6 +48,7 @@ RAGGED = [
     ("selective_scan", c._scan("67 wide", (2, 37, 67), (2, 37, 19), (2, 67, 19))),
     product("3 rows", 3, 1031, 203, "gelu_exact"),
     product("two slabs", 101, 1031, 75, "silu"),
+    product("transposed once", 275, 301, 261),
     (
         ATTENTION,
         c._attention(

@@ -16,7 +16,6 @@ from rlx_jax.lowering.llvm.language import (
     Value,
     Variable,
     block_length,
-    blocks,
     ceil_div,
     fma,
     lane_sums,
@@ -28,7 +27,8 @@ from rlx_jax.lowering.llvm.language import (
     splat,
 )
 
-_AHEAD_BYTES = 1024
+_AHEAD_BYTES = 1024  # How far each stream is prefetched.
+_IN_FLIGHT_BYTES = 8192  # The same, for all of them together.
 _TASK_BYTES = 2**17
 _SUMS = 2**15  # Of one task. They stay in the second-level cache.
 
@@ -42,12 +42,22 @@ def few_rows(program: Program, x: Ref, weights: Ref, finish: FinishRow, scale: f
         _inner_products(program, x, weights.T, finish, task_size)
 
 
+def _streams(rows: int) -> int:
+    """How many rows of `[in, out]` weights to read side by side, as measured on Zen 5 and Ice Lake.
+
+    More of them mean fewer loads and stores of the sums, and more for the hardware to fetch ahead.
+    """
+    if machine().cpu.startswith("znver"):
+        return 4 if rows <= 4 else 8
+    return 16
+
+
 def _weighted_rows(
     program: Program, x: Ref, weights: Ref, finish: FinishRow, task_size: int
 ) -> None:
     """For `[in, out]`. Tasks split the depth, and a second stage adds their sums in order."""
     (rows, depth), width = x.shape, weights.shape[1]
-    streams = 4 if rows <= 4 else 8  # More rows have more sums to load and store for each.
+    streams = _streams(rows)
     columns = round_up(ceil_div(width, ceil_div(rows * width, _SUMS)), 32)
     across = ceil_div(width, columns)
     wanted = min(ceil_div(depth * columns, task_size), ceil_div(2 * program.slots, across))
@@ -93,10 +103,11 @@ def _add_rows(sums: Ref, x: Ref, weights: Ref, steps: list[Index], columns: Inde
         for index, step in enumerate(steps):
             factors[row, index] = x[row, step]
     lines = [weights[step] for step in steps]
+    ahead = min(_AHEAD_BYTES, _IN_FLIGHT_BYTES // len(steps)) // weights.dtype.itemsize
     for span in spans(columns):
         totals = [sums[row, Span(span.start)] for row in range(len(x))]
         for index, line in enumerate(lines):
-            line.prefetch(span.start + _AHEAD_BYTES // weights.dtype.itemsize)
+            line.prefetch(span.start + ahead)
             vector = line[span]
             totals = [fma(factors[row, index], vector, total) for row, total in enumerate(totals)]
         for row, total in enumerate(totals):
@@ -108,32 +119,55 @@ def _inner_products(
 ) -> None:
     """For `[out, in]`. Tasks split the outputs."""
     (rows, depth), width, lanes = x.shape, len(weights), machine().lanes
-    columns = round_up(min(ceil_div(task_size, depth), _SUMS // rows, width), 16)
+    # Tasks are long, for the sake of their streams, unless that would leave a core idle.
+    shared_out = max(ceil_div(width, 4 * program.cores), task_size // depth)
+    columns = round_up(min(ceil_div(8 * task_size, depth), shared_out, _SUMS // rows, width), 16)
     for block in program.tasks(ceil_div(width, columns)):
         first = block * columns
         count, sums = block_length(width, first, columns), program.private(rows, columns + lanes)
-        inner_products(sums, x, weights.shifted(first), count)
+        inner_products(sums, x, weights.shifted(first), count, streaming=True)
         for row in loop(rows):
             finish(row, first, count, sums[row])
 
 
-def inner_products(sums: Ref, x: Ref, others: Ref, count: Index) -> None:
-    """Sets `sums[i, j]` to `x[i] · others[j]`, for `j < count`. A row needs a vector to spare."""
+def inner_products(
+    sums: Ref, x: Ref, others: Ref, count: Index, *, streaming: bool = False
+) -> None:
+    """Sets `sums[i, j]` to `x[i] · others[j]`, for `j < count`. A row needs a vector to spare.
+
+    Several of `others` are read side by side. They are neighbours, or with `streaming` each is the
+    next of a long run, which main memory delivers faster.
+    """
     (rows, depth), registers = x.shape, machine().registers
     height = ceil_div(rows, ceil_div(rows, registers // 8))
     group = min(machine().lanes, 8 if height == 1 else 4)
-    for first, live in blocks(count, group):
-        lines = [others[first + minimum(j, live - 1)] for j in range(group)]
+    steps = (count + (group - 1)) // group
+    ahead = _AHEAD_BYTES // others.dtype.itemsize if streaming else group * others.strides[0]
+    for step in loop(steps):
+        places = [step + j * steps if streaming else step * group + j for j in range(group)]
+        places = [minimum(place, count - 1) for place in places]
+        lines = [others[place] for place in places]
         for top in loop(0, rows, height):
             top = minimum(top, rows - height)
             totals = [[Variable(splat(0.0)) for _ in lines] for _ in range(height)]
             for span in spans(depth):
-                for j in range(group):
-                    others.prefetch(first + group + j, span.start)
+                for line in lines:
+                    line.prefetch(span.start + ahead)
                 vectors: list[Value] = [line[span] for line in lines]
                 for i, own in enumerate(totals):
                     factor = x[top + i, span]
                     for vector, total in zip(vectors, own, strict=True):
                         total.value = fma(factor, vector, total.value)
-            for i, own in enumerate(totals):  # The next group overwrites the unused lanes.
-                sums[top + i, Span(first)] = lane_sums([total.value for total in own])
+            for i, own in enumerate(totals):
+                products = lane_sums([total.value for total in own])
+                if streaming:
+                    _scatter(sums[top + i], places, products)
+                else:  # The next step overwrites the unused lanes.
+                    sums[top + i, Span(step * group)] = products
+
+
+def _scatter(row: Ref, places: list[Index], values: Value) -> None:
+    lanes = Ref.on_stack(np.float32, machine().lanes)
+    lanes[Span(0)] = values
+    for lane, place in enumerate(places):
+        row[place] = lanes[lane]

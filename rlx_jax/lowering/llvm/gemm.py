@@ -42,6 +42,7 @@ _TALLEST = 1056
 _PACKED_ROWS = 96
 _TASKS_PER_CORE = 4
 _AHEAD = 8
+_LARGEST_COPY = 2**22  # Elements of a left matrix that is transposed once, for all the tasks.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +78,23 @@ class Blocking:
                 across += 1
 
 
+def with_adjacent_rows(program: Program, left: Ref, columns: int) -> Ref:
+    """`left`, for a product with this many columns. A transposed view may get a stage that copies
+    it, since each block of columns would otherwise transpose it again."""
+    rows, depth = left.shape
+    if left.strides[1] == 1 or rows * depth > _LARGEST_COPY or columns < 256:
+        return left
+    copied = program.shared(round_up(rows, 16), round_up(depth, 16) + PADDING)
+    for down, across in program.tasks(ceil_div(rows, 256), ceil_div(depth, 256)):
+        top, start = down * 256, across * 256
+        sizes = block_length(depth, start, 256), block_length(rows, top, 256)
+        copy_transposed(
+            copied.shifted(top, start), left.shifted(top, start).T, *sizes, prefetch=True
+        )
+    program.barrier()
+    return copied.corner(rows, depth)
+
+
 def _pack_right(panels: Ref, right: Ref, depth: Index, columns: Index) -> None:
     width = panels.shape[2]
     if right.strides[1] != 1:
@@ -93,16 +111,13 @@ def _left_packer(program: Program, left: Ref, slab: int) -> Callable[[Ref, Index
     """A function that gives some rows of the left matrix as float32, in few cache lines."""
     if left.strides[1] == 1 and left.dtype == np.float32:
         return lambda source, rows, depth: source
-    if left.strides[1] == 1:
-        packed = program.private(_PACKED_ROWS, slab + PADDING)
-    else:
-        packed = program.private(slab, _PACKED_ROWS + PADDING).T
+    packed = program.private(_PACKED_ROWS, slab + PADDING)
 
     def pack(source: Ref, rows: Index, depth: Index) -> Ref:
         if left.strides[1] == 1:
             copy(packed, source, rows, depth)
         else:
-            copy(packed.T, source.T, depth, rows, ahead=_AHEAD)
+            copy_transposed(packed, source.T, depth, rows, prefetch=True)
         return packed
 
     return pack

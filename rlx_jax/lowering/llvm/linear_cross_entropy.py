@@ -43,7 +43,7 @@ from rlx_jax.lowering.llvm.matmul import as_multiplied
 from rlx_jax.lowering.llvm.row_loops import as_rows
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
 
-_PIECE_ELEMENTS = 2**21
+_PIECE_ELEMENTS = 5 * 2**18  # Of the logits' gradient: 5 MiB.
 _NARROWEST_PIECE = 512  # Or adding up the gradient of `hidden` would be most of the traffic.
 _TOKENS_A_TASK = 256
 

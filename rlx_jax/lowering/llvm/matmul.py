@@ -11,7 +11,7 @@ from rlx_jax.lowering.common.numerics import ACTIVATIONS, activation_gradient
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.llvm.elementwise import Formula, on_floats
 from rlx_jax.lowering.llvm.few_rows import few_rows
-from rlx_jax.lowering.llvm.gemm import Blocking, gemm
+from rlx_jax.lowering.llvm.gemm import Blocking, gemm, with_adjacent_rows
 from rlx_jax.lowering.llvm.language import Index, Program, Ref, spans
 from rlx_jax.lowering.llvm.row_loops import as_rows, each_row_with_sums
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
@@ -53,6 +53,7 @@ def _multiply(
     if len(left) <= affine.FEW_ROWS and not transposed[0]:
         few_rows(program, left, right, finish, scale)
     else:
+        left = with_adjacent_rows(program, left, right.shape[1])
         gemm(program, left, right, finish, Blocking.of(left, right, program.cores, scale))
 
 

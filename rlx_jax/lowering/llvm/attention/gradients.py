@@ -243,7 +243,7 @@ def _differentiate(
 
 def backward(launch: Launch, *inputs: Any, options: Options) -> Any:
     count = len(Operands._fields)
-    call, saved = Operands(*inputs[:count]), Saved(*inputs[count], inputs[count + 1])
+    call, saved = Operands(*inputs[:count]), Saved._make((*inputs[count], inputs[count + 1]))
     # A bias that is the same for all keys does not change the softmax.
     has_dbias = launch.wanted[3] and call.bias.shape[-1] > 1
     *gradients, dbias = launch_kernel(

@@ -230,8 +230,13 @@ def copy(target: Ref, source: Ref, rows: Index, columns: Index, *, ahead: int = 
             target[row, span] = source[row, span]
 
 
-def copy_transposed(target: Ref, source: Ref, rows: Index, columns: Index) -> None:
-    """Copies `source[:rows, :columns].T`. The target needs room for whole vectors both ways."""
+def copy_transposed(
+    target: Ref, source: Ref, rows: Index, columns: Index, *, prefetch: bool = False
+) -> None:
+    """Copies `source[:rows, :columns].T`. The target needs room for whole vectors both ways.
+
+    With `prefetch`, each band of rows asks for the next, as for a source that is in no cache.
+    """
     lanes = machine().lanes
     is_whole = isinstance(rows, int) and rows % lanes == 0
     for first in loop(0, rows, lanes):
@@ -239,6 +244,8 @@ def copy_transposed(target: Ref, source: Ref, rows: Index, columns: Index) -> No
             source[first + i if is_whole else minimum(first + i, rows - 1)] for i in range(lanes)
         ]
         for span in spans(columns):
+            for i in range(lanes * prefetch):
+                source.prefetch(first + lanes + i, span.start, level=2)
             for i, column in enumerate(transposed([line[span] for line in lines])):
                 target[span.start + i, Span(first)] = column
 
