@@ -83,6 +83,26 @@ def test_ply_with_more_than_it_declares_warns(ply, text):
         assert len(load(path).means) == 4
 
 
+@pytest.mark.parametrize("text", [True, False])
+@pytest.mark.parametrize("comment", [b"comment\xc2\xa0by me", b"comment\xa0\x85", b"comment x"])
+def test_ply_with_cr_alone_and_any_comment(ply, text, comment):
+    columns = fields()
+    columns["x"][0] = np.frombuffer(b"\n\0\x80?", "<f4")[0]  # Binary data starts like a line end.
+    path = ply(element("vertex", columns), text=text, byte_order="<")
+    header, end, rows = path.read_bytes().partition(b"end_header\n")
+    header = (header + comment + b"\n" + end).replace(b"\n", b"\r")
+    path.write_bytes(header + (rows.replace(b"\n", b"\r") if text else rows))
+    assert_close(load(path), meaning(columns))
+
+
+def test_2d_gaussians_load_flat_with_a_warning(ply):
+    columns = fields() | {"scale_2": np.full(5, -np.inf)}
+    path = ply(element("vertex", {k: v for k, v in columns.items() if k != "scale_2"}))
+    with pytest.warns(UserWarning, match="2D Gaussians.* approximate"):
+        scene = load(path)
+    assert_close(scene, meaning(columns))
+
+
 def test_harmonics_of_degree_4_are_dropped_with_a_warning(ply):
     with pytest.warns(UserWarning, match="degree 4"):
         scene = load(ply(element("vertex", fields(72))))

@@ -7,12 +7,13 @@ import numpy as np
 
 from rlx_jax.lowering.common.splats.harmonics import CONSTANT
 from rlx_jax.splat import ply_tables
-from rlx_jax.splat.decoding import FormatError, bit_fields, harmonics, with_largest
+from rlx_jax.splat.decoding import FormatError, bit_fields, harmonics, warn, with_largest
 from rlx_jax.splat.ply_tables import Header, Table
 from rlx_jax.splat.scene import Scene
 
 _REST_COUNTS = (0, 9, 24, 45, 72)
 _CHUNK = 256  # Splats that share their bounds in a compressed file.
+_THINNEST = np.finfo(np.float32).tiny  # A scale of 0 whose logarithm is finite.
 _LARGEST_LOGIT = 40  # In float32 this is an opacity of exactly 1.
 
 
@@ -72,14 +73,23 @@ def _by_coefficient(rest: np.ndarray) -> np.ndarray:
 
 
 def _read_plain(file: BinaryIO, header: Header) -> Scene:
-    _require(header, "vertex", [*_MEANS, *_CONSTANTS, "opacity", *_SCALES, *_QUATS])
-    fields = (_MEANS, _QUATS, _SCALES, ["opacity"], _CONSTANTS, _rest_names(header, "vertex"))
+    is_flat = _SCALES[2] not in _properties(header, "vertex")
+    scale_names = _SCALES[: 3 - is_flat]
+    _require(header, "vertex", [*_MEANS, *_CONSTANTS, "opacity", *scale_names, *_QUATS])
+    fields = (_MEANS, _QUATS, scale_names, ["opacity"], _CONSTANTS, _rest_names(header, "vertex"))
     table = ply_tables.read_tables(file, header, ["vertex"])["vertex"]
     means, quats, logs, logits, constant, rest = (
         _columns(table, names, header.elements["vertex"].count) for names in fields
     )
     opacities = 1 / (1 + np.exp(-logits[:, 0].astype(np.float64)))
-    return Scene(means, quats, np.exp(logs), opacities, harmonics(constant, _by_coefficient(rest)))
+    scales = np.exp(logs)
+    if is_flat:
+        warn(
+            "the file has no scale_2, so it holds 2D Gaussians. They load as flat 3D ones, and the "
+            "picture is approximate: their own renderer intersects each ray with each disc."
+        )
+        scales = np.pad(scales, [(0, 0), (0, 1)], constant_values=_THINNEST)
+    return Scene(means, quats, scales, opacities, harmonics(constant, _by_coefficient(rest)))
 
 
 def _read_compressed(file: BinaryIO, header: Header) -> Scene:
@@ -119,7 +129,7 @@ def write(file: BinaryIO, scene: Scene) -> None:
     colors = colors if colors.ndim == 3 else (colors[:, None] - 0.5) / CONSTANT
     rest = colors[:, 1:].transpose(0, 2, 1).reshape(len(colors), 3 * (colors.shape[1] - 1))
     logits = np.clip(np.log(opacities) - np.log1p(-opacities), -_LARGEST_LOGIT, _LARGEST_LOGIT)
-    logs = np.log(np.maximum(abs(scales), np.finfo(np.float32).tiny))
+    logs = np.log(np.maximum(abs(scales), _THINNEST))
     names = [*_MEANS, "nx", "ny", "nz", *_CONSTANTS, *_numbered("f_rest", rest.shape[1])]
     rows = [means, np.zeros_like(means), colors[:, 0], rest, logits[:, None], logs, quats]
     ply_tables.write_vertices(file, [*names, "opacity", *_SCALES, *_QUATS], np.hstack(rows))

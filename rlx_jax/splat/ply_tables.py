@@ -1,16 +1,19 @@
 """The PLY container: a text header, and then a table for each element that it declares."""
 
 import dataclasses
+import io
 import itertools
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
 import numpy as np
 
 from rlx_jax.splat.decoding import FormatError, cut_short, warn
 
 _LONGEST_HEADER = 2**20
+_FIRST_LINE = re.compile(rb"(?:\xef\xbb\xbf)?[ \t]*ply[ \t]*(\r*\n|\r)")
 _ORDERS = {"ascii": None, "binary_little_endian": "<", "binary_big_endian": ">"}
 _C_TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4"}
 _TYPES = _C_TYPES | {"float": "f4", "double": "f8", "half": "f2", "int64": "i8", "uint64": "u8"}
@@ -44,7 +47,7 @@ def read_header(file: BinaryIO) -> Header:
     element = None
     for words in lines:
         match words:
-            case [] | ["comment" | "obj_info", *_]:
+            case []:
                 pass
             case ["format", name, _] if name in _ORDERS and not formats:
                 formats.append(name)
@@ -69,14 +72,17 @@ def _is_count(word: str) -> bool:
 
 
 def _header_lines(file: BinaryIO) -> Iterator[list[str]]:
-    if file.readline(80).removeprefix(b"\xef\xbb\xbf").strip() != b"ply":
+    start = file.read(_LONGEST_HEADER)
+    if not (first := _FIRST_LINE.match(start)):
         raise FormatError("it is not a PLY file, whose first line is 'ply'. Check its extension.")
-    while line := file.readline(max(_LONGEST_HEADER - file.tell(), 0)):
-        if line.strip() == b"end_header":
-            return
-        if line.endswith(b"\n"):
-            yield [word.decode("latin-1") for word in line.split()]
-    raise FormatError(f"it has no end_header line in its first {file.tell():,} bytes.")
+    # Binary data may start with the byte of LF, so that is left to it if lines end in CR alone.
+    ending = rb"\r" if first[1] == b"\r" else rb"\r*\n"
+    if not (last := re.search(rb"[\r\n][ \t]*end_header[ \t]*(%s|\Z)" % ending, start)):
+        raise FormatError(f"it has no end_header line in its first {len(start):,} bytes.")
+    file.seek(last.end())
+    for line in start[first.end() : last.start()].splitlines():
+        if not line.lstrip().startswith((b"comment", b"obj_info")):
+            yield line.decode(errors="replace").split()
 
 
 def _check_length(header: Header, held: int) -> None:
@@ -93,7 +99,14 @@ def _check_length(header: Header, held: int) -> None:
 
 
 def read_tables(file: BinaryIO, header: Header, names: Collection[str]) -> dict[str, Table]:
-    """Those of the named tables that the file has."""
+    """Those of the named tables that the file has. It closes the file."""
+    with io.TextIOWrapper(file, "utf-8", "replace") as text:  # Only ASCII tables read from it.
+        return _tables(file, text, header, names)
+
+
+def _tables(
+    file: BinaryIO, text: TextIO, header: Header, names: Collection[str]
+) -> dict[str, Table]:
     tables, wanted = {}, set(names) & set(header.elements)
     for name, element in header.elements.items():
         if wanted <= set(tables):
@@ -103,17 +116,17 @@ def read_tables(file: BinaryIO, header: Header, names: Collection[str]) -> dict[
         if not element.types:
             tables[name] = {}
         elif header.order is None:
-            tables[name] = _text_table(file, name, element)
+            tables[name] = _text_table(text, name, element)
         else:
             rows = np.fromfile(file, element.row(header.order), element.count)
             tables[name] = {key: rows[key] for key in element.types}
-    if header.order is None and any(line.strip(b"\0\x1a \t\r\n") for line in file):
+    if header.order is None and any(line.strip("\0\x1a \t\n") for line in text):
         warn("the file has more rows than its header declares.")
     return tables
 
 
-def _text_table(file: BinaryIO, name: str, element: Element) -> Table:
-    lines = list(itertools.islice(filter(bytes.strip, file), element.count))
+def _text_table(text: TextIO, name: str, element: Element) -> Table:
+    lines = list(itertools.islice(filter(str.strip, text), element.count))
     if len(lines) < element.count:
         raise cut_short(f"the rows of {name}", element.count, len(lines), "lines")
     for index, line in enumerate(lines):
