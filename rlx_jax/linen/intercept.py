@@ -11,6 +11,7 @@ import jax
 from flax import linen as nn
 
 from rlx_jax._layers.pickling import pickled_through
+from rlx_jax._layers.subclassing import quiet_subclass
 from rlx_jax.linen import attention, norms
 from rlx_jax.passes.pipeline import fuse_program
 from rlx_jax.passes.staging import Untraceable, check_sealed, has_tracer, staged, staged_if_possible
@@ -98,8 +99,5 @@ def _make_subclass(cls: type[nn.Module], maker: Callable[[Any], type]) -> type:
     }
     if maker is _subclass:
         methods["apply"] = _fused(methods["apply"])
-    subclass = type(cls.__name__, (cls, _Accelerated), methods | pickled_through(maker, cls))
-    # Flax has made it a dataclass afresh, which would hide any of these that the user wrote.
-    for name in {"__init__", "__hash__", "__eq__", "__repr__"} & vars(subclass).keys():
-        delattr(subclass, name)
-    return subclass
+    members = methods | pickled_through(maker, cls)
+    return quiet_subclass(cls.__name__, (cls, _Accelerated), members, nn.Module)

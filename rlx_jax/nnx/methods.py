@@ -10,6 +10,7 @@ import jax
 from flax import nnx
 
 from rlx_jax._layers.pickling import pickled_through
+from rlx_jax._layers.subclassing import quiet_subclass
 from rlx_jax.nnx.staging import is_object, staged_with_state
 from rlx_jax.passes.pipeline import fuse_program
 from rlx_jax.passes.staging import check_sealed, has_tracer, staged_if_possible
@@ -45,8 +46,8 @@ def _subclass(cls: type) -> type:
         if method is not None and not isinstance(method, staticmethod)
     }
     members |= pickled_through(_subclass, cls) | {"__doc__": cls.__doc__}
-    metaclass: Any = type(cls)
-    return metaclass(cls.__name__, (cls, _Fusing), members, pytree=jax.tree_util.is_tree_node(cls))
+    is_pytree = jax.tree_util.is_tree_node(cls)
+    return quiet_subclass(cls.__name__, (cls, _Fusing), members, nnx.Module, pytree=is_pytree)
 
 
 def _fused(method: Any) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from rlx_jax.nnx.copying import Uncopyable, make_faithful
 from rlx_jax.passes.nesting import Pass
 from rlx_jax.passes.staging import Untraceable, check_unchanged, flatten, staged, unflatten
 
@@ -28,7 +29,11 @@ def staged_with_state(f: Callable[..., Any], change: Pass, *args: Any) -> Any:
 
     def pure(values: list[Any], others: list[Any]) -> tuple[Any, dict[int, Any]]:
         copies = nnx.merge(graph, outline.unflatten(values), copy=True)
-        fresh = iter(copies)
+        try:
+            make_faithful(objects, copies)
+        except Uncopyable as error:
+            raise Untraceable("an attribute points back at its module") from error
+        before, fresh = nnx.graphdef(copies, graph=True), iter(copies)
         given = [next(fresh) if is_object(a) else b for a, b in zip(leaves, others, strict=True)]
         arguments = unflatten(structure, given)
         result = f(*arguments)
@@ -37,7 +42,7 @@ def staged_with_state(f: Callable[..., Any], change: Pass, *args: Any) -> Any:
             raise Untraceable("it returns a module or a Variable")
         new_graph, new_state = nnx.split(copies, graph=True)
         new_values, new_outline = jax.tree.flatten(new_state)
-        if new_graph != graph or new_outline != outline:
+        if new_graph != before or new_outline != outline:
             raise Untraceable("it changes a module's attributes, as sowing does")
         pairs = enumerate(zip(new_values, values, strict=True))
         return result, {index: new for index, (new, old) in pairs if new is not old}

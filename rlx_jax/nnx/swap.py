@@ -1,13 +1,14 @@
 """Swapping the layers of an NNX model for ours."""
 
 import functools
-from typing import Any
 
 import jax
 from flax import nnx
 
 from rlx_jax._layers.pickling import pickled_through
+from rlx_jax._layers.subclassing import quiet_subclass
 from rlx_jax.nnx.attention import MultiHeadAttention
+from rlx_jax.nnx.copying import Uncopyable, make_faithful
 from rlx_jax.nnx.norms import GroupNorm, LayerNorm, RMSNorm
 
 _REPLACEMENTS: dict[type, type] = {
@@ -21,6 +22,10 @@ _REPLACEMENTS: dict[type, type] = {
 def swap_layers(model: nnx.Module) -> nnx.Module:
     """A clone of `model`, in which each layer that we have is of our class."""
     clone = nnx.clone(model, graph=True)
+    try:
+        make_faithful(model, clone)
+    except Uncopyable as error:
+        raise ValueError(f"accelerate cannot copy this {type(model).__name__}: {error}") from None
     for _, node in nnx.iter_graph(clone, graph=True):
         if isinstance(node, tuple(_REPLACEMENTS)):
             object.__setattr__(node, "__class__", _replacement(type(node)))
@@ -35,6 +40,5 @@ def _replacement(cls: type) -> type:
     ours = next(ours for stock, ours in _REPLACEMENTS.items() if issubclass(cls, stock))
     if issubclass(cls, ours):
         return cls
-    metaclass: Any = type(cls)
-    members = pickled_through(_replacement, cls)
-    return metaclass(cls.__name__, (cls, ours), members, pytree=jax.tree_util.is_tree_node(cls))
+    members, is_pytree = pickled_through(_replacement, cls), jax.tree_util.is_tree_node(cls)
+    return quiet_subclass(cls.__name__, (cls, ours), members, nnx.Module, pytree=is_pytree)
