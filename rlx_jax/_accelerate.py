@@ -3,6 +3,8 @@
 import sys
 from typing import Any, TypeVar, cast
 
+from rlx_jax.policy.options import flag
+
 Model = TypeVar("Model")
 
 
@@ -14,14 +16,20 @@ def accelerate(model: Model, *, fuse: bool = True) -> Model:
     as it was.
 
     Args:
-        model: An NNX module, whose copy has new Variables that hold the same arrays; or a Linen
+        model: An NNX module, whose copy has new Variables that hold the same arrays, so that
+            donating either's state deletes both; or a Linen
             module, whose copy takes the same variables.
         fuse: False only replaces the layers. That is for a model that stores traced arrays outside
             itself, such as in a global list.
+
+    Raises:
+        ValueError: If an attribute points back at the model and cannot be made to point at the
+            copy.
     """
     # Whichever API made the model is loaded already. The other need not even be importable.
     linen, nnx = sys.modules.get("flax.linen"), sys.modules.get("flax.nnx")
     module: Any = model
+    fuse = flag("accelerate", "fuse", fuse)
     if nnx and isinstance(module, nnx.Module):
         from rlx_jax.nnx.methods import set_fusion
         from rlx_jax.nnx.swap import swap_layers

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import jax
 
 from rlx_jax.ir.kinds import KindNames, as_kinds
+from rlx_jax.passes import eager
 from rlx_jax.passes.decomposition import for_backend
 from rlx_jax.passes.pipeline import fuse_program
 from rlx_jax.passes.staging import Untraceable, staged, staged_if_possible
@@ -25,7 +26,7 @@ def fuse(f: Function) -> Function:
 
     `f` is traced at each call, so call the result under `jax.jit`. Like a jitted function, it must
     not store a traced array outside itself, except in an NNX module that it is given. A call that
-    cannot be traced runs unfused.
+    cannot be traced runs unfused, and so does an eager one on small arrays.
 
     >>> import jax.numpy as jnp, rlx_jax as rlx
     >>> f = fuse(lambda x: x / jnp.sqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6))
@@ -37,7 +38,11 @@ def fuse(f: Function) -> Function:
     @functools.wraps(f, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
         stage, call, arguments = _prepared(f, args, kwargs)
-        return staged_if_possible(call, fuse_program, *arguments, stage=stage)
+        is_eager = eager.is_eager(arguments)
+        change = eager.pass_for(f, arguments, fuse_program) if is_eager else fuse_program
+        if change is None:
+            return f(*args, **kwargs)
+        return staged_if_possible(call, change, *arguments, stage=stage)
 
     return cast(Function, fused)
 

@@ -217,6 +217,7 @@ RAISED = {
     ),
     "projection": (LINEAR, lambda x, w: integer_loss(x @ w, LABELS), (X, HEAD)),
     "tied, with a bias": (LINEAR, lambda x, e, b: picked(x @ e.T + b), (X, HEAD.T, B[:10])),
+    "shifted": (LINEAR, lambda x, w: picked((x @ w)[:, :-1], LABELS[:, 1:]), (X, HEAD)),
     "capped and shifted": (
         LINEAR,
         lambda x, w: integer_loss((3 * jnp.tanh(x @ w / 3))[:, :-1], LABELS[:, 1:]),

@@ -149,18 +149,56 @@ def primitives_of(f, *args):
     return {visit.eqn.primitive.name for visit in visits if kind_of(visit.eqn)}
 
 
+def quick_jit(f, **options):
+    """Without the optimisations that take most of a small program's time."""
+    return jax.jit(f, compiler_options={"xla_backend_optimization_level": 0, **options})
+
+
 def run_once(f, *args, **options):
-    """Under jit, but without the optimisations that take most of a small program's time."""
-    return jax.jit(f, compiler_options={"xla_backend_optimization_level": 0, **options})(*args)
+    return quick_jit(f, **options)(*args)
 
 
-def assert_same_function(got, want, *args, tolerance=None, **options):
-    """The same types, values, and gradients for a random cotangent. `options` go to XLA."""
+def spoilt(arrays, seed):
+    """Copies, in one of which an element, a row or a slice is NaN or infinite, or a row is 0."""
+    random, arrays = np.random.default_rng(seed), [np.array(array) for array in arrays]
+    array = arrays[seed % len(arrays)]
+    value = [np.nan, np.inf, -np.inf, -np.inf, 0.0][seed // len(arrays) % 5]
+    # The first and the last place along an axis are where masks leave fewest keys.
+    place = [random.choice([0, size - 1, random.integers(size)]) for size in array.shape]
+    if array.ndim and (value == 0 or seed // len(arrays) % 5 == 3 or random.random() < 0.2):
+        place[random.choice([-1, random.integers(array.ndim)])] = slice(None)
+    array[tuple(place)] = value
+    return arrays
+
+
+def assert_same_even_if_not_finite(got, want, tolerance, note=""):
+    """Each is a result and its gradients. Whether a gradient that is not finite is NaN depends on
+    the order of its sums, which XLA may change in plain code too."""
+    (got, got_gradients), (want, want_gradients) = widen((got, want))
+    pairs = list(zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True))
+    for pair in zip(*map(jax.tree.leaves, (got_gradients, want_gradients)), strict=True):
+        pairs.append([np.where(np.isfinite(array), array, np.nan) for array in pair])
+    for index, (a, b) in enumerate(pairs):
+        largest = abs(b[np.isfinite(b)]).max(initial=1e-3)
+        np.testing.assert_allclose(a, b, 0, tolerance * largest, err_msg=f"array {index} {note}")
+
+
+def assert_same_function(got, want, *args, tolerance=None, spoil=0, **options):
+    """The same types, values, and gradients for a random cotangent. `options` go to XLA.
+
+    Then the same program compares them on `spoil` inputs for each array that are not all finite.
+    """
     args = like(jax.eval_shape(want, *args)), *args
-    results = run_once(lambda *a: [with_gradients(f)(*a) for f in (got, want)], *args, **options)
+    run = quick_jit(lambda *a: [with_gradients(f)(*a) for f in (got, want)], **options)
+    results = run(*args)
     types = [[(a.shape, a.dtype, a.weak_type) for a in jax.tree.leaves(r)] for r in results]
     assert types[0] == types[1]
-    if any(dtype.itemsize == 2 for _, dtype, _ in types[0]):
+    if is_narrow := any(dtype.itemsize == 2 for _, dtype, _ in types[0]):
         assert_close_overall(*results, 2e-2)
     else:
         assert_close(*results, tolerance or 1e-4)
+    arrays, tree = jax.tree.flatten(args)
+    for seed in range(spoil * len(arrays)):
+        results = run(*tree.unflatten(spoilt(arrays, seed)))
+        bound = 5e-2 if is_narrow else tolerance or 1e-4
+        assert_same_even_if_not_finite(*results, bound, f"with seed {seed} of {len(arrays)} arrays")

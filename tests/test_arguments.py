@@ -108,7 +108,11 @@ X, IMAGE = normal(4, 8), normal(2, 3, 3, 8)
             lambda: rlx.fused_attention_block(X[None], X.T.repeat(3, 1), X, X[:1, :4], num_heads=2),
         ),
         (TypeError, "and then the logits", lambda: rlx.sample(X, jax.random.key(0))),
-        (ValueError, "top_p at most 1", lambda: rlx.sample(jax.random.key(0), X, top_p=90)),
+        (
+            ValueError,
+            "top_p .* at most 1, but got 90",
+            lambda: rlx.sample(jax.random.key(0), X, top_p=90),
+        ),
     ],
 )
 def test_bad_input_raises_while_tracing(error, message, f):

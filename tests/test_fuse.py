@@ -370,3 +370,30 @@ def test_an_epilogue_keeps_its_rounding(backend):
         exact = {"xla_allow_excess_precision": False}
         got = jax.jit(rlx.fuse(f), compiler_options=exact)(X)
     np.testing.assert_allclose(got.astype("f4"), (y - y.astype(jnp.bfloat16)) * 256, atol=0.02)
+
+
+@pytest.mark.parametrize("policy", ["prefer_native", "force_common"])
+def test_results_that_were_apart_can_each_be_donated(policy):
+    x = jnp.ones(4)
+    with rlx.dispatch(policy):
+        results = rlx.fuse(lambda x: (x * 0, x * 0, jnp.copy(x), jnp.copy(x)))(x)
+    added = jax.jit(lambda *arrays: [a + 1 for a in arrays], donate_argnums=range(4))(*results)
+    np.testing.assert_array_equal([*added, x], np.array([[1], [1], [2], [2], [1]]).repeat(4, 1))
+
+
+def test_an_eager_call_is_fused_only_if_its_arrays_are_large(monkeypatch, capsys):
+    monkeypatch.setenv("RLX_DISPATCH_REPORT", "1")
+    is_traced = []
+
+    def f(x):
+        is_traced.append(isinstance(x, jax.core.Tracer))
+        return rms(x)
+
+    small, large = jnp.array(X), jnp.ones((2**13, 2**9))
+    for _ in range(3):
+        np.testing.assert_array_equal(rlx.fuse(f)(small), rms(small))
+    assert is_traced == [True, False, False]
+    assert "runs unfused; put it under jax.jit" in capsys.readouterr().err
+    rlx.fuse(f)(large)
+    assert "rms_norm forward" in capsys.readouterr().err
+    assert kinds_of(lambda: rlx.fuse(f)(small)) == ["rms_norm"]

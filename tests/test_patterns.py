@@ -18,7 +18,7 @@ def test_raised(name):
     assert [entry.kind for entry in report] == kinds.split()
     assert [fusion.kind for fusion in report.fusions] == kinds.split()
     assert not report.near_misses
-    assert_same_function(rlx.fuse(f), f, *args)
+    assert_same_function(rlx.fuse(f), f, *args, spoil=20)
 
 
 @pytest.mark.parametrize("name", LEFT_ALONE)

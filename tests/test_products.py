@@ -179,3 +179,31 @@ def test_what_was_linear_can_still_be_transposed():
     assert len(kinds_of(rlx.fuse(f), IMAGE)) == 3
     got, want = (run_once(jax.linear_transpose(g, IMAGE), IMAGE) for g in (rlx.fuse(f), f))
     assert_close(got, want, 1e-4)
+
+
+def test_a_row_with_no_expert_spoils_nothing():
+    x, kernel, experts = np.float32([[1], [2], [np.nan]]), np.ones((2, 1, 1), "f4"), [0, 1, -1]
+
+    def loss(x, kernel):
+        return rlx.grouped_matmul(x, kernel, np.array(experts))[:2].sum()
+
+    dx, dkernel = jax.grad(loss, (0, 1))(x, kernel)
+    np.testing.assert_array_equal(dx.ravel(), [1, 1, 0])
+    np.testing.assert_array_equal(dkernel.ravel(), [1, 2])
+
+
+def test_an_unused_expert_spoils_nothing():
+    x, kernel = np.float32([[1], [2]]), np.float32([1, np.nan, 3]).reshape(3, 1, 1)
+    np.testing.assert_array_equal(rlx.grouped_matmul(x, kernel, np.array([0, 2])).ravel(), [1, 6])
+
+
+@pytest.mark.parametrize(("rows", "count"), [(1, 5), (70, 3), (300, 40)])
+def test_a_nan_stays_with_its_row_or_its_expert(rows, count):
+    experts = np.random.default_rng(0).integers(count, size=rows)
+    assert_same_function(
+        lambda x, kernel: rlx.grouped_matmul(x, kernel, experts),
+        lambda x, kernel: (x[:, :, None] * kernel[experts]).sum(1),
+        normal(rows, 6),
+        normal(count, 6, 5),
+        spoil=10,
+    )

@@ -1,7 +1,8 @@
 """`fuse(f)` against `f` for random programs, in which each part may have one thing wrong.
 
 Every axis has the same length, so that a wrong one still gives valid shapes. In float64, the
-smallest fault that a false match would hide is far above the rounding.
+smallest fault that a false match would hide is far above the rounding. Masks leave rows empty,
+labels lie out of range, and each program also gets inputs with NaN and infinities.
 """
 
 import random
@@ -96,10 +97,12 @@ class Writer:
         key = self.pick([y, jnp.take(y, np.arange(2), k.index("h")).repeat(2, k.index("h"))])
         scores = self.stopped("square gradient", jnp.einsum(f"{q},{k}->{s}", x, key) / 2)
         for _ in range(2):
-            mask = self.pick([np.tri(N, dtype=bool), np.tri(N, k=1, dtype=bool).T, w > -1])
-            masked = jnp.where(mask, scores, self.at("epsilon", -1e9, -2.0))
+            mask = self.pick([np.tri(N, dtype=bool), np.tri(N, k=1, dtype=bool).T, w > 0])
+            fill = self.at("epsilon", self.pick([-1e9, -1e300]), -2.0)
+            masked, added = jnp.where(mask, scores, fill), scores + jnp.where(mask, 0, fill)
+            added = added if isinstance(mask, np.ndarray) else masked  # It would round the scores.
             scores = self.pick(
-                [scores, masked, scores + w[0], scores * w[0, 0], 2 * jnp.tanh(scores)]
+                [scores, masked, added, scores + w[0], scores * w[0, 0], 2 * jnp.tanh(scores)]
             )
         weights = self.softmax(scores, s.index(self.at("square axis", "k", "q")))
         return jnp.einsum(f"{s},{v}->{o}", weights, w)
@@ -112,7 +115,13 @@ class Writer:
         total = self.stopped("mean gradient", jax.nn.logsumexp(logits, axis))
         own = self.at("mean order", total, total.mT) - picked
         stock = optax.softmax_cross_entropy_with_integer_labels(logits, labels, axis)
-        return x + self.pick([own, stock])[..., None]
+        rows, wild = np.indices((N, N, N), sparse=True), labels * 3 - N
+        indexed = self.pick(
+            [jax.nn.log_softmax(logits, axis)[*rows, wild], total - logits[*rows, wild]]
+        )
+        along = jnp.take_along_axis(jax.nn.log_softmax(logits, axis), wild[..., None], -1)[..., 0]
+        filled = jnp.where(abs(wild) < N, along, 0)
+        return x + self.pick([own, stock, indexed, filled])[..., None]
 
     def resize(self, x, y, w):
         small = x[:, :2, :2]
@@ -153,7 +162,8 @@ def test_values_and_gradients(seed):
         # compute `a * b + c` once for the maximum and again for that comparison, and round only one
         # of them as a fused multiply-add. Then none is equal, and the plain code's gradient is 0/0.
         functions = rlx.fuse(program(seed)), program(seed)
-        assert_same_function(*functions, *args, tolerance=1e-7, xla_disable_hlo_passes="fusion")
+        options = {"tolerance": 1e-7, "spoil": 10, "xla_disable_hlo_passes": "fusion"}
+        assert_same_function(*functions, *args, **options)
 
 
 def test_the_programs_hold_both_matches_and_near_misses():

@@ -39,9 +39,34 @@ def test_greedy_settings(options):
     np.testing.assert_array_equal(drawn, logits.argmax(-1))
 
 
-def test_ties_are_even_at_temperature_zero():
-    drawn = rlx.sample(KEY, np.tile([200.0, 200, 200, 0], (3000, 1)), temperature=0)
+def test_ties_are_even_at_a_low_temperature():
+    drawn = rlx.sample(KEY, np.tile([200.0, 200, 200, 0], (3000, 1)), temperature=1e-9)
     assert scipy.stats.chisquare(np.bincount(drawn))[1] > 1e-3
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0.0}])
+def test_greedy_settings_take_the_first_of_equal_logits(options):
+    logits = np.tile([1.0, 5, 5, 0], (50, 1))
+    np.testing.assert_array_equal(rlx.sample(KEY, logits, **options), 1)
+    if "top_k" not in options:
+        np.testing.assert_array_equal(jax.jit(rlx.sample)(KEY, logits, **options), 1)
+
+
+def test_a_traced_top_p_draws_as_a_static_one():
+    logits, shares = normal(60, 9), [0.3, 0.9, 1.0]
+    want = [rlx.sample(KEY, logits, top_p=share) for share in shares]
+    for share, drawn in zip(shares, want, strict=True):
+        np.testing.assert_array_equal(jax.jit(rlx.sample)(KEY, logits, top_p=share), drawn)
+    each = jax.jit(rlx.sample)(KEY, logits, top_p=np.resize(shares, 60))
+    np.testing.assert_array_equal(each, np.choose(np.arange(60) % 3, want))
+    np.testing.assert_array_equal(rlx.sample(KEY, logits, top_k=None, top_p=None), want[-1])
+
+
+@pytest.mark.parametrize("name", ["temperature", "top_p"])
+@pytest.mark.parametrize("value", [-1.0, np.nan, [0.5, -0.5]])
+def test_a_negative_option_is_refused(name, value):
+    with pytest.raises(ValueError, match=f"{name} must be at least 0"):
+        rlx.sample(KEY, normal(2, 9), **{name: value})
 
 
 def test_transforms_keep_the_draws():

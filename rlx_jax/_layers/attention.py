@@ -13,9 +13,11 @@ from flax.linen import dtypes
 from jax import Array, lax
 
 from rlx_jax.ir.kinds import OpKind
+from rlx_jax.lowering.common.sources.attention import PlainAttention
 from rlx_jax.passes.marks import handed_over
-from rlx_jax.primitives.attention import dot_product_attention
-from rlx_jax.primitives.checks import can_broadcast, is_static_number
+from rlx_jax.policy.options import is_static_number
+from rlx_jax.primitives.attention import attention_for
+from rlx_jax.primitives.checks import can_broadcast
 
 Function = Callable[..., Array]
 
@@ -108,11 +110,20 @@ def _attend(given: dict[str, Any], query: Array, key: Array, value: Array) -> Ar
     with contextlib.ExitStack() as stack:
         if (precision := given["precision"]) is not None:
             stack.enter_context(jax.default_matmul_precision(_name(precision)))
-        output = dot_product_attention(*operands, is_causal=given.get("is_causal", False))
+        source = PlainAttention(_fill(given, query))
+        output = attention_for(source, *operands, is_causal=bool(given.get("is_causal")))
     output = output.reshape(*query.shape[:-1], value.shape[-1])
     if given.get("force_fp32_for_softmax"):
         return output.astype(jnp.promote_types(output.dtype, jnp.float32))
     return output
+
+
+def _fill(given: dict[str, Any], query: Array) -> float:
+    """The score that Flax gives a masked key. With no dropout, NNX leaves that to `jax.nn`."""
+    rate = given["dropout_rate"]
+    if "promote_dtype" in given and is_static_number(rate) and rate == 0:
+        return -0.7 * float(jnp.finfo(jnp.float32).max)
+    return float(jnp.finfo(query.dtype).min)
 
 
 def _name(precision: str | lax.Precision) -> str:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rlx_jax.ir.kinds import OpKind
-from rlx_jax.primitives.checks import is_static_number
+from rlx_jax.policy.options import is_static_number
 from rlx_jax.primitives.norms import group_norm, layer_norm, rms_norm
 
 _OPS: dict[OpKind, Callable[..., Array]] = {

@@ -12,6 +12,7 @@ shard, never a mesh, and never an empty batch.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from rlx_jax.policy.targets import Target
@@ -32,6 +33,8 @@ class Launch:
     """The call's `jax.default_matmul_precision`."""
     block_scale: float = 1.0
     """A power of two that tuning found for the native's block sizes."""
+    source: "Source | None" = None
+    """The call's. It reads a forward's residuals, also if no backward does."""
 
     def scaled(self, size: int) -> int:
         return max(int(size * self.block_scale), 1)
@@ -47,8 +50,26 @@ class Native(Protocol):
     It may also define functions of `(launch, *operand_types, **attrs)` that trace nothing and
     return a reason or None: `refusal`, when it cannot run the call; `drawback`, when XLA is known
     to be as fast, which `force_native` ignores; and `remark`, when it leaves part of it to XLA.
+    With `applies_source = True`, it sees to the launch's `Source` itself.
     """
 
     def forward(self, launch: Launch, *operands: Any, **attrs: Any) -> Any: ...
 
     def backward(self, launch: Launch, *inputs: Any, **attrs: Any) -> Any: ...
+
+
+class Source(Protocol):
+    """The plain code that a call stands in for, where that behaves otherwise than the kernel.
+
+    It is hashable. Its methods take the chosen lowering as `run`, and then that one's arguments.
+    """
+
+    def forward(self, run: Callable[..., Any], /, *operands: Any, **attrs: Any) -> Any: ...
+
+    def backward(self, run: Callable[..., Any], /, *inputs: Any, **attrs: Any) -> Any: ...
+
+    def differentiable(self, run: Callable[..., Any], /, *operands: Any, **attrs: Any) -> Any:
+        """`forward`, in a form that JAX can differentiate in reverse."""
+
+    def decomposed(self, *operands: Any, **attrs: Any) -> Any:
+        """The outputs in the fewest and simplest kinds."""

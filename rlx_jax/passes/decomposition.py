@@ -14,6 +14,7 @@ from jax.interpreters import partial_eval
 from rlx_jax.ir.compat import AnyJaxpr
 from rlx_jax.ir.equations import KernelPrimitive, kind_of
 from rlx_jax.ir.kinds import OpKind
+from rlx_jax.lowering.contract import Source
 from rlx_jax.passes.legalization import check
 from rlx_jax.passes.matching.driver import substituted
 from rlx_jax.passes.matching.graph import Graph, Node, has_plain_derivative
@@ -86,7 +87,8 @@ class _Decompose:
 
 
 def _kernel(*inputs: Array, call: Call) -> list[Array]:
-    program = common_program(call.replace(kernel=_simplest(call.kernel, call.signature.residuals)))
+    kernel = _simplest(call.kernel, call.source, call.signature.residuals)
+    program = common_program(call.replace(kernel=kernel, source=None))
     if call.derivatives or call.saves or not call.kernel.has_users_backward(call.attrs):
         return program(*inputs)
     # The body's own derivative rule would take the user's backward to be linear.
@@ -99,9 +101,9 @@ def _kernel(*inputs: Array, call: Call) -> list[Array]:
 
 
 @functools.cache
-def _simplest(kernel: Declaration, residuals: Any) -> Declaration:
+def _simplest(kernel: Declaration, source: Source | None, residuals: Any) -> Declaration:
     """The kernel with its decomposition for a body. Its residuals are dead code if unread."""
-    decomposed: Callable[..., Any] | None = kernel.decomposed
+    decomposed: Callable[..., Any] | None = (source or kernel).decomposed
     if decomposed is None:
         return kernel
 

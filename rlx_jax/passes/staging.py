@@ -10,7 +10,7 @@ import inspect
 import numbers
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -81,11 +81,24 @@ def staged(f: Callable[..., Any], change: Pass, *args: Any) -> Any:
     except Exception as error:
         raise Untraceable(f"tracing it raises {type(error).__name__}") from error
     with jax.numpy_dtype_promotion("standard"):
-        closed = change(closed)
-    results = map(_as_array, eval_jaxpr(closed.jaxpr, closed.consts, *arrays.values()))
+        changed = change(closed)
+    results = map(_as_array, eval_jaxpr(changed.jaxpr, changed.consts, *arrays.values()))
+    merged = _newly_shared(closed.jaxpr, changed.jaxpr)
+    results = (
+        jnp.copy(r) if is_merged else r for r, is_merged in zip(results, merged, strict=True)
+    )
     outputs, outline = traced
     traced.clear()
     return unflatten(outline, (next(results) if isinstance(o, Tracer) else o for o in outputs))
+
+
+def _newly_shared(before: Any, after: Any) -> Iterator[bool]:
+    """For each result, whether a pass has made it one array with an input or an earlier result.
+    The caller may donate one of them, and go on using the other."""
+    inputs = zip(after.constvars + after.invars, before.constvars + before.invars, strict=True)
+    meanings = {id(new): old for new, old in inputs}
+    for old, new in zip(before.outvars, after.outvars, strict=True):
+        yield meanings.setdefault(id(new), old) is not old
 
 
 def _as_array(result: Any) -> jax.Array:

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, get_args
 import jax
 
 from rlx_jax.ir.kinds import KindNames, OpKind, as_kinds
+from rlx_jax.policy.options import flag
 
 Policy = Literal["prefer_native", "force_common", "force_native"]
 Interpreter = Literal["triton", "mosaic_gpu", "mosaic_tpu"]
@@ -127,8 +128,7 @@ def dispatch(
         exportable: Whether to choose as under `jax.export`, which takes no code that exists only
             in this process. `explain` then says what an export gets.
     """
-    if not isinstance(exportable, bool):
-        raise TypeError(f"exportable must be True or False, but got {exportable!r}.")
+    exportable = flag("dispatch", "exportable", exportable)
     if interpret is not None and interpret not in get_args(Interpreter):
         raise ValueError(
             f"interpret must be None or one of {get_args(Interpreter)}, but got {interpret!r}."

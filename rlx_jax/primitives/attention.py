@@ -17,10 +17,12 @@ from rlx_jax.lowering.common import plain
 from rlx_jax.lowering.common.attention import loops
 from rlx_jax.lowering.common.attention.operands import Operands, Options
 from rlx_jax.lowering.common.numerics import accumulator
+from rlx_jax.lowering.common.sources.attention import PlainAttention
 from rlx_jax.policy.config import only_backend
+from rlx_jax.policy.options import checked_options, is_static_number
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import define
+from rlx_jax.primitives.factory import apply_for, define
 
 _OP = "dot_product_attention"
 _REACH = 2**29  # Windows and offsets are clipped to this, so that their sums fit in int32.
@@ -38,19 +40,18 @@ def _signature(options: Options) -> str:
     return f"{operands} -> {outputs} | {output}, {rows}, {rows}"
 
 
-_attention = define(
-    Declaration(
-        OpKind.ATTENTION,
-        _signature,
-        loops.forward,
-        loops.backward,
-        dict.fromkeys(("llvm", "xla_cpu", "cudnn", "triton", "mosaic_tpu"), "attention"),
-        differentiable=functools.partial(loops.forward, reversible=True),
-        backward_kinds=(OpKind.ATTENTION_BACKWARD, OpKind.ATTENTION_BACKWARD_ALL),
-        alias=_OP,
-        decomposed=plain.attention,
-    )
+_ATTENTION = Declaration(
+    OpKind.ATTENTION,
+    _signature,
+    loops.forward,
+    loops.backward,
+    dict.fromkeys(("llvm", "xla_cpu", "cudnn", "triton", "mosaic_tpu"), "attention"),
+    differentiable=functools.partial(loops.forward, reversible=True),
+    backward_kinds=(OpKind.ATTENTION_BACKWARD, OpKind.ATTENTION_BACKWARD_ALL),
+    alias=_OP,
+    decomposed=plain.attention,
 )
+define(_ATTENTION)
 
 
 def _with_rank(array: Array, rank: int) -> Array:
@@ -160,7 +161,7 @@ def _sides(size: Any) -> list[Any]:
 
 def _static_window(sides: list[Any], is_causal: Any, offset: int) -> list[int | None]:
     """How far before and after its index a query sees."""
-    before, after = (side if checks.is_static_number(side) else None for side in sides)
+    before, after = (side if is_static_number(side) else None for side in sides)
     if is_causal:
         after = 0 if after is None else min(after, 0)
     return [
@@ -174,7 +175,7 @@ def _with_traced_window(
 ) -> Array | None:
     """No kernel can be built around a traced side, so it joins the mask."""
     for side, sign in zip(sides, (-1, 1), strict=True):
-        if side is not None and not checks.is_static_number(side):
+        if side is not None and not is_static_number(side):
             rows = jnp.arange(queries).reshape(1, 1, 1, -1, 1) + jnp.reshape(
                 offset, (-1, 1, 1, 1, 1)
             )
@@ -193,12 +194,13 @@ def _scaled(heads: list[Array], scale: Any) -> tuple[list[Array], float]:
             f"{_OP}: scale must be a scalar, but has shape {np.shape(scale)}. Multiply the query "
             "by it, and pass scale=1."
         )
-    if checks.is_static_number(scale):
+    if is_static_number(scale):
         return heads, checks.number(_OP, "scale", scale)
     query, key, value = (array.astype(accumulator(array)) for array in heads)
     return [query * jnp.asarray(scale, query.dtype).reshape(()), key, value], 1.0
 
 
+@checked_options
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -234,8 +236,8 @@ def dot_product_attention(
         local_window_size: How many keys a query sees `(before, after)` its own position.
         implementation: None follows the dispatch policy. "xla" uses no GPU or TPU kernel, and
             "cudnn" raises `LegalizeError` unless cuDNN can run the call.
-        return_residual: Whether to return also the scores' logsumexp, `[B, T, N]`, which has no
-            gradient.
+        return_residual: Whether to return also the scores' logsumexp, `[B, T, N]`. Unlike
+            `jax.nn`'s it has a gradient, so parts of the keys can be merged by it.
         query_offset: Query `i` is at position `query_offset + i`. It may be traced, or `[B]`.
         segment_ids: `[B, T]`, or a tuple of `[B, T]` and `[B, S]`. A query sees only keys of its
             own segment.
@@ -245,6 +247,44 @@ def dot_product_attention(
     >>> dot_product_attention(0 * x, x, x, is_causal=True).ravel().tolist()
     [0.0, 0.5, 1.0]
     """
+    return attention_for(
+        None,
+        query,
+        key,
+        value,
+        bias,
+        mask,
+        scale=scale,
+        is_causal=is_causal,
+        lengths=(query_seq_lengths, key_value_seq_lengths),
+        local_window_size=local_window_size,
+        implementation=implementation,
+        return_residual=return_residual,
+        query_offset=query_offset,
+        segment_ids=segment_ids,
+        logit_softcap=logit_softcap,
+    )
+
+
+def attention_for(
+    source: PlainAttention | None,
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: Any = None,
+    is_causal: bool = False,
+    lengths: tuple[Any, Any] = (None, None),
+    local_window_size: Any = None,
+    implementation: Any = None,
+    return_residual: bool = False,
+    query_offset: Any = 0,
+    segment_ids: Any = None,
+    logit_softcap: float | None = None,
+) -> Any:
+    """`dot_product_attention`, perhaps in the place of plain code whose behaviour it keeps."""
     if implementation not in _IMPLEMENTATIONS:
         raise ValueError(
             f"{_OP}: implementation must be None, 'xla' or 'cudnn', but got {implementation!r}."
@@ -266,20 +306,20 @@ def dot_product_attention(
         v,
         None if bias is None else _per_score("bias", _bias(bias), scores, key_heads),
         _with_traced_window(mask, sides, query_offset if offset is None else offset, *scores[2:]),
-        _lengths("query_seq_lengths", query_seq_lengths, q),
-        _lengths("key_value_seq_lengths", key_value_seq_lengths, k),
+        _lengths("query_seq_lengths", lengths[0], q),
+        _lengths("key_value_seq_lengths", lengths[1], k),
         None if before is None and after is None else offset,
         *_segments(segment_ids, q, k),
     )
     softcap = checks.softcap(_OP, logit_softcap)
-    options = Options(scale, before, after, softcap, bool(return_residual))
+    options = Options(scale, before, after, softcap, return_residual)
 
     shapes = [(*leading, v.shape[-1]), leading][: 1 + options.with_logsumexp]
     if 0 in (*scores, v.shape[-1]):
         results = map(jnp.full, shapes, (0.0, -jnp.inf))
     else:
         with _IMPLEMENTATIONS[implementation]():
-            results = jax.tree.leaves(_attention(*operands, options=options))
+            results = jax.tree.leaves(apply_for(source, _ATTENTION, *operands, options=options))
     results = tuple(
         r.reshape(shape).astype(dtype) for r, shape in zip(results, shapes, strict=True)
     )

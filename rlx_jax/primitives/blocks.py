@@ -7,6 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rlx_jax.ir.kinds import OpKind
+from rlx_jax.policy.options import checked_options
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.attention import dot_product_attention
 from rlx_jax.primitives.declaration import Declaration
@@ -82,6 +83,7 @@ def _attention_operands(sizes: Sizes, num_heads: int, *arrays: Any) -> list[Any]
     ]
 
 
+@checked_options
 def fused_attention_block(
     x: ArrayLike,
     qkv_kernel: ArrayLike,
@@ -114,10 +116,11 @@ def fused_attention_block(
     if theta is not None:
         sizes["2 · num_heads"] = 2 * sizes["num_heads"]
         sizes.divides("2 · num_heads", "W", "With rope_theta, give the heads an even size.")
-    options = {"num_heads": sizes["num_heads"], "is_causal": bool(is_causal), "theta": theta}
+    options = {"num_heads": sizes["num_heads"], "is_causal": is_causal, "theta": theta}
     return _attention_block(*operands, **options)
 
 
+@checked_options
 def fused_transformer_layer(
     x: ArrayLike,
     qkv_kernel: ArrayLike,
@@ -161,7 +164,7 @@ def fused_transformer_layer(
     return _transformer_layer(
         *operands,
         num_heads=sizes["num_heads"],
-        is_causal=bool(is_causal),
+        is_causal=is_causal,
         epsilons=tuple(checks.number(op, "epsilon", each, least=0) for each in pair),
         activation=checks.activation(op, activation),
     )

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from jax.sharding import AbstractMesh
 
 from rlx_jax.ir.equations import Role
+from rlx_jax.lowering.contract import Source
 from rlx_jax.policy.config import Scope
 from rlx_jax.primitives import signature as sig
 from rlx_jax.primitives.declaration import Declaration
@@ -44,6 +45,8 @@ class Call:
     precision: str | None
     mesh: AbstractMesh
     """The mesh in context, which holds for inputs that have none of their own."""
+    source: Source | None = None
+    """Of a call that stands in for plain code, whose behaviour it keeps."""
     saves: bool = False
     """Whether a forward returns its residuals after its outputs."""
     derivatives: tuple[Derivative, ...] = ()

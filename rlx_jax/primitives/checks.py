@@ -1,7 +1,6 @@
 """Argument checks that the public ops share. Each error gives the rule, the value and the fix."""
 
 import math
-import numbers
 from collections.abc import Collection
 from typing import Any
 
@@ -9,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import Tracer
 from jax.typing import ArrayLike, DTypeLike
 
 from rlx_jax.lowering.common.numerics import ACTIVATIONS
+from rlx_jax.policy.options import integer, real
 
 
 def floating(op: str, name: str, value: ArrayLike, *, least_rank: int = 0) -> Array:
@@ -44,24 +43,9 @@ def weight(op: str, name: str, value: ArrayLike | None, features: Any) -> Array 
     return array
 
 
-def is_static_number(value: Any) -> bool:
-    """Whether `value` is a real scalar that is known while tracing."""
-    if isinstance(value, numbers.Real):
-        return True
-    is_concrete = isinstance(value, np.ndarray | np.generic | Array) and not isinstance(
-        value, Tracer
-    )
-    return is_concrete and value.ndim == 0 and not jnp.iscomplexobj(value)
-
-
 def number(op: str, name: str, value: Any, *, least: float = -math.inf) -> float:
     """A finite number that is known while tracing."""
-    if not is_static_number(value):
-        raise TypeError(
-            f"{op}: {name} must be a Python number, but got {value!r}. Under jax.jit, close over "
-            "it or list it in static_argnames."
-        )
-    value = float(value)
+    value = real(op, name, value)
     if not (math.isfinite(value) and value >= least):
         bound = f" and at least {least}" if math.isfinite(least) else ""
         raise ValueError(f"{op}: {name} must be finite{bound}, but got {value!r}.")
@@ -77,22 +61,11 @@ def softcap(op: str, value: Any) -> float | None:
     return None if value is None else float(value)
 
 
-def integer(op: str, name: str, value: Any) -> int:
-    """An integer that is known while tracing."""
-    value = value[()] if isinstance(value, np.ndarray) else value
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(
-            f"{op}: {name} must be a Python integer, but got {value!r}. Under jax.jit, close over "
-            "it or list it in static_argnames."
-        )
-    return int(value)
-
-
-def count(op: str, name: str, value: Any) -> int:
-    """A positive integer that is known while tracing."""
-    if integer(op, name, value) < 1:
+def count(op: str, name: str, value: int) -> int:
+    """A positive integer."""
+    if value < 1:
         raise ValueError(f"{op}: {name} must be at least 1, but got {value!r}.")
-    return int(value)
+    return value
 
 
 def activation(op: str, name: Any, names: Collection[str] = ACTIVATIONS) -> str | None:
@@ -128,9 +101,8 @@ def axis(op: str, value: Any, x: Array) -> int:
     return value % x.ndim
 
 
-def channel_axis(op: str, axis: Any, x: Array) -> int:
+def channel_axis(op: str, axis: int, x: Array) -> int:
     """A non-negative channel axis, which cannot be the batch axis."""
-    axis = integer(op, "channel_axis", axis)
     if not -x.ndim < axis < x.ndim or axis == 0:
         raise ValueError(
             f"{op}: channel_axis must be an axis of x other than the batch axis 0, but got {axis} "

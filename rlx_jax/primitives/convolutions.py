@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import affine
 from rlx_jax.lowering.common import partitioned_conv as overlap_save
+from rlx_jax.policy.options import checked_options, integer
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
@@ -45,7 +46,7 @@ _partitioned = define(
 
 def _pair(op: str, name: str, value: Any) -> tuple[int, ...]:
     items = list(value) if np.ndim(value) else [1 if value is None else value] * 2
-    if len(items) != 2 or any(checks.integer(op, name, item) < 1 for item in items):
+    if len(items) != 2 or any(integer(op, name, item) < 1 for item in items):
         raise ValueError(
             f"{op}: {name} must be a positive integer, or one each for height and width, but got "
             f"{value!r}."
@@ -65,9 +66,10 @@ def _padding(op: str, padding: Any, image: Any, window: Any, strides: Any) -> An
             f"(before, after) each for height and width, but got {padding!r}. For other modes, use "
             "jnp.pad and 'VALID'."
         )
-    return tuple(tuple(checks.integer(op, "padding", n) for n in pair) for pair in pairs)
+    return tuple(tuple(integer(op, "padding", n) for n in pair) for pair in pairs)
 
 
+@checked_options
 def fused_conv_bias_act(
     x: ArrayLike,
     kernel: ArrayLike,
@@ -123,6 +125,7 @@ def fused_conv_bias_act(
     )
 
 
+@checked_options
 def partitioned_conv(x: ArrayLike, response: ArrayLike, *, block: int | None = None) -> Array:
     """`numpy.convolve(x, response, "full")` along the last axis, by FFTs of blocks.
 

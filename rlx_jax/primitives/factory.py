@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from rlx_jax.ir.equations import KernelPrimitive, Role
 from rlx_jax.ir.kinds import OpCaps
+from rlx_jax.lowering.contract import Source
 from rlx_jax.policy.choice import Choice
 from rlx_jax.policy.claims import register_logical_kernel
 from rlx_jax.policy.config import current_scope
@@ -66,6 +67,13 @@ def _primitive(kernel: Declaration, role: Role) -> KernelPrimitive:
 
 def apply(kernel: Declaration, /, *operands: Array | None, **attrs: Any) -> Any:
     """Calls a kernel. Operands are arrays or None. Attributes are static and hashable."""
+    return apply_for(None, kernel, *operands, **attrs)
+
+
+def apply_for(
+    source: Source | None, kernel: Declaration, /, *operands: Array | None, **attrs: Any
+) -> Any:
+    """`apply`, in the place of some plain code."""
     arrays = vary_together([operand for operand in operands if operand is not None])
     signature = kernel.dimensions(operands, attrs)
     first = signature.operands[0]
@@ -78,6 +86,7 @@ def apply(kernel: Declaration, /, *operands: Array | None, **attrs: Any) -> Any:
         scope=current_scope(),
         mesh=jax.sharding.get_abstract_mesh(),
         precision=getattr(jax.config, "jax_default_matmul_precision", None),
+        source=source,
     )
     outputs = bind(call, arrays)
     return outputs[0] if len(outputs) == 1 else tuple(outputs)

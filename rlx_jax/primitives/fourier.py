@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import fft as common
 from rlx_jax.lowering.common.numerics import accumulator
+from rlx_jax.policy.options import checked_options
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
@@ -16,6 +17,7 @@ _fft = define(
 )
 
 
+@checked_options
 def fft(x: ArrayLike, axis: int = -1, *, inverse: bool = False) -> Array:
     """`Z[k] = Σ z[n] · exp(∓2πi · nk / N)`, where `axis` holds N real parts and then N imaginary.
 
@@ -48,4 +50,4 @@ def fft(x: ArrayLike, axis: int = -1, *, inverse: bool = False) -> Array:
     x = x.astype(accumulator(x))
     if length == 0:
         return x
-    return jnp.moveaxis(_fft(jnp.moveaxis(x, axis, -1), inverse=bool(inverse)), -1, axis)
+    return jnp.moveaxis(_fft(jnp.moveaxis(x, axis, -1), inverse=inverse), -1, axis)

@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import swiglu as common
 from rlx_jax.lowering.common.numerics import accumulator
+from rlx_jax.policy.options import checked_options
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
@@ -23,6 +24,7 @@ _swiglu = define(
 )
 
 
+@checked_options
 def swiglu(gate: ArrayLike, up: ArrayLike) -> Array:
     """`silu(gate) * up`, computed in float32 or wider and rounded once, to the dtype of `gate`.
 
@@ -50,6 +52,7 @@ def _gated_sum(x: Array, y: Array, gate: Array, *, rank: int) -> Array:
 _gated_residual = define(Declaration(OpKind.GATED_RESIDUAL, _elementwise, _gated_sum))
 
 
+@checked_options
 def gated_residual(x: ArrayLike, y: ArrayLike, gate: ArrayLike) -> Array:
     """`x + gate * y`, computed in float32 or wider and rounded once, to the dtype of `x`.
 

@@ -11,9 +11,11 @@ from rlx_jax.lowering.common import cross_entropy, plain
 from rlx_jax.lowering.common import linear_cross_entropy as projected
 from rlx_jax.lowering.common.cross_entropy import ELSEWHERE, IGNORED, INVALID
 from rlx_jax.lowering.common.reduction import as_rows
+from rlx_jax.lowering.common.sources.losses import PlainProjectedLoss
+from rlx_jax.policy.options import checked_options, integer
 from rlx_jax.primitives import checks, vocabulary
 from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import define
+from rlx_jax.primitives.factory import apply_for, define
 from rlx_jax.primitives.sharding import Axes, broadcast_over_batch
 
 Axis = int | tuple[int, ...] | None
@@ -22,46 +24,41 @@ _NATIVES: dict[str, str] = {
     **dict.fromkeys(("triton", "mosaic_gpu", "mosaic_tpu"), "rows:CROSS_ENTROPY"),
 }
 
-_soft = define(
-    Declaration(
-        OpKind.SOFTMAX_CROSS_ENTROPY,
-        "... classes, ... classes -> ... | ..., ..., ...",
-        cross_entropy.forward,
-        cross_entropy.backward,
-        _NATIVES,
-        decomposed=plain.cross_entropy,
-    )
+SOFT_LOSS = Declaration(
+    OpKind.SOFTMAX_CROSS_ENTROPY,
+    "... classes, ... classes -> ... | ..., ..., ...",
+    cross_entropy.forward,
+    cross_entropy.backward,
+    _NATIVES,
+    decomposed=plain.cross_entropy,
 )
 
-_integer = define(
-    Declaration(
-        OpKind.SOFTMAX_CROSS_ENTROPY_WITH_LOGITS,
-        "... classes, ... -> ... | ..., ..., ...",
-        cross_entropy.forward,
-        cross_entropy.backward,
-        _NATIVES,
-        backward_kinds=(OpKind.SOFTMAX_CROSS_ENTROPY_BACKWARD,),
-        alias="softmax_cross_entropy_with_integer_labels",
-        decomposed=plain.cross_entropy,
-    )
+INTEGER_LOSS = Declaration(
+    OpKind.SOFTMAX_CROSS_ENTROPY_WITH_LOGITS,
+    "... classes, ... -> ... | ..., ..., ...",
+    cross_entropy.forward,
+    cross_entropy.backward,
+    _NATIVES,
+    backward_kinds=(OpKind.SOFTMAX_CROSS_ENTROPY_BACKWARD,),
+    alias="softmax_cross_entropy_with_integer_labels",
+    decomposed=plain.cross_entropy,
 )
 
-_linear = define(
-    Declaration(
-        OpKind.LINEAR_CROSS_ENTROPY,
-        "... depth, depth classes, classes, ... -> ... | ..., ...",
-        projected.forward,
-        projected.backward,
-        dict.fromkeys(("llvm", "triton", "mosaic_tpu"), "linear_cross_entropy"),
-        differentiable=projected.differentiable,
-        decomposed=plain.linear_cross_entropy,
-    )
+_PROJECTED_LOSS = Declaration(
+    OpKind.LINEAR_CROSS_ENTROPY,
+    "... depth, depth classes, classes, ... -> ... | ..., ...",
+    projected.forward,
+    projected.backward,
+    dict.fromkeys(("llvm", "triton", "mosaic_tpu"), "linear_cross_entropy"),
+    differentiable=projected.differentiable,
+    decomposed=plain.linear_cross_entropy,
 )
+_soft, _integer, _linear = map(define, (SOFT_LOSS, INTEGER_LOSS, _PROJECTED_LOSS))
 
 
 def _class_axes(op: str, axis: Axis, logits: Array) -> tuple[int, ...]:
     given = range(logits.ndim) if axis is None else axis if isinstance(axis, tuple) else (axis,)
-    axes = [checks.integer(op, "axis", item) for item in given]
+    axes = [integer(op, "axis", item) for item in given]
     valid = {item % logits.ndim for item in axes if -logits.ndim <= item < logits.ndim}
     if not axes or len(valid) < len(axes) or any(logits.shape[item] == 0 for item in axes):
         raise ValueError(
@@ -85,6 +82,7 @@ def _like(leader: Array, array: Array) -> Array:
     return broadcast_over_batch(array, leader.shape, leader, leader.ndim)
 
 
+@checked_options
 def softmax_cross_entropy(
     logits: ArrayLike, labels: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None
 ) -> Array:
@@ -120,13 +118,14 @@ def softmax_cross_entropy(
     return _soft(logits, labels)
 
 
+@checked_options
 def softmax_cross_entropy_with_integer_labels(
     logits: ArrayLike,
     labels: ArrayLike,
     axis: int | tuple[int, ...] = -1,
     where: ArrayLike | None = None,
     *,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
 ) -> Array:
     """`logsumexp(logits) - logits[label]` for each example, as optax's function of this name.
 
@@ -138,7 +137,7 @@ def softmax_cross_entropy_with_integer_labels(
         labels: Integers, of the logits' shape without the class axes.
         axis: The axis of the classes. With several, a label indexes them flattened.
         where: The classes that take part; or, without the class axes, the examples that do.
-        ignore_index: A label whose loss and gradient are 0.
+        ignore_index: A label whose loss and gradient are 0, or None.
 
     >>> softmax_cross_entropy_with_integer_labels(jnp.zeros((2, 1)), jnp.array([0, -100])).tolist()
     [0.0, 0.0]
@@ -168,13 +167,14 @@ def softmax_cross_entropy_with_integer_labels(
     return loss + jnp.where(is_hidden, best - own, 0)
 
 
+@checked_options
 def linear_cross_entropy(
     hidden: ArrayLike,
     kernel: ArrayLike,
     labels: ArrayLike,
     *,
     bias: ArrayLike | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     logit_softcap: float | None = None,
     axis_name: str | tuple[str, ...] | None = None,
 ) -> Array:
@@ -188,7 +188,7 @@ def linear_cross_entropy(
         kernel: `[D, V]`. For tied embeddings, pass `embedding.T`.
         labels: Integers, `[...]`.
         bias: `[V]`.
-        ignore_index: A label whose loss and gradient are 0.
+        ignore_index: A label whose loss and gradient are 0, or None.
         logit_softcap: `c`, to turn each logit `z` into `c · tanh(z / c)`.
         axis_name: Inside `shard_map`, the mesh axes that split the vocabulary. `kernel` and `bias`
             are then this device's classes. Each device has the same tokens, whose labels count the
@@ -218,6 +218,7 @@ def projected_loss(
     labels: Array,
     softcap: float | None,
     axes: Axes = (),
+    source: PlainProjectedLoss | None = None,
 ) -> Array:
     """The kernel of `linear_cross_entropy`, for labels that are in its own code already."""
     hidden = hidden.astype(jnp.promote_types(hidden.dtype, kernel.dtype))
@@ -227,12 +228,14 @@ def projected_loss(
         )
     if vocabulary.splitting_axes(hidden, kernel):
         return vocabulary.split_loss(_linear, hidden, kernel, bias, labels, softcap)
-    return _linear(hidden, kernel, bias, labels, softcap=softcap)
+    return apply_for(source, _PROJECTED_LOSS, hidden, kernel, bias, labels, softcap=softcap)
 
 
-def _integer_labels(op: str, labels: ArrayLike, shape: tuple[Any, ...], ignore_index: int) -> Array:
+def _integer_labels(
+    op: str, labels: ArrayLike, shape: tuple[Any, ...], ignore_index: int | None
+) -> Array:
     """int32 labels in which nothing has wrapped around, with one code for the ignored ones."""
-    labels, ignore_index = jnp.asarray(labels), checks.integer(op, "ignore_index", ignore_index)
+    labels = jnp.asarray(labels)
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(
             f"{op}: labels must be integers, but have dtype {labels.dtype}. For probabilities, use "
@@ -242,6 +245,6 @@ def _integer_labels(op: str, labels: ArrayLike, shape: tuple[Any, ...], ignore_i
     limits = jnp.iinfo(labels.dtype)
     fits = (labels >= 0) & (labels <= min(limits.max, ELSEWHERE - 1))
     narrow = jnp.where(fits, labels.astype(jnp.int32), INVALID)
-    if limits.min <= ignore_index <= limits.max:
+    if ignore_index is not None and limits.min <= ignore_index <= limits.max:
         return jnp.where(labels == ignore_index, IGNORED, narrow)
     return narrow

@@ -11,6 +11,7 @@ from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common.norm_variants import ADAPTIVE, RESIDUAL
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.common.row_norm import RowNorm, scaled
+from rlx_jax.policy.options import checked_options
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import apply, define
@@ -102,6 +103,7 @@ def _residual_norm(
     return summing_norm(x, residual, scale, bias, spec=spec)
 
 
+@checked_options
 def residual_rms_norm(
     x: ArrayLike,
     residual: ArrayLike,
@@ -124,6 +126,7 @@ def residual_rms_norm(
     return _residual_norm("residual_rms_norm", False, x, residual, weights, epsilon)
 
 
+@checked_options
 def residual_layer_norm(
     x: ArrayLike,
     residual: ArrayLike,
@@ -137,6 +140,7 @@ def residual_layer_norm(
     return _residual_norm("residual_layer_norm", True, x, residual, weights, epsilon)
 
 
+@checked_options
 def ada_layer_norm(
     x: ArrayLike, scale: ArrayLike, shift: ArrayLike, *, epsilon: float = 1e-6, rms: bool = False
 ) -> Array:

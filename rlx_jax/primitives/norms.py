@@ -10,6 +10,7 @@ from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import group_norm as common_group_norm
 from rlx_jax.lowering.common import plain, row_norm
 from rlx_jax.lowering.common.numerics import NORM_ACTIVATIONS
+from rlx_jax.policy.options import checked_options
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
@@ -79,6 +80,7 @@ def _settings(op: str, x: Array, epsilon: float, dtype: DTypeLike | None) -> dic
     }
 
 
+@checked_options
 def rms_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -115,6 +117,7 @@ def rms_norm(
     return _rms_norm(x, *_weights(op, x, scale, bias), spec=spec)
 
 
+@checked_options
 def layer_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -144,6 +147,7 @@ def layer_norm(
     return _layer_norm(x, *_weights(op, x, scale, bias), spec=spec)
 
 
+@checked_options
 def group_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -176,7 +180,7 @@ def group_norm(
     op = "group_norm"
     x = checks.floating(op, "x", x, least_rank=2)
     axis = checks.channel_axis(op, channel_axis, x)
-    groups = checks.integer(op, "num_groups", num_groups)
+    groups = num_groups
     if groups < 1 or x.shape[axis] % groups:
         raise ValueError(
             f"{op}: num_groups must be a positive divisor of the number of channels, but got "

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import rope as common
 from rlx_jax.lowering.common.numerics import accumulator
+from rlx_jax.policy.options import checked_options
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
@@ -26,11 +27,12 @@ _rope = define(
 )
 
 
+@checked_options
 def rope(
     x: ArrayLike,
     positions: ArrayLike | None = None,
     *,
-    theta: float = 10000.0,
+    theta: float | None = 10000.0,
     frequencies: ArrayLike | None = None,
     interleaved: bool = False,
     rotary_dim: int | None = None,
@@ -63,7 +65,6 @@ def rope(
         frequencies = checks.floating(op, "frequencies", frequencies, least_rank=1)
     if rotary_dim is None:
         rotary_dim = x.shape[-1] if frequencies is None else 2 * frequencies.shape[-1]
-    rotary_dim = checks.integer(op, "rotary_dim", rotary_dim)
     if rotary_dim % 2 or not 0 < rotary_dim <= x.shape[-1]:
         raise ValueError(
             f"{op}: rotary_dim must be even, positive and at most the head size {x.shape[-1]}, but "
@@ -93,4 +94,4 @@ def rope(
         broadcast_over_batch(f(angles), (*x.shape[:2], rotary_dim // 2), x, 2)
         for f in (jnp.cos, jnp.sin)
     )
-    return _rope(x, cos, sin, interleaved=bool(interleaved))
+    return _rope(x, cos, sin, interleaved=interleaved)

@@ -6,7 +6,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rlx_jax.ir.kinds import OpKind
-from rlx_jax.lowering.common import affine, products
+from rlx_jax.lowering.common import affine, grouped, products
+from rlx_jax.policy.options import checked_options
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
@@ -42,11 +43,16 @@ MATMULS = {
 _lora = define(Declaration(OpKind.LORA_MATMUL, "... k, k n*, k r, r n* -> ... n*", products.lora))
 _grouped = define(
     Declaration(
-        OpKind.GROUPED_MATMUL, "m* k, e k n*, m* -> m* n*", products.grouped, maps_in_a_loop=True
+        OpKind.GROUPED_MATMUL,
+        "m* k, e k n*, m* -> m* n*",
+        grouped.forward,
+        grouped.backward,
+        maps_in_a_loop=True,
     )
 )
 
 
+@checked_options
 def fused_matmul_bias_act(
     x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None, *, activation: str | None = None
 ) -> Array:
@@ -65,6 +71,7 @@ def fused_matmul_bias_act(
     return _bias_act(x, kernel, bias, None, product=affine.Matmul(), activation=activation)
 
 
+@checked_options
 def fused_matmul_residual(x: ArrayLike, kernel: ArrayLike, residual: ArrayLike) -> Array:
     """`x @ kernel + residual`, for `[..., K]`, `[K, N]` and `[..., N]`, in the dtype of `x`."""
     sizes = Sizes("fused_matmul_residual")
@@ -73,6 +80,7 @@ def fused_matmul_residual(x: ArrayLike, kernel: ArrayLike, residual: ArrayLike) 
     return _residual(x, kernel, None, residual, product=affine.Matmul(), activation=None)
 
 
+@checked_options
 def lora_matmul(
     x: ArrayLike, kernel: ArrayLike, a: ArrayLike, b: ArrayLike, *, scale: float = 1.0
 ) -> Array:
@@ -91,13 +99,15 @@ def lora_matmul(
     return _lora(x, kernel, a, b, scale=checks.number(sizes.op, "scale", scale))
 
 
+@checked_options
 def grouped_matmul(x: ArrayLike, kernel: ArrayLike, experts: ArrayLike) -> Array:
-    """`y[i] = x[i] @ kernel[experts[i]]`, for a mixture of experts, on `jax.lax.ragged_dot`.
+    """`y[i] = x[i] @ kernel[experts[i]]`, for a mixture of experts.
 
     Args:
         x: `[M, K]`.
         kernel: `[E, K, N]`.
-        experts: Integers, `[M]`, in any order. One that is out of range gives a row of NaN.
+        experts: Integers, `[M]`, in any order. One that is out of range gives a row of NaN, and
+            adds to no gradient.
     """
     sizes = Sizes("grouped_matmul")
     x, kernel = sizes.real("x", x, "M K"), sizes.real("kernel", kernel, "E K N")

@@ -46,6 +46,8 @@ def common_program(call: Call) -> Program:
 
 def native_program(call: Call, native: Native, launch: Launch) -> Program:
     """A forward or first backward on a native lowering."""
+    if getattr(native, "applies_source", False):
+        call = call.replace(source=None)
     if call.role == "forward":
         return _mapped(call, _forward(call, functools.partial(native.forward, launch)))
     return _mapped(call, _backward(call, functools.partial(native.backward, launch)))
@@ -55,7 +57,12 @@ def _as_list(arrays: Array | Sequence[Any]) -> list[Any]:
     return list(arrays) if isinstance(arrays, tuple | list) else [arrays]
 
 
-def _forward(call: Call, function: Callable[..., Any]) -> Program:
+def _forward(call: Call, function: Callable[..., Any], *, reversible: bool = False) -> Program:
+    if source := call.source:
+        function = functools.partial(
+            source.differentiable if reversible else source.forward, function
+        )
+
     def program(*operands: Array) -> list[Array]:
         result = function(*call.operands(operands), **call.attrs)
         outputs, residuals = result if call.signature.residuals else (result, ())
@@ -66,6 +73,8 @@ def _forward(call: Call, function: Callable[..., Any]) -> Program:
 
 def _backward(call: Call, function: Callable[..., Any]) -> Program:
     span, wrt = call.residual_inputs, call.derivatives[0].wrt
+    if call.source:
+        function = functools.partial(call.source.backward, function)
 
     def program(*inputs: Array) -> list[Array]:
         operands, cotangents = inputs[: span.start], inputs[span.stop :]
@@ -87,7 +96,7 @@ def _differentiated(call: Call) -> Program:
     kernel, steps = call.kernel, list(enumerate(call.derivatives))
     reversed_orders = [order for order, step in steps if step.transposed]
     body = kernel.differentiable if reversed_orders else None
-    program = _forward(call, body or kernel.forward)
+    program = _forward(call, body or kernel.forward, reversible=bool(reversed_orders))
     if kernel.linear:
         return program
     if reversed_orders == [0] and kernel.backward and kernel.backward_has_tangents:

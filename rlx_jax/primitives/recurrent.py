@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common.recurrences import cells
+from rlx_jax.policy.options import checked_options
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
@@ -35,7 +36,7 @@ def _define(kind: OpKind, cell: cells.Cell, gates: int, parts: int) -> Callable[
         ]
         arrays += [sizes.optional("initial_state", part, f"{each}B H") for part in state]
         if not both:
-            y, *last = kernel(x, *arrays, reverse=bool(reverse), **attrs)
+            y, *last = kernel(x, *arrays, reverse=reverse, **attrs)
             return y, last
         if reverse:
             raise ValueError(
@@ -57,6 +58,7 @@ _gru = _define(OpKind.GRU, cells.GRU, gates=3, parts=1)
 _rnn = _define(OpKind.RNN, cells.RNN, gates=1, parts=1)
 
 
+@checked_options
 def lstm(
     x: ArrayLike,
     input_kernel: ArrayLike,
@@ -94,6 +96,7 @@ def lstm(
     return y, (c, h)
 
 
+@checked_options
 def gru(
     x: ArrayLike,
     input_kernel: ArrayLike,
@@ -116,6 +119,7 @@ def gru(
     return y, h
 
 
+@checked_options
 def rnn(
     x: ArrayLike,
     input_kernel: ArrayLike,

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import reduction
+from rlx_jax.policy.options import checked_options
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
@@ -27,6 +28,7 @@ _REDUCE = Declaration(
 _reduce = define(_REDUCE)
 
 
+@checked_options
 def reduce(
     x: ArrayLike, op: str, axis: int | Iterable[int] | None, *, keepdims: bool = False
 ) -> Array:

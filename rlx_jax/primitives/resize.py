@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import resize
+from rlx_jax.policy.options import checked_options
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
@@ -22,6 +23,7 @@ _resize = define(
 )
 
 
+@checked_options
 def resize_nearest_2x(x: ArrayLike, *, channel_axis: int = -1) -> Array:
     """Doubles height and width: `y[n, i, j, c] = x[n, i // 2, j // 2, c]`.
 

@@ -1,38 +1,48 @@
 """Drawing tokens."""
 
+import math
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import sampling
 from rlx_jax.lowering.common.numerics import accumulator
-from rlx_jax.primitives import checks
+from rlx_jax.policy.options import checked_options, is_static_number
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
+from rlx_jax.primitives.sharding import broadcast_over_batch
 from rlx_jax.primitives.sizes import Sizes
 
-_sample = define(Declaration(OpKind.SAMPLE, "... classes, ... words -> ...", sampling.forward))
+_sample = define(Declaration(OpKind.SAMPLE, "... classes, ... words, ... -> ...", sampling.forward))
 
 
+@checked_options
 def sample(
     key: Array,
     logits: ArrayLike,
     *,
     temperature: ArrayLike = 1.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
+    top_k: int | None = 0,
+    top_p: ArrayLike | None = 1.0,
 ) -> Array:
     """One int32 class for each row of `logits`, drawn after a temperature, top-k and top-p.
+
+    A temperature of 0 and a `top_k` of 1 give the `argmax`, which is the first of equal logits.
 
     Args:
         key: A JAX random key.
         logits: `[..., classes]`.
-        temperature: Divides the logits, and counts as at least 1e-6. It may be traced, and may have
-            an entry for each row.
-        top_k: Logits below the k-th largest are dropped. 0 keeps all.
+        temperature: Divides the logits. It may be traced, and may have an entry for each row. A
+            traced one cannot be checked, and counts as 0 if it is negative.
+        top_k: Logits below the k-th largest are dropped. 0 or None keeps all.
         top_p: Of the rest, the fewest likeliest classes whose probability reaches this are kept.
+            It may be traced, and may have an entry for each row. 1 or None keeps all.
 
     >>> import jax
     >>> sample(jax.random.key(0), jnp.array([[0.0, 2.0, 1.0]]), top_k=1).tolist()
@@ -49,20 +59,30 @@ def sample(
     sizes = Sizes(op)
     logits = sizes.real("logits", logits, "... classes")
     sizes.require_some("classes")
-    top_k, top_p = checks.integer(op, "top_k", top_k), checks.number(op, "top_p", top_p, least=0)
-    if top_k < 0 or top_p > 1:
-        raise ValueError(
-            f"{op}: top_k must be at least 0 and top_p at most 1, but got {top_k} and {top_p}. Use "
-            "0 and 1 to keep every class."
-        )
-    rows, wide = logits.shape[:-1], accumulator(logits)
-    temperature = jnp.asarray(temperature, wide)
-    temperature = (
-        sizes.array("temperature", temperature, "...") if temperature.ndim else temperature
-    )
+    if top_k is not None and top_k < 0:
+        raise ValueError(f"{op}: top_k must be at least 0, but got {top_k}. 0 keeps every class.")
+    top_p = 1.0 if top_p is None else top_p
+    logits = logits.astype(accumulator(logits))
+    temperatures = _per_row(sizes, "temperature", temperature, logits, math.inf, "0 is greedy")
+    shares = _per_row(sizes, "top_p", top_p, logits, 1, "It is a probability, and 1 keeps all")
     # With the largest at 0, a low temperature cannot round away the noise that breaks ties.
-    logits, top = logits.astype(wide), logits.max(-1, keepdims=True).astype(wide)
-    shifted = jnp.where(logits == top, 0, logits - top)
-    scaled = shifted / jnp.broadcast_to(jnp.maximum(temperature, 1e-6), rows)[..., None]
-    keys = jax.random.key_data(jax.random.split(key, rows))
-    return _sample(scaled, keys, top_k=top_k, top_p=top_p, impl=jax.random.key_impl(key))
+    top = logits.max(-1, keepdims=True)
+    scaled = jnp.where(logits == top, 0, logits - top) / jnp.maximum(temperatures, 1e-6)[..., None]
+    keys = jax.random.key_data(jax.random.split(key, logits.shape[:-1]))
+    shares = None if is_static_number(top_p) and top_p == 1 else shares
+    drawn = _sample(scaled, keys, shares, top_k=top_k or 0, impl=jax.random.key_impl(key))
+    if top_k != 1 and is_static_number(temperature) and np.asarray(temperature) > 0:
+        return drawn
+    return jnp.where((temperatures <= 0) | (top_k == 1), logits.argmax(-1).astype(jnp.int32), drawn)
+
+
+def _per_row(sizes: Sizes, name: str, value: Any, logits: Array, most: float, hint: str) -> Array:
+    """A number for each row. Those that are known while tracing are checked."""
+    if not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
+        known = np.asarray(value, np.float64)
+        if (wrong := known[~((known >= 0) & (known <= most))]).size:
+            bounds = "at least 0" + f" and at most {most}" * math.isfinite(most)
+            raise ValueError(f"{sizes.op}: {name} must be {bounds}, but got {wrong[0]:g}. {hint}.")
+    array = jnp.asarray(value, logits.dtype)
+    array = sizes.array(name, array, "...") if array.ndim else array
+    return broadcast_over_batch(array, logits.shape[:-1], logits, logits.ndim - 1)

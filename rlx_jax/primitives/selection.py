@@ -138,7 +138,8 @@ class Site:
         call = self.call
         wanted = call.operands(call.derivatives[0].wrt) if call.derivatives else ()
         training = call.saves or bool(call.derivatives)
-        return Launch(target, interpret, training, tuple(map(bool, wanted)), call.precision)
+        wanted = tuple(map(bool, wanted))
+        return Launch(target, interpret, training, wanted, call.precision, source=call.source)
 
     def refusal(self, backend: Backend, target: Target) -> str | None:
         avals = [*self.avals_in, *self.avals_out]

@@ -14,6 +14,7 @@ from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.common.splats import stages
 from rlx_jax.lowering.common.splats.harmonics import COEFFICIENT_COUNTS
 from rlx_jax.lowering.common.splats.loops import Loops
+from rlx_jax.policy.options import checked_options
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
@@ -105,6 +106,7 @@ _prepare = define(
 )
 
 
+@checked_options
 def gaussian_splat_render(
     means: ArrayLike,
     quats: ArrayLike,
@@ -150,6 +152,7 @@ def gaussian_splat_render(
     return _finished(op, _render(*_never_empty(scene), *camera, **view), background, dtype)
 
 
+@checked_options
 def gaussian_splat_prepare(
     means: ArrayLike,
     quats: ArrayLike,
@@ -174,6 +177,7 @@ def gaussian_splat_prepare(
     return Prepared(*_prepare(*scene, *camera, **_view(op, scene, width, height, near, far)))
 
 
+@checked_options
 def gaussian_splat_rasterize(
     prepared: Prepared, *, width: int, height: int, background: ArrayLike | None = None
 ) -> Rendering:
@@ -240,7 +244,6 @@ def _camera(op: str, viewmat: ArrayLike, intrinsics: ArrayLike, dtype: Any) -> l
 
 
 def checked_size(op: str, width: int, height: int) -> dict[str, Any]:
-    width, height = checks.integer(op, "width", width), checks.integer(op, "height", height)
     if min(width, height) < 1:
         raise ValueError(
             f"{op}: width and height must be at least 1 pixel, but got {width} and {height}."
@@ -252,8 +255,7 @@ def _view(
     op: str, scene: list[Array], width: int, height: int, near: float, far: float
 ) -> dict[str, Any]:
     near = checks.number(op, "near", near, least=0)
-    is_endless = checks.is_static_number(far) and far == math.inf
-    far = math.inf if is_endless else checks.number(op, "far", far)
+    far = far if far == math.inf else checks.number(op, "far", far)
     if far <= near:
         raise ValueError(f"{op}: far must be greater than near, but got {far} and {near}.")
     return checked_size(op, width, height) | {

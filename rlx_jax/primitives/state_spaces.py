@@ -11,6 +11,7 @@ from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.common.recurrences import delta_net
 from rlx_jax.lowering.common.recurrences import mamba2 as common_mamba2
 from rlx_jax.lowering.common.recurrences import selective_scan as common_scan
+from rlx_jax.policy.options import checked_options
 from rlx_jax.primitives.declaration import Declaration
 from rlx_jax.primitives.factory import define
 from rlx_jax.primitives.sizes import Sizes
@@ -51,6 +52,7 @@ def _without_steps(y: Array, state: Array | None, shape: tuple[Any, ...]) -> tup
     return y, jnp.zeros(shape, accumulator(y)) if state is None else state
 
 
+@checked_options
 def selective_scan(
     x: ArrayLike,
     dt: ArrayLike,
@@ -95,6 +97,7 @@ def selective_scan(
     return _selective_scan(x, dt, a, b, c, state, restarts)
 
 
+@checked_options
 def mamba2(
     x: ArrayLike,
     dt: ArrayLike,
@@ -129,6 +132,7 @@ def mamba2(
     return _mamba2(x, dt, a, b, c, state)
 
 
+@checked_options
 def gated_delta_net(
     query: ArrayLike,
     key: ArrayLike,

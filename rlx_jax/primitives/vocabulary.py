@@ -52,10 +52,12 @@ def loss_across(
     """From one device's columns of the kernel, where the others lie along these manual axes."""
     width = kernel.shape[1]
     own, classes = labels - lax.axis_index(axes) * width, lax.axis_size(axes) * width
-    exists = (labels >= 0) & (labels < classes)
+    exists = (labels >= 0) & ((labels < classes) | (labels == ELSEWHERE))
     is_here = exists & (own >= 0) & (own < width)
     codes = jnp.where(is_here, own, jnp.where(exists, ELSEWHERE, labels))
-    part = loss(hidden, kernel, bias, jnp.where(labels < classes, codes, INVALID), softcap=softcap)
+    part = loss(
+        hidden, kernel, bias, jnp.where(exists | (labels < 0), codes, INVALID), softcap=softcap
+    )
 
     # The other devices have a log-sum-exp, from which the label's logit is still to be taken.
     own = jnp.where(is_here, own, 0)

@@ -10,6 +10,7 @@ from jax import Array
 from jax.core import Tracer
 
 from rlx_jax.lowering.common.splats.footprints import LEAST_ALPHA
+from rlx_jax.policy.options import checked_options
 from rlx_jax.primitives import checks
 from rlx_jax.primitives.splats import checked_size
 from rlx_jax.splat.scene import Scene, on_the_host
@@ -29,6 +30,7 @@ class Camera(NamedTuple):
     """`[3, 3]`."""
 
 
+@checked_options
 def look_at(
     eye: Any, target: Any, up: Any = _UP, *, width: int, height: int, fov: float = 50
 ) -> Camera:
@@ -59,6 +61,7 @@ def look_at(
     return Camera(jnp.eye(4, dtype=pose.dtype).at[:3].set(pose), jnp.array(intrinsics, pose.dtype))
 
 
+@checked_options
 def orbit(
     scene: Scene,
     count: int,
@@ -79,7 +82,7 @@ def orbit(
         elevation: How far above the scene's middle they are, in degrees.
     """
     op = "rlx.splat.orbit"
-    count, elevation = checks.integer(op, "count", count), checks.number(op, "elevation", elevation)
+    elevation = checks.number(op, "elevation", elevation)
     up = np.asarray(_unit(_vector(op, "up", up)), np.float64)
     if count < 1 or abs(elevation) > 89.9 or not np.isfinite(up).all():
         raise ValueError(

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlx_jax._replacing import replacing
-from rlx_jax.primitives import checks
+from rlx_jax.policy.options import checked_options
 from rlx_jax.splat import dot_splat, ply, spz
 from rlx_jax.splat.decoding import FormatError
 from rlx_jax.splat.scene import Scene, on_the_host
 
 
+@checked_options
 def load(path: str | os.PathLike[str], *, max_bytes: int = 2**30) -> Scene:
     """Reads a `.ply` (plain or compressed), `.splat` or `.spz` file into float32 arrays.
 
@@ -29,7 +30,7 @@ def load(path: str | os.PathLike[str], *, max_bytes: int = 2**30) -> Scene:
         ValueError: If the file is not a whole scene in that format.
     """
     op, path = "rlx.splat.load", Path(path)
-    read_spz = functools.partial(spz.read, max_bytes=checks.integer(op, "max_bytes", max_bytes))
+    read_spz = functools.partial(spz.read, max_bytes=max_bytes)
     read = _by_extension(op, path, {".ply": ply.read, ".splat": dot_splat.read, ".spz": read_spz})
     try:
         with path.open("rb") as file, np.errstate(all="ignore"):  # The renderer culls overflows.

@@ -73,3 +73,42 @@ def test_a_float32_bias_that_masks_whole_rows():
     got = trained(*operands, bias)
     assert got[1][3].dtype == jnp.float32
     assert_close(got, want, 2**-6)
+
+
+def test_the_logsumexp_of_one_score_has_its_gradient():
+    def logsumexp(query):
+        key = jnp.full((1, 1, 1), 2.0)
+        return rlx.dot_product_attention(query, key, key, return_residual=True)[1].sum()
+
+    assert jax.grad(logsumexp)(jnp.ones((1, 1, 1))).item() == 2
+
+
+@pytest.mark.parametrize("keys_of_bias", [40, param(1, extended=True)])
+def test_halves_merged_by_their_logsumexps_are_the_whole(keys_of_bias):
+    def merged(query, key, value, bias):
+        outputs, totals = zip(
+            *(
+                rlx.dot_product_attention(
+                    query,
+                    key[:, start : start + 20],
+                    value[:, start : start + 20],
+                    bias[..., start : start + 20] if keys_of_bias > 1 else bias,
+                    is_causal=True,
+                    query_offset=-start,  # The first queries see nothing of the second half.
+                    return_residual=True,
+                )
+                for start in (0, 20)
+            ),
+            strict=True,
+        )
+        shares = jax.nn.softmax(jnp.stack(totals), 0)[..., None]
+        return (shares * jnp.stack(outputs)).sum(0) + jnp.logaddexp(*totals)[..., None]
+
+    def whole(query, key, value, bias):
+        scores = jnp.einsum("btnh,bsnh->bnts", query, key) / np.sqrt(8) + bias
+        total = jax.nn.logsumexp(scores, -1, where=np.tri(40, dtype=bool)).mT[..., None]
+        return references.dot_product_attention(query, key, value, bias, is_causal=True) + total
+
+    args = *heads(40, 40), normal(2, 40, keys_of_bias)
+    args = like(args[0]), *args
+    assert_close(jax.jit(with_gradients(merged))(*args), in_float64(with_gradients(whole), *args))

@@ -4,6 +4,7 @@ import functools
 
 import cudnn_stand_in
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import references
@@ -122,3 +123,16 @@ def test_asking_for_cudnn_never_falls_back():
         rlx.explain(attention(logit_softcap=5), *HEADS, device="h100")
     with pytest.raises(rlx.LegalizeError):
         attention()(*HEADS)
+
+
+@pytest.mark.usefixtures("on_cudnn")
+def test_the_logsumexp_has_a_gradient():
+    def reference(query, key, value, bias):
+        scores = jnp.einsum("btnh,bsnh->bnts", query, key.repeat(2, 2)) / 4 + bias
+        total = jax.nn.logsumexp(scores, -1, where=np.tri(32, dtype=bool)).mT
+        return references.dot_product_attention(query, key, value, bias, is_causal=True), total
+
+    ours = attention(is_causal=True, return_residual=True)
+    args = like(jax.eval_shape(ours, *HEADS, BIAS)), *HEADS, BIAS
+    got = jax.jit(with_gradients(ours))(*args)
+    assert_close_overall(got, in_float64(with_gradients(reference), *args), TOLERANCE)

@@ -17,6 +17,7 @@ from support import (
     TOLERANCES,
     assert_close,
     assert_close_overall,
+    assert_same_even_if_not_finite,
     in_float64,
     like,
     normal,
@@ -24,6 +25,8 @@ from support import (
     param,
     with_gradients,
 )
+
+import rlx_jax as rlx
 
 pytestmark = needs_llvm
 DTYPES = ("float32", "bfloat16", "float16")
@@ -121,6 +124,18 @@ def test_ragged_sizes(kind, case, lanes, dtype):
         assert_close_overall(got, want, TOLERANCES[dtype])
     else:
         assert_close(got, want, case.tolerances.get(dtype))
+
+
+@pytest.mark.parametrize("lanes", [param(n, extended=n != 8) for n in WIDTHS])
+def test_the_dense_formula_of_raised_attention(lanes):
+    def f(query, key, value):
+        return jax.nn.dot_product_attention(query, key, value, mask=HOLES[..., :83])
+
+    args = [normal(2, 7, 4, 21), normal(2, 7, 4, 21, seed=1), *normal(2, 2, 83, 2, 21)]
+    args[3][:, -1, :, -1] = args[2][0, 5, 0, 3] = np.nan
+    with on_backend("llvm"), on_lanes(lanes), guard_pages():
+        got = jax.jit(with_gradients(rlx.fuse(f)))(*args)
+    assert_same_even_if_not_finite(got, in_float64(with_gradients(f), *args), 1e-5)
 
 
 def test_a_bias_that_is_the_same_for_every_key_has_no_gradient():

@@ -17,7 +17,7 @@ from rlx_jax.lowering.common.rows import FoldingRows, PlainRows, Rows
 IGNORED, INVALID = -2, -1
 """Integer labels whose loss is 0, and NaN. Any other label out of range is invalid too."""
 ELSEWHERE = 2**31 - 1
-"""For `linear_cross_entropy`, a class on another device. Its loss is the log-sum-exp alone."""
+"""A class that is not among the logits, as on another device. Its loss is the log-sum-exp alone."""
 
 State = tuple[Array, ...]
 """The largest logit m, `Σ exp(logit - m)`, `Σ label`, and `Σ label · (m - logit)`."""
@@ -30,7 +30,13 @@ def _weights(labels: Array, index: Array, dtype: Any) -> Array:
 
 def _gaps(top: Array, logits: Array, weights: Array) -> Array:
     """An impossible class that has no weight adds nothing, where the product would be NaN."""
-    return weights * jnp.where((weights == 0) & (logits == -jnp.inf), 0.0, top - logits)
+    return weights * jnp.where((weights == 0) & (abs(logits) == jnp.inf), 0.0, top - logits)
+
+
+def finite_top(top: Array) -> Array:
+    """With +inf as the largest float, such a logit gives an infinite total, and not NaN."""
+    largest = float(jnp.finfo(top.dtype).max)
+    return jnp.where(top > largest, largest, top)
 
 
 def _highest(top: Array, logits: Array) -> Array:
@@ -48,7 +54,7 @@ def _fold(
     def row_sum(values: Array) -> Array:
         return values.sum(-1)[..., None]
 
-    new_top = highest(top, logits)
+    new_top = finite_top(highest(top, logits))
     return (
         new_top,
         total * jnp.exp(top - new_top) + row_sum(jnp.exp(logits - new_top)),
@@ -93,6 +99,7 @@ def forward(logits: Array, labels: Array) -> tuple[Array, State]:
     """With whole rows at hand there is nothing to fold, and an integer label is one lookup."""
     wide = accumulator(*_split(logits, labels)[0])
     top = jnp.maximum(lax.stop_gradient(logits).max(-1).astype(wide), jnp.finfo(wide).min)
+    top = finite_top(top)
     shifted = logits.astype(wide) - top[..., None]
     total = jnp.exp(shifted).sum(-1)
     if labels.ndim == logits.ndim:
@@ -114,10 +121,10 @@ def finish(state: Sequence[Array], logits: Array, labels: Array) -> tuple[Array,
     """The loss and the residuals, from the state of whole rows."""
     top, total, mass, gap = state
     total = jnp.where(total == 0, 1.0, total)  # Every class is impossible.
-    loss = gap + mass * jnp.log(total)
-    if labels.ndim < logits.ndim:
-        loss = checked_loss(loss, labels, logits.shape[-1])
-    return loss, (top, total, mass)
+    if labels.ndim == logits.ndim:
+        return gap + mass * jnp.log(total), (top, total, mass)
+    loss = jnp.where(labels == ELSEWHERE, top, gap) + jnp.log(total)
+    return checked_loss(loss, labels, logits.shape[-1]), (top, total, jnp.ones_like(mass))
 
 
 def backward_with(

@@ -16,7 +16,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rlx_jax.lowering.common.cross_entropy import IGNORED, INVALID, checked_cotangent, checked_loss
+from rlx_jax.lowering.common.cross_entropy import (
+    IGNORED,
+    INVALID,
+    checked_cotangent,
+    checked_loss,
+    finite_top,
+)
 from rlx_jax.lowering.common.numerics import accumulator, even_piece, largest_divisor, soft_capped
 
 _PIECE_ELEMENTS = 2**20
@@ -65,7 +71,7 @@ class Logits(NamedTuple):
     def fold(self, state: Summary, labels: Array, *, gather: bool = False) -> Summary:
         """A gather saves XLA two passes over the tile, but a Pallas kernel has none."""
         logits, _ = self._values()
-        top = jnp.maximum(state.top, lax.stop_gradient(logits).max(-1)[:, None])
+        top = finite_top(jnp.maximum(state.top, lax.stop_gradient(logits).max(-1)[:, None]))
         total = state.total * self.exp(state.top - top) + self.exp(logits - top).sum(-1)[:, None]
         if gather:
             index = jnp.clip(labels - self.classes[:, :1], 0, logits.shape[1] - 1)
@@ -79,7 +85,7 @@ class Logits(NamedTuple):
         logits, slope = self._values()
         chance = self.exp(logits - tokens.top) * tokens.share
         result = jnp.where(self._is_label(tokens.labels), chance - 1, chance) * tokens.dloss
-        return result if slope is None else result * slope
+        return jnp.where(tokens.dloss == 0, 0.0, result if slope is None else result * slope)
 
     def after(self, repeated: Any) -> "Logits":
         """In a kernel: without the classes that `Piece.localize` says are repeated."""

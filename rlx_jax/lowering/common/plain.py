@@ -17,7 +17,7 @@ from rlx_jax.lowering.common.attention.operands import (
     unpadded,
 )
 from rlx_jax.lowering.common.attention.passes import forward_results
-from rlx_jax.lowering.common.cross_entropy import ELSEWHERE, checked_loss
+from rlx_jax.lowering.common.cross_entropy import ELSEWHERE, checked_loss, finite_top
 from rlx_jax.lowering.common.group_norm import GroupNorm
 from rlx_jax.lowering.common.numerics import accumulator, activate, capped
 
@@ -40,7 +40,7 @@ def group_norm(x: Array, scale: Array | None, bias: Array | None, *, spec: Group
 def _shifted(scores: Array) -> tuple[Array, Array, Array]:
     """The scores less their largest, that one, and the sum of their exponentials."""
     top = lax.stop_gradient(scores).max(-1, keepdims=True)
-    top = jnp.maximum(top, jnp.finfo(scores.dtype).min)
+    top = finite_top(jnp.maximum(top, jnp.finfo(scores.dtype).min))
     return scores - top, top, jnp.exp(scores - top).sum(-1, keepdims=True)
 
 
@@ -49,11 +49,11 @@ def cross_entropy(logits: Array, labels: Array) -> Array:
     wide = accumulator(logits, labels if is_soft else None)
     weights = labels if is_soft else jnp.arange(classes, dtype=jnp.int32) == labels[..., None]
     shifted, top, total = _shifted(logits.astype(wide))
-    is_idle = (weights == 0) & (shifted == -jnp.inf)
+    is_idle = (weights == 0) & (abs(shifted) == jnp.inf)
     surprise = jnp.log(jnp.where(total == 0, 1.0, total)) - jnp.where(is_idle, 0.0, shifted)
-    loss = (weights.astype(wide) * surprise).sum(-1)
     if is_soft:
-        return loss
+        return (weights.astype(wide) * surprise).sum(-1)
+    loss = jnp.where(weights, surprise, 0.0).sum(-1)
     loss = jnp.where(labels == ELSEWHERE, (top + jnp.log(total)).squeeze(-1), loss)
     return checked_loss(loss, labels, classes)
 

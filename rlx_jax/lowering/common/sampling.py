@@ -8,17 +8,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
-def forward(logits: Array, keys: Array, *, top_k: int, top_p: float, impl: Any) -> Array:
+def forward(logits: Array, keys: Array, top_p: Array | None, *, top_k: int, impl: Any) -> Array:
     """Each row has the data of a key of its own, so sharding the rows changes no draw."""
     classes = logits.shape[-1]
     if 0 < top_k < classes:
         logits = jnp.where(logits < lax.top_k(logits, top_k)[0][..., -1:], -jnp.inf, logits)
     order = None
-    if top_p < 1:
-        order = jnp.argsort(logits, -1, descending=True)
+    if top_p is not None:
+        # A row that keeps all its classes keeps their order too, and so draws as it would alone.
+        keeps_all, places = top_p[..., None] >= 1, jnp.arange(classes)
+        order = jnp.where(keeps_all, places, jnp.argsort(logits, -1, descending=True))
         logits = jnp.take_along_axis(logits, order, -1)
         chances = jax.nn.softmax(logits)
-        is_needed = (jnp.cumsum(chances, -1) - chances < top_p) | (jnp.arange(classes) == 0)
+        is_needed = (
+            (jnp.cumsum(chances, -1) - chances < top_p[..., None]) | (places == 0) | keeps_all
+        )
         logits = jnp.where(is_needed, logits, -jnp.inf)
     rows = math.prod(logits.shape[:-1])
     keys = jax.random.wrap_key_data(keys.reshape(rows, keys.shape[-1]), impl=impl)

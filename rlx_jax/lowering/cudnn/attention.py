@@ -52,7 +52,7 @@ def refusal(launch: Launch, *operands: Any, options: Options) -> str | None:
         "takes a bias only of the query's dtype": call.bias is not None
         and call.bias.dtype != dtype,
         "trains with a bias or a mask only at even lengths": is_dense
-        and (launch.training or options.with_logsumexp)
+        and passes.needs_statistics(launch, options)
         and (sizes["t"] % 2 or sizes["s"] % 2),
         "has no backward for a single query": launch.training and sizes["t"] == 1,
         "takes batches of up to 65,535": sizes["b"] > 65535,
@@ -75,6 +75,8 @@ def drawback(launch: Launch, *operands: Any, options: Options) -> str | None:
         return "it would need a copy of the bias for each sequence's length"
     if call.key_lengths is not None and call.sizes["t"] <= FEW_QUERIES:
         return "clearing the cache's padding for it costs more than a few queries do"
+    if options.with_logsumexp and launch.training and has_pallas_triton():
+        return "the gradient of the logsumexp would cost it a second backward"
     return None
 
 
@@ -166,7 +168,7 @@ class _Call:
 def forward(launch: Launch, *operands: Any, options: Options) -> Any:
     call = Operands(*operands)
     cudnn, rows = _Call(call, options), [call.sizes[dim] for dim in ROWS]
-    if launch.training or options.with_logsumexp:
+    if passes.needs_statistics(launch, options):
         output, leaves, _, index = cudnn.linearized(with_bias=False)
         logsumexp = leaves[index].reshape(rows)
     else:
@@ -205,6 +207,15 @@ def backward(launch: Launch, *inputs: Any, options: Options) -> Any:
 
     def differentiate(call: Operands, options: Options, *known: Any) -> passes.Gradients:
         f = functools.partial(_differentiate, launch.wanted[3], options)
-        return _without_dead_code(f, call, output, *known)
+        gradients = _without_dead_code(f, call, output, *known)
+        if not options.with_logsumexp:
+            return gradients
+        # cuDNN's backward takes no cotangent for the logsumexp. But with values of 0, a score's
+        # gradient is its weight times `-output · cotangent`, and those two can be anything.
+        first = jnp.zeros_like(output).at[..., 0].set(1)
+        no_values = call._replace(value=jnp.zeros_like(call.value))
+        more = _without_dead_code(f, no_values, -first, known[0], first * inputs[-1][..., None])
+        dquery, dkey, _, dbias = jax.tree.map(jnp.add, gradients, more)
+        return dquery, dkey, gradients[2], dbias
 
     return passes.backward_with(differentiate, *inputs, options=options)

@@ -45,7 +45,7 @@ def highest(logits: Ref, count: Index) -> Value:
     top = Variable(splat(LOWEST))
     for span in spans(count):
         top.value = maximum(span.keep(logits[span], LOWEST), top.value)
-    return lane_max(top.value)
+    return minimum(lane_max(top.value), -LOWEST)
 
 
 def _summarize_row(logits: Ref, labels: Ref, row: Index) -> list[Any]:

@@ -105,7 +105,7 @@ def _attend(launch: Launch, call: Operands, options: Options) -> passes.Attended
     is_short = _is_short(launch, call, options)
     if call.sizes["t"] <= loops.FEW_QUERIES and not (is_short and launch.training):
         return _decode(launch, call, options)
-    only_output = not (launch.training or options.with_logsumexp)
+    only_output = not passes.needs_statistics(launch, options)
     if only_output and call.bias is None and (is_short or _sees_all(call, options)):
         return whole_rows.infer(call, options, _whole_rows_tiling(launch, call))
     if is_short:

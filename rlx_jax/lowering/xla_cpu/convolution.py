@@ -4,6 +4,7 @@ XLA:CPU takes the kernel's gradient as a convolution with a window as large as t
 runs several times as slowly as the forward. The forward is already at the speed of a product.
 """
 
+import dataclasses
 import math
 from typing import Any
 
@@ -42,11 +43,27 @@ def backward(
     dz = affine.product_gradient(inputs, activation)
     x, kernel, wide = (a.astype(jnp.float32) for a in (inputs[0], inputs[1].astype(dz.dtype), dz))
     if _suits_winograd(product, x, kernel):
-        dx, dkernel = winograd.gradients(launch, x, kernel, wide, product.padding)
+        dx, dkernel = _by_winograd(launch, product, x, kernel, wide)
     else:
         dx = affine.input_gradient(product, x, kernel, wide)
         dkernel = _by_taps(product, x, kernel, wide)
     return dx, dkernel, _column_sums(wide), dz
+
+
+def _by_winograd(launch: Launch, conv: Convolution, x: Array, kernel: Array, dz: Array) -> Any:
+    """It mixes each 4×4 tile, which would spread a NaN or an infinity. One in `x` or `dz` shows in
+    the kernel's gradient, and then both are taken directly."""
+    dx, dkernel = winograd.gradients(launch, x, kernel, dz, conv.padding)
+
+    def redo(_: Any) -> Any:
+        # Inside a loop, XLA:CPU has a fast convolution only for the forward's order of axes.
+        padding = tuple((2 - low, 2 - high) for low, high in conv.padding)
+        backwards = dataclasses.replace(conv, padding=padding)
+        return False, (backwards(dz, kernel[::-1, ::-1].mT), _by_taps(conv, x, kernel, dz))
+
+    # Under `vmap` a `cond` would run both branches.
+    is_spoilt = ~jnp.isfinite(dkernel.sum() + kernel.sum())
+    return lax.while_loop(lambda state: state[0], redo, (is_spoilt, (dx, dkernel)))[1]
 
 
 def _column_sums(array: Array) -> Array:

@@ -77,7 +77,7 @@ def chain_of(members: Sequence[Node], first: Value | None = None) -> tuple[Chain
     def source(value: Value) -> Any:
         if value is first or value in made:
             return value
-        if value.known and value.known.array is not None and scalar(value) is not None:
+        if scalar(value) is not None and value.known and value.known.array is not None:
             return Constant.of(value.known.array.flat[0], value.aval.dtype)
         return Input(term(value, layouts.broadcast(value.aval.shape, shape)), value.aval.dtype)
 

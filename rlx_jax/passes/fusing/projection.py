@@ -5,9 +5,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.ir.kinds import OpKind
+from rlx_jax.lowering.common.numerics import accumulator, capped
+from rlx_jax.lowering.common.sources.losses import (
+    PlainLoss,
+    PlainProjectedLoss,
+    without_ends,
+)
 from rlx_jax.passes.marks import Mark
 from rlx_jax.passes.matching import layouts, products
 from rlx_jax.passes.matching.graph import Node
@@ -54,8 +61,8 @@ def _rewrite(node: Node) -> Rewrite | None:
         bias,
         node.inputs[1],
     ]
-    precision = products.matmul_precision(logits.node)
-    options = {"softcap": softcap, "window": window, "precision": precision}
+    precision, source = products.matmul_precision(logits.node), node.eqn.params["call"].source
+    options = {"softcap": softcap, "window": window, "precision": precision, "source": source}
     return Rewrite(node, _build, operands, options, _FUSED, host=node, data=2, anchor=logits.node)
 
 
@@ -78,9 +85,38 @@ def _build(
     window: Any,
     precision: Any,
     softcap: Any,
+    source: PlainLoss | None,
 ) -> Array:
-    if window:
-        depth = hidden.shape[-1]
-        hidden = lax.slice(hidden, (*window[0], 0), (*window[1], depth), (*window[2], 1))
-    with jax.default_matmul_precision(precision):
-        return projected_loss(hidden.reshape(*labels.shape, -1), kernel, bias, labels, softcap)
+    def loss(hidden: Array, labels: Array) -> Array:
+        with jax.default_matmul_precision(precision):
+            return _loss(hidden, kernel, bias, labels, softcap, source)
+
+    if not window:
+        return loss(hidden.reshape(*labels.shape, -1), labels)
+    # The dropped tokens have a cotangent of 0, which plain code multiplies by any NaN on the way.
+    kept = tuple(map(slice, *window))
+    if softcap:  # Its slope depends on their logits.
+        everyone = jnp.zeros(hidden.shape[:-1], labels.dtype)
+        everyone = everyone.at[kept].set(labels.reshape(everyone[kept].shape))
+        return loss(hidden, everyone)[kept]
+    losses = loss(hidden[kept].reshape(*labels.shape, -1), labels)
+    wide = losses.dtype
+    unused = (hidden.sum(range(hidden.ndim - 1), wide) * kernel.sum(1, wide)).sum()
+    return losses + lax.select(False, unused, jnp.zeros_like(unused))
+
+
+def _loss(
+    hidden: Array, kernel: Array, bias: Any, labels: Array, softcap: Any, source: PlainLoss | None
+) -> Array:
+    logit = None
+    if source and source.has_ends:
+        wide = accumulator(hidden, kernel)
+
+        def logit_of(column: int) -> Array:
+            product = (hidden.astype(wide) * kernel[:, column].astype(wide)).sum(-1)
+            return capped(product if bias is None else product + bias[column], softcap)
+
+        labels, logit = without_ends(labels, logit_of(0), logit_of(-1))
+    plain = source and PlainProjectedLoss(source)
+    loss = projected_loss(hidden, kernel, bias, labels, softcap, source=plain)
+    return loss if logit is None else loss - logit

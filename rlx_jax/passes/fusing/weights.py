@@ -20,6 +20,7 @@ from rlx_jax.primitives.factory import apply
 from rlx_jax.primitives.norm_variants import modulated_norm
 from rlx_jax.primitives.norms import GROUP_NORM, LAYER_NORM, RMS_NORM
 
+_LONGEST = 32  # Steps after a norm. Each makes a candidate that holds all the steps before it.
 _MODULATED = Mark("fused", OpKind.ADA_LAYER_NORM, "fused with its modulation")
 
 
@@ -34,7 +35,9 @@ def match(node: Node) -> Iterator[Rewrite]:
     is_raised = any(mark.sort == "raised" for mark in marks_of(node.eqn))
     plain = None if is_raised else Mark("fused", call.kernel.kind, "fused with its weights or cast")
     shape, steps, candidates = value.aval.shape, [], []
-    while (user := value.sole_user) and user.outputs and is_float(user.outputs[0]):
+    for _ in range(_LONGEST):
+        if not ((user := value.sole_user) and user.outputs and is_float(user.outputs[0])):
+            break
         if user.outputs[0].aval.size != value.aval.size:
             break
         if (view := moved(user)) and view != (value, layouts.whole(value.aval.size)):

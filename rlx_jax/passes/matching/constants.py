@@ -1,11 +1,10 @@
 """Values that are known while tracing, worked out in NumPy when someone asks.
 
-JAX would compile a program for each. Arrays keep size 1 along the axes on which they repeat.
+JAX would compile a program for each.
 """
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,8 +15,8 @@ from jax.core import Tracer
 from jax.extend.core import JaxprEqn
 
 from rlx_jax.ir.shapes import has_elements
-
-_LARGEST = 2**28
+from rlx_jax.passes.matching import tables
+from rlx_jax.passes.matching.tables import Table
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
@@ -53,6 +52,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "pvary": lambda a: a,
     "stop_gradient": lambda a: a,
 }
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # The one parameter that each of these depends on, beside its result's type.
 _PARAMETERS = {
     "iota": "dimension",
@@ -71,15 +71,32 @@ class Known:
 
     shape: tuple[int, ...]
     is_uniform: bool
-    compute: Callable[[], np.ndarray | None]
+    compute: Callable[..., Table | None]
+    """From the tables of its operands."""
+    operands: Sequence["Known"] = ()
     facts: dict[Any, Any] = dataclasses.field(default_factory=dict)
     """For patterns to remember what they found out about it."""
 
-    @functools.cached_property
+    @property
+    def table(self) -> Table | None:
+        """None if it is too large, or NumPy and XLA could disagree."""
+        pending: list[Known] = [self]  # An expression may be deeper than Python's stack.
+        while pending:
+            known = pending[-1]
+            if "table" in known.facts:
+                pending.pop()
+            elif missing := [each for each in known.operands if "table" not in each.facts]:
+                pending += missing
+            else:
+                given = [each.facts["table"] for each in known.operands]
+                with np.errstate(all="ignore"):
+                    known.facts["table"] = known.compute(*given) if all(given) else None
+        return self.facts["table"]
+
+    @property
     def array(self) -> np.ndarray | None:
-        """It broadcasts to `shape`. None if it is too large, or NumPy and XLA could disagree."""
-        with np.errstate(all="ignore"):
-            return self.compute()
+        """It broadcasts to `shape`."""
+        return table.array if (table := self.table) else None
 
 
 def _is_plain(aval: Any) -> bool:
@@ -104,8 +121,11 @@ class Constants:
             return None
         is_cheap = not aval.shape and not isinstance(value, jax.Array)
         key = (np.asarray(value).tobytes(), type(value), aval.dtype) if is_cheap else (id(value),)
-        known = Known(aval.shape, aval.size == 1, lambda: np.asarray(value).astype(aval.dtype))
-        return self._seen.setdefault(key, known)
+
+        def fetch() -> Table:
+            return Table.of(np.asarray(value).astype(aval.dtype, copy=False), aval.shape)
+
+        return self._seen.setdefault(key, Known(aval.shape, aval.size == 1, fetch))
 
     def derived(self, eqn: JaxprEqn, operands: Sequence[Known]) -> Known | None:
         """For the result of an equation whose operands are all constants."""
@@ -119,21 +139,38 @@ class Constants:
         key = (name, option, aval.shape, aval.dtype, *operands)
         if key not in self._seen:
             is_uniform = aval.size == 1 or (name != "iota" and all(o.is_uniform for o in operands))
-            compute = functools.partial(_evaluate, name, option, operands, aval.shape, aval.dtype)
-            self._seen[key] = Known(aval.shape, is_uniform, compute)
+            compute = functools.partial(_evaluate, name, option, aval.shape, aval.dtype)
+            self._seen[key] = Known(aval.shape, is_uniform, compute, operands)
         return self._seen[key]
 
 
 def _evaluate(
-    name: str, option: Any, operands: Sequence[Known], shape: tuple[int, ...], dtype: np.dtype
-) -> np.ndarray | None:
-    arrays: list[Any] = [operand.array for operand in operands]
-    if any(array is None for array in arrays):
-        return None
-    if name in ("iota", "broadcast_in_dim", "transpose", "reshape", "squeeze"):
-        return _moved(name, option, operands, shape, dtype)
-    if math.prod(np.broadcast_shapes(*(array.shape for array in arrays))) > _LARGEST:
-        return None
+    name: str, option: Any, shape: tuple[int, ...], dtype: np.dtype, *operands: Table
+) -> Table | None:
+    if name == "iota":
+        if shape[option] > tables.LARGEST:
+            return None
+        line = Table.of(np.arange(shape[option]).astype(dtype), (shape[option],))
+        return line.placed(shape, [option])
+    if name == "broadcast_in_dim":
+        return operands[0].placed(shape, option)
+    if name in ("transpose", "reshape", "squeeze"):
+        (table,) = operands
+        if option is not None:  # Both options are an order of the axes.
+            reordered = tuple(table.shape[axis] for axis in option)
+            table = table.placed(reordered, np.argsort(option).tolist())
+        return table.reshaped(shape)
+
+    rank = len(shape)
+    given = [table.placed(shape, range(rank - len(table.shape), rank)) for table in operands]
+    is_linear = name in ("add", "sub", *_COMPARISONS) and all(any(t.steps) for t in given)
+    if is_linear and (total := tables.combined(given[0], given[1], 1 if name == "add" else -1)):
+        values = _FUNCTIONS[name](total.values, 0)  # `a < b` is `a - b < 0`.
+        return dataclasses.replace(total, values=values.astype(dtype))
+    return tables.mapped(functools.partial(_elementwise, name, option, dtype), given)
+
+
+def _elementwise(name: str, option: Any, dtype: np.dtype, *arrays: np.ndarray) -> np.ndarray | None:
     is_float = [jnp.issubdtype(array.dtype, jnp.floating) for array in arrays]
     wide = [a.astype(np.float64) if f else a for a, f in zip(arrays, is_float, strict=True)]
     if name == "convert_element_type":
@@ -143,24 +180,3 @@ def _evaluate(
     else:
         result = wide[0] ** option if name == "integer_pow" else _FUNCTIONS[name](*wide)
     return None if result is None else np.asarray(result).astype(dtype)
-
-
-def _moved(
-    name: str, option: Any, operands: Sequence[Known], shape: tuple[int, ...], dtype: np.dtype
-) -> np.ndarray | None:
-    if name == "iota":
-        sizes = [size if axis == option else 1 for axis, size in enumerate(shape)]
-        return np.arange(shape[option]).astype(dtype).reshape(sizes)
-    array: Any = operands[0].array
-    if array.size == 1:
-        return array.reshape(())
-    if name == "transpose":
-        return array.transpose(option)
-    if name == "broadcast_in_dim":
-        own = dict(zip(option, array.shape, strict=True))
-        ordered = array.transpose(np.argsort(option))
-        return ordered.reshape([own.get(axis, 1) for axis in range(len(shape))])
-    if math.prod(shape) > _LARGEST:
-        return None
-    full = np.broadcast_to(array, operands[0].shape)
-    return (full if option is None else full.transpose(option)).reshape(shape)

@@ -36,8 +36,8 @@ class Value:
     users: list["Node"] = dataclasses.field(default_factory=list)
     """The live nodes that read it, once each."""
     is_result: bool = False
-    term: Any = None
-    """In its own frame, once somebody has asked. Patterns walk the same values many times."""
+    behind: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    """What `terms` found behind it. Patterns walk the same values many times."""
 
     @property
     def sole_user(self) -> "Node | None":

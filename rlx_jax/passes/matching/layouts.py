@@ -9,7 +9,6 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 
-import numpy as np
 from jax import Array, lax
 
 Digit = tuple[int, int]
@@ -116,10 +115,3 @@ def _refined(layout: Layout, shape: Shape, own: Shape) -> list[Digit]:
             cut += parts or [(size, stride)]
         digits = cut
     return digits
-
-
-def view(array: np.ndarray, layout: Layout, shape: Shape) -> np.ndarray:
-    """`arrange` in NumPy."""
-    flat = np.ascontiguousarray(array).ravel()
-    sizes, strides = [d[0] for d in layout], [d[1] * flat.itemsize for d in layout]
-    return np.lib.stride_tricks.as_strided(flat, sizes, strides, writeable=False).reshape(shape)

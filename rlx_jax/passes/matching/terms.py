@@ -4,10 +4,11 @@ A term is a value seen through a layout, behind everything that only moves or wi
 `keepdims`, `reshape`, `[None]`, `repeat`, `- 0` and casts to float32 all spell the same term.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -47,8 +48,8 @@ def is_widening(node: Node) -> bool:
 
 def scalar(value: Value) -> float | None:
     """The number that every element is known to be."""
-    array = value.known.array if value.known and value.known.is_uniform else None
-    return None if array is None else float(array.flat[0])
+    table = value.known.table if value.known and value.known.is_uniform else None
+    return None if table is None else float(table.values[0])
 
 
 def moved(node: Node) -> tuple[Value, Layout] | None:
@@ -120,10 +121,8 @@ class Term:
     @functools.cached_property
     def inner(self) -> "Term":
         """Behind roundings and `stop_gradient` too. The driver judges those in a match."""
-        node = self.value.node
-        if node and (node.op == "stop_gradient" or is_cast(node)):
-            return term(node.inputs[0], self.layout).inner
-        return self
+        inner = _traced_back(self.value, self.layout, _moved_or_rounded)
+        return self if inner == self else inner
 
     @property
     def node(self) -> Any:
@@ -172,13 +171,42 @@ class Term:
 
 def term(value: Value, layout: Layout | None = None) -> Term:
     """`value` through `layout`, or else in its own frame."""
-    if layout is None:
-        value.term = value.term or term(value, layouts.whole(value.aval.size))
-        return value.term
-    while value.node and (step := moved(value.node)):
-        try:
-            value, layout = step[0], layouts.compose(layout, step[1])
-        except layouts.Unaligned:
+    return _traced_back(value, layout, moved)
+
+
+Step = Callable[[Node], tuple[Value, Layout] | None]
+
+
+def _moved_or_rounded(node: Node) -> tuple[Value, Layout] | None:
+    if node.op == "stop_gradient" or is_cast(node):
+        return node.inputs[0], layouts.whole(node.inputs[0].aval.size)
+    return moved(node)
+
+
+def _traced_back(value: Value, layout: Layout | None, step: Step) -> Term:
+    """Takes steps for as long as there are any. Each value remembers where they lead from it, so a
+    long chain is walked once, however many of its values are asked about."""
+    chain, source = [], value
+    while step not in source.behind:
+        taken = step(source.node) if source.node else None
+        source.behind[step] = taken, Term(source, layouts.whole(source.aval.size))
+        if taken:
+            chain.append((source, taken))
+            source = taken[0]
+    for each, taken in reversed(chain):
+        each.behind[step] = taken, _followed(taken[0], taken[1], step)
+    return value.behind[step][1] if layout is None else _followed(value, layout, step)
+
+
+def _followed(value: Value, layout: Layout, step: Step) -> Term:
+    while taken := value.behind[step][0]:
+        end = value.behind[step][1]
+        # No strided view may reach the end, and yet one may reach the next value.
+        for source, inner in ((end.value, end.layout), taken):
+            with contextlib.suppress(layouts.Unaligned):
+                value, layout = source, layouts.compose(layout, inner)
+                break
+        else:
             break
     return Term(value, layout)
 

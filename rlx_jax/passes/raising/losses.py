@@ -1,5 +1,6 @@
 """Softmax cross-entropy, as optax writes it and as people do with `log_softmax`."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,17 +10,17 @@ import numpy as np
 from jax import Array, lax
 
 from rlx_jax.ir.kinds import OpKind
+from rlx_jax.lowering.common.cross_entropy import ELSEWHERE
 from rlx_jax.lowering.common.numerics import wide_index
+from rlx_jax.lowering.common.sources.losses import BEFORE_FIRST, PAST_LAST, PlainLoss
 from rlx_jax.passes.marks import Mark
 from rlx_jax.passes.matching import layouts
-from rlx_jax.passes.matching.graph import Node, Value
+from rlx_jax.passes.matching.graph import Node, Value, has_plain_derivative
 from rlx_jax.passes.matching.rewrites import Miss, Operand, Rewrite, attempt
 from rlx_jax.passes.matching.terms import Reduction, Term, is_float, term
 from rlx_jax.passes.raising.softmax import Softmax, log_softmax, logsumexp
-from rlx_jax.primitives.losses import (
-    softmax_cross_entropy,
-    softmax_cross_entropy_with_integer_labels,
-)
+from rlx_jax.primitives.factory import apply_for
+from rlx_jax.primitives.losses import INTEGER_LOSS, SOFT_LOSS
 
 _INTEGER = Mark(
     "raised", OpKind.SOFTMAX_CROSS_ENTROPY_WITH_LOGITS, "raised from a plain cross-entropy"
@@ -71,6 +72,17 @@ def _beside_every_row(index: Value, rows: tuple[int, ...]) -> Term | None:
     return term(node.inputs[-1])
 
 
+def _source(found: Softmax) -> PlainLoss:
+    """`jax.nn.logsumexp` subtracts the largest logit only if that is finite. Since JAX 0.12 its
+    derivative is a softmax, which subtracts it in any case."""
+    if found.shift is None:
+        return PlainLoss("itself")
+    if found.shift.op != "select_n":
+        return PlainLoss("loss")
+    is_custom = any(has_plain_derivative(call.eqn) for call in found.shift.node.ancestors)
+    return PlainLoss("gradient" if is_custom else "itself")
+
+
 def _check_classes(found: Softmax, shape: tuple[int, ...], anchor: Node, mark: Any) -> None:
     if found.sums.groups != layouts.reduced(shape, [len(shape) - 1]):
         raise Miss(mark.kind, anchor, "its softmax is not over the last axis")
@@ -106,17 +118,35 @@ def _indexed(root: Node, gather: Node, found: Softmax, sign: int) -> Rewrite | N
     if fills and not math.isnan(params["fill_value"]):
         raise Miss(OpKind.SOFTMAX_CROSS_ENTROPY_WITH_LOGITS, root, "its gather has a fill value")
     operands = [Operand(found.logits, shape), Operand(labels, shape[:-1])]
-    options = {"sign": sign, "fills": fills}
+    options = {
+        "sign": sign,
+        "mode": params["mode"],
+        "picks_last": root is gather,
+        "source": _source(found),
+    }
     return Rewrite(
         root, _with_indices, operands, options, _INTEGER, shifts=found.shifts, anchor=root
     )
 
 
-def _with_indices(logits: Array, labels: Array, *, sign: int, fills: bool) -> Array:
-    labels = wide_index(labels)
-    clipped = jnp.clip(labels, 0, logits.shape[-1] - 1)
-    loss = softmax_cross_entropy_with_integer_labels(logits, clipped.astype(jnp.int32))
-    loss = jnp.where(clipped == labels, loss, jnp.nan) if fills else loss
+def _with_indices(
+    logits: Array, labels: Array, *, sign: int, mode: Any, picks_last: bool, source: PlainLoss
+) -> Array:
+    """A gather fills or clamps for an index out of range. Unless its mode is to clip, its transpose
+    drops the cotangent: all of it after a `log_softmax`, and else that of the label's logit."""
+    labels, fills = wide_index(labels), mode == lax.GatherScatterMode.FILL_OR_DROP
+    nearest = jnp.clip(labels, 0, logits.shape[-1] - 1)
+    exists, codes = nearest == labels, nearest.astype(jnp.int32)
+    drops = mode != lax.GatherScatterMode.CLIP
+    if drops and not picks_last:
+        outside = ELSEWHERE if fills else jnp.where(labels < 0, BEFORE_FIRST, PAST_LAST)
+        codes = jnp.where(exists, codes, outside).astype(jnp.int32)
+        source = dataclasses.replace(source, has_ends=not fills)
+    loss = apply_for(source, INTEGER_LOSS, logits, codes)
+    if drops and picks_last:
+        loss = jnp.where(exists, loss, lax.stop_gradient(loss))
+    if fills:
+        loss += jnp.where(exists, 0, jnp.nan).astype(loss.dtype)
     return loss if sign == 1 else -loss
 
 
@@ -133,7 +163,7 @@ def _weighted(root: Node) -> Rewrite | None:
                 root,
                 _with_weights,
                 [Operand(found.logits, shape), target],
-                {"axes": sums.axes[:-1]},
+                {"axes": sums.axes[:-1], "source": _source(found)},
                 _INTEGER if classes else _SOFT,
                 shifts=found.shifts,
                 anchor=root,
@@ -154,9 +184,12 @@ def _one_hot(labels: Term, shape: tuple[int, ...]) -> Term | None:
     return None
 
 
-def _with_weights(logits: Array, labels: Array, *, axes: tuple[int, ...]) -> Array:
+def _with_weights(
+    logits: Array, labels: Array, *, axes: tuple[int, ...], source: PlainLoss
+) -> Array:
     if labels.ndim == logits.ndim:
-        return -softmax_cross_entropy(logits, labels).sum(axes)
+        return -apply_for(source, SOFT_LOSS, logits, labels).sum(axes)
     # `one_hot` gives a row of zeros for a class that does not exist.
-    labels = jnp.where((labels >= 0) & (labels < logits.shape[-1]), labels, -1)
-    return -softmax_cross_entropy_with_integer_labels(logits, labels, ignore_index=-1).sum(axes)
+    exists = (labels >= 0) & (labels < logits.shape[-1])
+    loss = apply_for(source, INTEGER_LOSS, logits, jnp.where(exists, labels, 0))
+    return -jnp.where(exists, loss, 0).sum(axes)

@@ -11,6 +11,7 @@ from rlx_jax.passes.matching.rewrites import Miss, Operand, Rewrite, attempt
 from rlx_jax.passes.matching.terms import Term, is_float, moved
 from rlx_jax.primitives.resize import resize_nearest_2x
 
+_LONGEST = 16  # Views in one spelling. Without a limit, a chain of reshapes takes quadratic time.
 _RAISED = Mark("raised", OpKind.RESIZE_NEAREST_2X, "raised from a repeat of each pixel")
 
 
@@ -39,6 +40,8 @@ def _doubling(node: Node, shape: tuple[int, ...], channel_axis: int) -> Rewrite 
 def _quarter(value: Value) -> Term | None:
     """`value` as a view of the nearest array a quarter its size, which may be a resize itself."""
     size, layout = value.aval.size, layouts.whole(value.aval.size)
-    while value.aval.size * 4 > size and value.node and (step := moved(value.node)):
+    for _ in range(_LONGEST):
+        if value.aval.size * 4 <= size or not value.node or not (step := moved(value.node)):
+            break
         value, layout = step[0], layouts.compose(layout, step[1])
     return Term(value, layout) if value.aval.size * 4 == size else None

@@ -23,6 +23,7 @@ from rlx_jax.lowering.common.attention.operands import (
 )
 from rlx_jax.lowering.common.attention.tile import Saved
 from rlx_jax.lowering.common.numerics import accumulator
+from rlx_jax.lowering.contract import Launch
 
 _EMPTY_LOGSUMEXP = -0.7 * float(np.finfo(np.float32).max)  # The value in jax.nn.
 
@@ -30,6 +31,11 @@ Attended = tuple[Array, Array, Array]
 """The output, and the top and total of each query, with dimensions `ROWS`."""
 Gradients = tuple[Array, Array, Array, Array | None]
 """Of the query, the key, the value and the bias."""
+
+
+def needs_statistics(launch: Launch, options: Options) -> bool:
+    """Whether anything reads a forward's top and total."""
+    return launch.training or launch.source is not None or options.with_logsumexp
 
 
 def averaged(call: Operands, options: Options, attended: Attended) -> Attended:
@@ -48,8 +54,7 @@ def forward_results(options: Options, attended: Attended) -> tuple[Any, Attended
     if not options.with_logsumexp:
         return output, attended
     logsumexp = jnp.where(total == 0, _EMPTY_LOGSUMEXP, lax.stop_gradient(top) + _log(total))
-    logsumexp = arrange(lax.stop_gradient(logsumexp), ROWS, "btkg").astype(output.dtype)
-    return (output, logsumexp), attended
+    return (output, arrange(logsumexp, ROWS, "btkg").astype(output.dtype)), attended
 
 
 def _log(total: Array) -> Array:
@@ -66,6 +71,10 @@ def backward_with(
     call, (output, top, total), cotangent = Operands(*inputs[:count]), *inputs[count : count + 2]
     wide, is_empty = accumulator(output), total == 0
     overlap = arrange((output.astype(wide) * cotangent.astype(wide)).sum(-1), "btkg", ROWS)
+    if options.with_logsumexp:
+        # A score's gradient is `weight · (value · cotangent - overlap)`, and the logsumexp adds
+        # `weight` times its own cotangent.
+        overlap -= arrange(inputs[-1].astype(wide), "btkg", ROWS)
     saved = Saved(top, _log(total), jnp.where(is_empty, 0.0, overlap))
     dquery, dkey, dvalue, dbias = differentiate(call, options, saved, cotangent)
     if may_see_nothing(call, options):

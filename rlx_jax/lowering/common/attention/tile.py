@@ -34,7 +34,7 @@ class Saved(NamedTuple):
     top: Any
     log_total: Any
     overlap: Any
-    """`Σ output · cotangent`."""
+    """`Σ output · cotangent`, less the cotangent of the logsumexp."""
 
 
 @dataclasses.dataclass(frozen=True)

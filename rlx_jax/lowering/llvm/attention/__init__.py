@@ -7,4 +7,6 @@ is read once for all of them. `heads` says which keys a row sees and what its sc
 from rlx_jax.lowering.llvm.attention.gradients import backward
 from rlx_jax.lowering.llvm.attention.outputs import forward
 
-__all__ = ["backward", "forward"]
+applies_source = True
+
+__all__ = ["applies_source", "backward", "forward"]

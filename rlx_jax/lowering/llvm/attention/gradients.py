@@ -6,14 +6,17 @@ and a second stage adds those in order.
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import Array
 
-from rlx_jax.lowering.common.attention.operands import Operands, Options
+from rlx_jax.lowering.common.attention.operands import ROWS, Operands, Options, arrange
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.llvm.attention.heads import Head, keys_in_a_tile, work_of
+from rlx_jax.lowering.llvm.attention.source import is_generated, redo_gradients
 from rlx_jax.lowering.llvm.language import (
     PADDING,
     Index,
@@ -50,12 +53,13 @@ _AHEAD = 8
 
 
 class Saved(NamedTuple):
-    """The forward's residuals, and the cotangent of its output."""
+    """The forward's residuals, and the cotangents of its results."""
 
     output: Any
     top: Any
     total: Any
     cotangent: Any
+    dlogsumexp: Any = None
 
 
 @dataclasses.dataclass
@@ -113,7 +117,10 @@ class _Task:
             is_empty = total.equals(0.0)
             self.top[row] = saved.top[head.place(row)]
             self.share[row] = where(is_empty, 0.0, 1 / total)
-            self.overlap[row] = where(is_empty, 0.0, lane_sum(overlap.value))
+            summed = lane_sum(overlap.value)
+            if saved.dlogsumexp:
+                summed -= head.vector(saved.dlogsumexp, row)
+            self.overlap[row] = where(is_empty, 0.0, summed)
             with when(is_empty):  # Its output was the mean of the values.
                 for span in spans(value_size):
                     self.spread[span] += self.cotangents[row, span] / head.all_keys
@@ -206,6 +213,7 @@ def _differentiate(
     *,
     options: Options,
     scale: float,
+    source: Any,
 ) -> None:
     sizes = call.sizes
     heads, rows, keys = (sizes["b"], sizes["k"]), sizes["t"] * sizes["g"], sizes["s"]
@@ -239,12 +247,25 @@ def _differentiate(
         program.barrier()
         for batch, index in program.tasks(*heads):
             _write_queries(dquery, Head(call, options, batch, index), shared[batch, index], rows)
+    if source:
+        redo_gradients(program, call, options, source, saved, (dquery, dkey, dvalue))
+
+
+def _gradient_of_a_shift(bias: Array, saved: Saved) -> Array:
+    """A bias that is the same for all keys leaves the softmax as it is, and moves the logsumexp."""
+    if saved.dlogsumexp is None:
+        return jnp.zeros_like(bias)
+    rows = jnp.where(saved.total == 0, 0, arrange(saved.dlogsumexp, "btkg", ROWS))[..., None]
+    shared = [axis for axis, size in enumerate(bias.shape) if size == 1]
+    return rows.sum(shared, jnp.float32, keepdims=True)
 
 
 def backward(launch: Launch, *inputs: Any, options: Options) -> Any:
     count = len(Operands._fields)
-    call, saved = Operands(*inputs[:count]), Saved._make((*inputs[count], inputs[count + 1]))
-    # A bias that is the same for all keys does not change the softmax.
+    call, saved = Operands(*inputs[:count]), Saved(*inputs[count], *inputs[count + 1 :])
+    if launch.source and not is_generated(launch.source, call):
+        bare = functools.partial(backward, dataclasses.replace(launch, source=None))
+        return launch.source.backward(bare, *inputs, options=options)
     has_dbias = launch.wanted[3] and call.bias.shape[-1] > 1
     *gradients, dbias = launch_kernel(
         launch,
@@ -254,7 +275,8 @@ def backward(launch: Launch, *inputs: Any, options: Options) -> Any:
         work=3 * work_of(call),
         options=options,
         scale=launch.block_scale,
+        source=launch.source,
     )
     if launch.wanted[3] and not has_dbias:
-        dbias = jnp.zeros_like(call.bias)
+        dbias = _gradient_of_a_shift(call.bias, saved)
     return *gradients, dbias, *[None] * (count - 4)

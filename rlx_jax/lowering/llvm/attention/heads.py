@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rlx_jax.lowering.common.attention.operands import Operands, Options
@@ -129,24 +129,32 @@ class Head:
         It gives the span of `products`, the scores, which are -inf where a key is hidden or does
         not exist, and the derivative of the soft cap.
         """
-        bias, mask = (ref and ref[self.place(row)[2:]] for ref in (self.bias, self.mask))
-        own = self._query_segments[row // self.group] if self._key_segments else None
-        low, high = self.window(row)
+        bias, sees = self.bias and self.bias[self.place(row)[2:]], self.sees(row)
         for span in spans(count):
             scores, slope = soft_capped(products[Span(span.start)], self.options.softcap)
-            keys = span + first
             if bias:
-                scores += bias[keys]
+                scores += bias[span + first]
+            seen = sees(span + first)
+            yield span, scores if seen is None else where(seen, scores, -math.inf), slope
+
+    def sees(self, row: Index) -> Callable[[Span], Any]:
+        """A function that says which of some keys exist and a row sees, or None if all."""
+        mask = self.mask and self.mask[self.place(row)[2:]]
+        own = self._query_segments[row // self.group] if self._key_segments else None
+        low, high = self.window(row)
+
+        def seen(keys: Span) -> Value | None:
             conditions = [
-                span.mask,
+                keys.mask,
                 None if low is None else keys.indices >= low,
                 None if high is None else keys.indices < high,
                 mask and mask[keys],
                 None if own is None else self._key_segments[keys].equals(own),
             ]
-            if given := [condition for condition in conditions if condition is not None]:
-                scores = where(functools.reduce(operator.and_, given), scores, -math.inf)
-            yield span, scores, slope
+            given = [condition for condition in conditions if condition is not None]
+            return functools.reduce(operator.and_, given) if given else None
+
+        return seen
 
 
 def _wide(number: Value) -> Value:

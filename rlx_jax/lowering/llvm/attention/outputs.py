@@ -6,6 +6,7 @@ second stage merges their parts.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from rlx_jax.lowering.common.attention import masking, passes
 from rlx_jax.lowering.common.attention.operands import OUTPUT, ROWS, Operands, Options
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.llvm.attention.heads import Head, keys_in_a_tile, work_of
+from rlx_jax.lowering.llvm.attention.source import is_generated, redo_outputs
 from rlx_jax.lowering.llvm.few_rows import inner_products
 from rlx_jax.lowering.llvm.language import (
     LOWEST,
@@ -223,7 +225,7 @@ def _write(
 
 
 def _attend(
-    program: Program, call: Operands, *results: Any, options: Options, scale: float
+    program: Program, call: Operands, *results: Any, options: Options, scale: float, source: Any
 ) -> None:
     sizes = call.sizes
     heads, rows, keys = (sizes["b"], sizes["k"]), sizes["t"] * sizes["g"], sizes["s"]
@@ -262,12 +264,17 @@ def _attend(
             state = Softmax.allocate(program.private, rows, size=size)
             _merge(state, parts.at(batch, index), rows)
             write(Head(call, options, batch, index), state, 0)
+    if source:
+        redo_outputs(program, call, options, source, results)
 
 
 def forward(launch: Launch, *operands: Any, options: Options) -> Any:
     call = Operands(*operands)
+    if launch.source and not is_generated(launch.source, call):
+        bare = functools.partial(forward, dataclasses.replace(launch, source=None, training=True))
+        return launch.source.forward(bare, *operands, options=options)
     output = like(floats(*(call.sizes[dim] for dim in OUTPUT)), call.query.dtype)
-    is_kept = launch.training or options.with_logsumexp
+    is_kept = passes.needs_statistics(launch, options)
     rows = floats(*(call.sizes[dim] for dim in ROWS)) if is_kept else None
     attended = launch_kernel(
         launch,
@@ -277,5 +284,6 @@ def forward(launch: Launch, *operands: Any, options: Options) -> Any:
         work=work_of(call),
         options=options,
         scale=launch.block_scale,
+        source=launch.source,
     )
     return passes.forward_results(options, attended)

@@ -1,10 +1,11 @@
 """Reading masks, and finding those that are a band: causal, or a sliding window."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from rlx_jax.passes.matching import layouts
+from rlx_jax.passes.matching import layouts, tables
 from rlx_jax.passes.matching.layouts import Digit
 from rlx_jax.passes.matching.terms import Term
 from rlx_jax.passes.raising.attention.scores import HIDDEN
@@ -17,19 +18,22 @@ Band = tuple[int, int]
 
 def conditions(t: Term, keeps: bool) -> Iterator[Condition]:
     """The parts of a conjunction."""
-    if t.number is not None and bool(t.number) == keeps:
-        return
-    if t.op == "not":
-        yield from conditions(t.args[0], not keeps)
-    elif t.op == ("and" if keeps else "or"):
-        for arg in t.args:
-            yield from conditions(arg, keeps)
-    elif t.op in ("eq", "ne") and t.args[1].number == 0 and (inner := _as_number(t.args[0])):
-        yield from conditions(inner, keeps == (t.op == "ne"))
-    elif inner := _as_number(t):
-        yield from conditions(inner, keeps)
-    else:
-        yield t, keeps
+    pending, seen = [(t, keeps)], set()
+    while pending:
+        t, keeps = condition = pending.pop()
+        if condition in seen or (t.number is not None and bool(t.number) == keeps):
+            continue
+        seen.add(condition)
+        if t.op == "not":
+            pending.append((t.args[0], not keeps))
+        elif t.op == ("and" if keeps else "or"):
+            pending += [(arg, keeps) for arg in reversed(t.args)]
+        elif t.op in ("eq", "ne") and t.args[1].number == 0 and (inner := _as_number(t.args[0])):
+            pending.append((inner, keeps == (t.op == "ne")))
+        elif inner := _as_number(t):
+            pending.append((inner, keeps))
+        else:
+            yield condition
 
 
 def _as_number(t: Term) -> Term | None:
@@ -49,26 +53,30 @@ def band(t: Term, keeps: bool, queries: Digit, keys: Digit, others: Sequence[Dig
     key = (t.layout, keeps, queries, keys, *others)
     if key not in known.facts:
         known.facts[key] = None
-        if (array := known.array) is not None:
-            layout = layouts.compose(t.layout, layouts.broadcast(array.shape, known.shape))
-            if layouts.is_constant(layouts.compose(others, layout)):
-                plane = layouts.compose([queries, keys], layout)
-                known.facts[key] = _band_of(
-                    layouts.view(array, plane, (queries[0], keys[0])), keeps
-                )
+        if table := known.table:
+            layout = layouts.compose(t.layout, table.layout)
+            plane = layouts.compose([queries, keys], layout)
+            is_cheap = len(plane) <= 2 or queries[0] * keys[0] <= tables.LARGEST  # To reshape.
+            if is_cheap and layouts.is_constant(layouts.compose(others, layout)):
+                known.facts[key] = _band_of(table.view(plane).reshape(queries[0], keys[0]), keeps)
     return known.facts[key]
 
 
+def lowest(t: Term) -> float:
+    """What a constant additive mask adds to the scores that it hides."""
+    known: Any = t.value.known
+    return float(known.table.values.min())
+
+
 def _band_of(plane: np.ndarray, keeps: bool) -> Band | None:
-    if plane.dtype != bool and not ((plane == 0) | (plane <= HIDDEN)).all():
+    line = tables.diagonals(plane)
+    if line is None or (line.dtype != bool and not ((line == 0) | (line <= HIDDEN)).all()):
         return None
-    seen = plane == (keeps if plane.dtype == bool else 0)
-    offsets = np.flatnonzero(np.concatenate([seen[::-1, 0], seen[0, 1:]])) - (len(seen) - 1)
-    is_toeplitz = np.array_equal(seen[1:, 1:], seen[:-1, :-1])
-    if not is_toeplitz or not offsets.size or np.ptp(offsets) + 1 != offsets.size:
+    offsets = np.flatnonzero(line == (keeps if line.dtype == bool else 0)) - (len(plane) - 1)
+    if not offsets.size or np.ptp(offsets) + 1 != offsets.size:
         return None
     found = int(offsets[0]), int(offsets[-1])
-    return found if fills_every_row(found, *seen.shape) else None
+    return found if fills_every_row(found, *plane.shape) else None
 
 
 def fills_every_row(band: Band, queries: int, keys: int) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from rlx_jax.ir.kinds import OpKind
+from rlx_jax.lowering.common.sources.attention import PlainAttention
 from rlx_jax.passes.marks import Mark
 from rlx_jax.passes.matching import layouts, products
 from rlx_jax.passes.matching.graph import Node, Value
@@ -91,7 +92,7 @@ def _rewrite(dot: Node, side: int, found: Softmax, scores: Scores) -> Rewrite:
         for v, dims in ((query, rows), (key, columns), (value, columns))
     ]
     operands += [_compact(factor, [*rows, []]) for factor, _ in scores.factors]
-    band, biases, conditions, fill = _masking(dot, scores, axes)
+    band, biases, conditions, source = _masking(dot, found, scores, axes)
     planes = [axes.batch, axes.heads + axes.group, [axes.queries], [keys]]
     operands += [_compact(t, planes) for t, _ in biases + conditions]
     form = Form(
@@ -101,7 +102,7 @@ def _rewrite(dot: Node, side: int, found: Softmax, scores: Scores) -> Rewrite:
         weights=tuple(weight for _, weight in biases),
         keeps=tuple(keeps for _, keeps in conditions),
         band=band,
-        if_empty=None if fill > -math.inf else "zero" if found.where else "nan",
+        source=source,
         precision=products.matmul_precision(dot, scores.product.node),
         layout=_result_layout(dot, side, sum(rows, []), value.size),  # noqa: RUF017
         shape=dot.outputs[0].aval.shape,
@@ -162,10 +163,12 @@ def _axes(
     return _Axes(own[:split], queries, own[split:], group, keys)
 
 
-def _masking(dot: Node, scores: Scores, axes: _Axes) -> tuple[Any, list[Any], list[Any], float]:
-    """The band, the biases and conditions beside it, and what a row with no key is filled with."""
+def _masking(
+    dot: Node, found: Softmax, scores: Scores, axes: _Axes
+) -> tuple[Any, list[Any], list[Any], PlainAttention]:
+    """The band, the biases and conditions beside it, and what becomes of a masked score."""
     queries, keys = axes.queries, axes.keys
-    bands, biases, conditions = [], [], []
+    bands, biases, conditions, added = [], [], [], None
     for mask in scores.masks:
         for t, keeps in masks.conditions(mask.term, mask.keeps):
             if band := masks.band(t, keeps, queries, keys, axes.others):
@@ -176,28 +179,36 @@ def _masking(dot: Node, scores: Scores, axes: _Axes) -> tuple[Any, list[Any], li
         is_alone = weight >= 1 and len(scores.biases) == 1 and not scores.masks
         if is_alone and (band := masks.band(t, True, queries, keys, axes.others)):
             bands.append(band)
+            added = weight * masks.lowest(t)
         else:
             biases.append((t, weight))
     band = (max(b[0] for b in bands), min(b[1] for b in bands)) if bands else None
     if band and not masks.fills_every_row(band, queries[0], keys[0]):
         raise Miss(_KIND, dot, "its masks leave some queries no key")
 
-    # With a variable mask a row may hide every key, and its weights then depend on the fills.
-    fills = {mask.fill for mask in scores.masks} if conditions else {0.0}
-    if len(fills) > 1:
+    # A variable mask or bias may leave a row no key, and its weights then depend on the fills.
+    if len({mask.fill for mask in scores.masks}) > 1 and (conditions or biases):
         raise Miss(_KIND, dot, "its masks fill with different values")
-    if conditions and any(not mask.is_last and mask.fill > -math.inf for mask in scores.masks):
+    if conditions and any(mask.later_biases and mask.fill > -math.inf for mask in scores.masks):
         raise Miss(_KIND, dot, "a bias is added to the scores that its mask has filled")
     highest = max((mask.fill for mask in scores.masks), default=-math.inf)
     if highest > _OUT_OF_REACH and sum(_reach(*bias) for bias in biases) > -highest / 4:
         raise Miss(_KIND, dot, f"its bias could outweigh a fill of {highest:g}; fill with -inf")
-    return band, biases, conditions, fills.pop()
+    later = {mask.later_biases for mask in scores.masks}
+    if len(later) > 1 or later - {0, len(biases)}:
+        raise Miss(_KIND, dot, "its masks and its biases take turns")
+
+    if added is not None:
+        return band, biases, conditions, PlainAttention(added, "adds")
+    how = "softmax_where" if found.where else "before_bias" if any(later) else "replaces"
+    # With no largest score subtracted, the exponential of any fill is 0.
+    return band, biases, conditions, PlainAttention(highest if found.shift else -math.inf, how)
 
 
 def _reach(bias: Term, weight: float) -> float:
     """The most by which it can move a score."""
-    array = bias.value.known.array if bias.value.known else None
-    return math.inf if array is None else abs(weight) * float(abs(array).max())
+    table = bias.value.known.table if bias.value.known else None
+    return math.inf if table is None else abs(weight) * float(abs(table.values).max())
 
 
 def _compact(t: Term, dims: list[list[Digit]]) -> Operand:

@@ -4,16 +4,16 @@ import dataclasses
 import functools
 import itertools
 import operator
-from typing import Any, Literal
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from rlx_jax.lowering.common.numerics import accumulator
+from rlx_jax.lowering.common.sources.attention import PlainAttention
 from rlx_jax.passes.matching import layouts
 from rlx_jax.passes.raising.attention.masks import Band
-from rlx_jax.primitives.attention import dot_product_attention
+from rlx_jax.primitives.attention import attention_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +27,7 @@ class Form:
     keeps: tuple[bool, ...]
     """For each mask, the value under which a score counts."""
     band: Band | None
-    if_empty: Literal["nan", "zero"] | None
-    """What a query that sees no key gives, if not the kernel's mean of the values."""
+    source: PlainAttention
     precision: str | None
     layout: layouts.Layout
     shape: layouts.Shape
@@ -59,13 +58,7 @@ def attend(query: Array, key: Array, value: Array, *others: Array, form: Form) -
             "logit_softcap": form.softcap,
             **_window(form.band, queries, keys),
         }
-        output = dot_product_attention(query, key, value, bias, mask, **options)
-    if form.if_empty and mask is not None:
-        if form.band:
-            ahead = jnp.arange(keys) - jnp.arange(queries)[:, None]
-            mask = mask & (ahead >= form.band[0]) & (ahead <= form.band[1])
-        fill = jnp.nan if form.if_empty == "nan" else 0
-        output = jnp.where(mask.any(-1).swapaxes(1, 2)[..., None], output, fill)
+        output = attention_for(form.source, query, key, value, bias, mask, **options)
     return layouts.arrange(output, form.layout, form.shape)
 
 

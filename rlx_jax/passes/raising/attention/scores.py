@@ -15,8 +15,8 @@ class Mask:
     keeps: bool
     """The truth value under which a score counts."""
     fill: float
-    is_last: bool
-    """Whether no bias is added after it."""
+    later_biases: int
+    """How many are added after it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,7 @@ def _peeled(scores: Scores) -> Iterator[dict[str, object]]:
     for keeps in (True, False) if t.op == "select_n" and t.args[0].dtype == bool else ():
         inner, fill = t.args[1 + keeps], t.args[2 - keeps].number
         if fill is not None and fill * scale <= HIDDEN:
-            mask = Mask(t.args[0], keeps, fill * scale, not scores.biases)
+            mask = Mask(t.args[0], keeps, fill * scale, len(scores.biases))
             yield {"product": inner, "masks": (*scores.masks, mask), "flaw": flaw}
         else:
             yield {"product": inner, "flaw": "its mask fills with no constant of -10,000 or less"}

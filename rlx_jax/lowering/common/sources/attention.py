@@ -1,0 +1,189 @@
+"""Attention as plain code computes it.
+
+Beside ordinary scores a masked key has a weight of exactly 0, so skipping it changes nothing. That
+fails if an operand is not finite, or if the visible scores are as low as the mask's fill. Both are
+cheap to detect and rare. The queries that they touch are computed again by the dense formula, a few
+at a time, in a loop that otherwise runs no step.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rlx_jax.lowering.common.attention import masking
+from rlx_jax.lowering.common.attention.operands import OUTPUT, ROWS, Operands, Options, arrange
+from rlx_jax.lowering.common.numerics import accumulator, capped
+
+_QUERIES = 16  # In one step. XLA reserves the memory for their scores even if no step runs.
+_TIME_AXES = {"query": 1, "bias": 3, "mask": 3}
+
+
+@dataclasses.dataclass(frozen=True)
+class PlainAttention:
+    """How the code masks. Its calls have no lengths, segments or window with an empty row."""
+
+    fill: float = -math.inf
+    how: Literal["replaces", "before_bias", "adds", "softmax_where"] = "replaces"
+    """The fill replaces a masked score, replaces it before the bias is added, or is added to it.
+    `jax.nn.softmax(where=)` replaces it, and then also sets the weight to 0."""
+
+    def forward(self, run: Callable[..., Any], *operands: Any, options: Options) -> Any:
+        call = Operands(*operands)
+        output, (_, top, total) = run(*operands, options=options)
+        doubtful = self._doubtful(call, options, top, total)
+        if is_masked(call, options):
+            doubtful |= _any_not_finite(call.value, call.key if self.how == "adds" else None)
+            if self.how == "before_bias" and call.bias is not None:
+                doubtful |= ~(call.bias < jnp.inf).all()
+        if self.how == "softmax_where":
+            output = jnp.where(arrange(total == 0, ROWS, OUTPUT), 0, output)
+
+        def redo(start: Array, chosen: Array, output: Array) -> Array:
+            exact = self._dense(_cut(call, start), options, start)
+            piece = jnp.where(chosen, exact, _rows(output, start, 1))
+            return lax.dynamic_update_slice_in_dim(output, piece, start, 1)
+
+        output = _for_rows(doubtful, redo, output)
+        return output, (output, top, total)
+
+    def backward(self, run: Callable[..., Any], *inputs: Any, options: Options) -> Any:
+        call, (output, top, total), cotangent = Operands(*inputs[:-2]), *inputs[-2:]
+        doubtful, seed = self._doubtful(call, options, top, total), cotangent
+        # A NaN may spoil the kernel's gradients anywhere, and then none of them is kept.
+        is_spoilt = _any_not_finite(output)
+        if is_masked(call, options):  # The output shows whether the values are finite.
+            is_spoilt |= _any_not_finite(call.query, call.key, cotangent)
+        if call.bias is None:  # No row is doubtful unless something overflowed.
+            is_spoilt |= doubtful.any()
+        else:
+            seed = jnp.where(arrange(doubtful, ROWS, OUTPUT), 0, seed)
+        if self.how == "softmax_where":
+            seed = jnp.where(arrange(total == 0, ROWS, OUTPUT), 0, seed)
+        gradients = run(*inputs[:-1], seed, options=options)
+
+        def redo(start: Array, chosen: Array, carry: Any) -> Any:
+            (sums, is_stale), piece = carry, _cut(call, start)
+
+            def attend(*varied: Any) -> Array:
+                return self._dense(Operands._make((*varied, *piece[4:])), options, start)
+
+            more = jax.vjp(attend, *piece[:4])[1](jnp.where(chosen, _rows(cotangent, start, 1), 0))
+            sums = jax.tree.map(lambda array: jnp.where(is_stale, 0, array), sums)
+            places = zip(sums, more, map(_TIME_AXES.get, Operands._fields), strict=False)
+            return [_added(*each, start) for each in places], jnp.zeros_like(is_stale)
+
+        sums, _ = _for_rows(doubtful | is_spoilt, redo, (list(gradients[:4]), is_spoilt))
+        return *sums, *gradients[4:]
+
+    def differentiable(self, run: Callable[..., Any], *operands: Any, options: Options) -> Any:
+        """Reverse mode needs a fixed number of steps, so every query gets the dense formula."""
+        call = Operands(*operands)
+        output, residuals = run(*jax.tree.map(lax.stop_gradient, operands), options=options)
+        if not isinstance(queries := call.sizes["t"], int):
+            return self._dense(call, options, 0), residuals
+
+        @jax.checkpoint
+        def step(output: Array, start: Array) -> tuple[Array, None]:
+            exact = self._dense(_cut(call, start), options, start)
+            return lax.dynamic_update_slice_in_dim(output, exact, start, 1), None
+
+        starts = jnp.arange(0, queries, _QUERIES).clip(max=max(queries - _QUERIES, 0))
+        return lax.scan(step, jnp.zeros_like(output), starts)[0], residuals
+
+    def decomposed(self, *operands: Any, options: Options) -> Array:
+        return self._dense(Operands(*operands), options, 0)
+
+    def _doubtful(self, call: Operands, options: Options, top: Array, total: Array) -> Array:
+        """The rows whose visible scores do not outweigh the fill, from the kernel's statistics."""
+        is_empty = total == 0
+        can_leak = self.fill > -math.inf and self.how != "adds" and is_masked(call, options)
+        if call.mask is not None and (can_leak or self.how == "softmax_where"):
+            # A row that the mask alone empties is usual in a padded batch, and the kernel's mean of
+            # the values is right for it. The barrier keeps XLA from slowly folding a constant mask.
+            shielded = call._replace(mask=lax.optimization_barrier(call.mask))
+            is_empty &= _visible(shielded, options, 0).any(-1)
+        return jnp.where(total == 0, is_empty, top <= self.fill / 2) if can_leak else is_empty
+
+    def _dense(self, call: Operands, options: Options, first: Any) -> Array:
+        """The output of the call's queries, of which the first is at position `first`."""
+        wide, visible = accumulator(call.query), _visible(call, options, first)
+        product = functools.partial(jnp.einsum, preferred_element_type=wide)
+        scores = product("btkgh,bskh->bkgts", call.query, call.key) * options.scale
+        scores = capped(scores, options.softcap)
+        bias = 0.0 if call.bias is None else call.bias.astype(wide)
+        if visible is None:
+            scores += bias
+        elif self.how == "adds":
+            scores += jnp.where(visible, 0.0, self.fill)
+        elif self.how == "before_bias":
+            scores = jnp.where(visible, scores, self.fill) + bias
+        else:
+            scores = jnp.where(visible, scores + bias, self.fill)
+        weights = jnp.exp(scores - lax.stop_gradient(scores).max(-1, keepdims=True))
+        weights /= weights.sum(-1, keepdims=True)
+        if self.how == "softmax_where" and visible is not None:
+            weights = jnp.where(visible, weights, 0.0)
+        output = product("bkgts,bske->btkge", weights.astype(call.value.dtype), call.value)
+        return output.astype(call.query.dtype)
+
+
+def is_masked(call: Operands, options: Options) -> bool:
+    return any(part is not None for part in (call.mask, options.before, options.after))
+
+
+def _visible(call: Operands, options: Options, first: Any) -> Any:
+    rows, columns = (jnp.arange(call.sizes[dim], dtype=jnp.int32) for dim in "ts")
+    return masking.visible(call, options, (first + rows)[:, None], columns)
+
+
+def _any_not_finite(*arrays: Array | None) -> Array:
+    """One sum is the fastest way to ask. If it merely overflows, that costs only time."""
+    sums = (array.sum(dtype=accumulator(array)) for array in arrays if array is not None)
+    return ~jnp.isfinite(lax.stop_gradient(sum(sums)))
+
+
+def _height(length: Any) -> Any:
+    return min(length, _QUERIES) if isinstance(length, int) else length
+
+
+def _rows(array: Array, start: Array, axis: int) -> Array:
+    """One step's queries. An array that is the same for all queries stays as it is."""
+    return lax.dynamic_slice_in_dim(array, start, _height(array.shape[axis]), axis)
+
+
+def _cut(call: Operands, start: Array) -> Operands:
+    given = ((name, getattr(call, name), axis) for name, axis in _TIME_AXES.items())
+    return call._replace(**{n: _rows(a, start, axis) for n, a, axis in given if a is not None})
+
+
+def _added(total: Array | None, more: Array, axis: int | None, start: Array) -> Array | None:
+    if total is None:
+        return None
+    if axis is None:
+        return (total + more.reshape(total.shape)).astype(total.dtype)
+    piece = (_rows(total, start, axis) + more).astype(total.dtype)
+    return lax.dynamic_update_slice_in_dim(total, piece, start, axis)
+
+
+def _for_rows(wanted: Array, visit: Callable[[Array, Array, Any], Any], carry: Any) -> Any:
+    """Calls `visit(start, chosen, carry)` for pieces of the queries, until each wanted row has been
+    chosen once. Unlike a `cond`, a loop still does nothing under `vmap`."""
+    length = wanted.shape[-1]
+
+    def step(state: tuple[Array, Any]) -> tuple[Array, Any]:
+        pending, carry = state
+        first = pending.any((0, 1, 2)).argmax().astype(jnp.int32)
+        start = jnp.minimum(first, length - _height(length))
+        chosen = _rows(pending, start, 3)
+        pending = lax.dynamic_update_slice_in_dim(pending, jnp.zeros_like(chosen), start, 3)
+        # XLA would move what is the same in each step out of the loop, where it would always run.
+        work = functools.partial(visit, start, arrange(chosen, ROWS, OUTPUT))
+        return pending, lax.cond(chosen.any(), work, lambda same: same, carry)
+
+    return lax.while_loop(lambda state: state[0].any(), step, (wanted, carry))[1]

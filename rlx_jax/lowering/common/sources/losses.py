@@ -1,0 +1,125 @@
+"""The cross-entropies as plain code computes them.
+
+The kernel's statistics tell which rows are not ordinary, so that the logits need not be read again.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rlx_jax.lowering.common.cross_entropy import ELSEWHERE
+from rlx_jax.lowering.common.numerics import accumulator, capped
+
+BEFORE_FIRST, PAST_LAST = -3, -4
+"""Labels for an index out of range, where a gather reads the nearest class and its transpose drops
+the gradient."""
+
+
+def without_ends(labels: Array, first: Array, last: Array) -> tuple[Array, Array]:
+    """Labels that a kernel knows, and the logit that is then still to be taken from its loss."""
+    is_before, is_past = labels == BEFORE_FIRST, labels == PAST_LAST
+    logit = jnp.where(is_before, first, jnp.where(is_past, last, 0))
+    return jnp.where(is_before | is_past, ELSEWHERE, labels), lax.stop_gradient(logit)
+
+
+@dataclasses.dataclass(frozen=True)
+class PlainLoss:
+    """For the kernels that take logits."""
+
+    infinity_spoils: Literal["itself", "gradient", "loss"]
+    """What a logit of +inf makes NaN: only its own gradient, that of its whole row, or the loss as
+    well. It depends on where the code subtracts that logit from the others."""
+    has_ends: bool = False
+    """Whether a label may be `BEFORE_FIRST` or `PAST_LAST`."""
+
+    def forward(self, run: Callable[..., Any], logits: Array, labels: Array) -> Any:
+        labels, logit = self._decoded(logits, labels)
+        loss, saved = run(logits, labels)
+        is_nan = self.is_nan(*saved[:2])
+        if labels.ndim == logits.ndim:
+            _, total, mass = saved
+            # The kernel sums the labels apart, and so has inf - inf for an infinite one.
+            loss = jnp.where(jnp.isinf(mass), mass * total, loss)
+            is_nan |= (total == jnp.inf) | ((labels == 0) & (logits == -jnp.inf)).any(-1)
+        return _with_nans(loss - logit, is_nan), saved
+
+    differentiable = forward
+
+    def backward(
+        self, run: Callable[..., Any], logits: Array, labels: Array, saved: Any, dloss: Array
+    ) -> Any:
+        labels, _ = self._decoded(logits, labels)
+        seed = self.cotangent(dloss, saved[0], saved[1], jnp.isfinite(saved[2]))
+        dlogits, dlabels = run(logits, labels, saved, seed)
+        if dlabels is not None:
+            dlabels = jnp.where(logits == -jnp.inf, seed[..., None] * jnp.inf, dlabels)
+        return dlogits, dlabels
+
+    def decomposed(self, logits: Array, labels: Array) -> Array:
+        is_soft, classes = labels.ndim == logits.ndim, logits.shape[-1]
+        logits = logits.astype(accumulator(logits, labels if is_soft else None))
+        top = lax.stop_gradient(logits).max(-1, keepdims=True)
+        top = top if self.infinity_spoils == "loss" else jnp.where(abs(top) < jnp.inf, top, 0)
+        log_total = jnp.log(jnp.exp(logits - top).sum(-1, keepdims=True))
+        if is_soft:
+            return (labels * (log_total - (logits - top))).sum(-1)
+
+        def logit_of(label: Any) -> Array:
+            return jnp.where(jnp.arange(classes, dtype=jnp.int32) == label, logits, 0).sum(-1)
+
+        labels, end = without_ends(labels, logit_of(0), logit_of(classes - 1))
+        return (log_total + (top - (logit_of(labels[..., None]) + end)[..., None])).squeeze(-1)
+
+    def _decoded(self, logits: Array, labels: Array) -> tuple[Array, Any]:
+        if not self.has_ends:
+            return labels, 0
+        return without_ends(labels, logits[..., 0], logits[..., -1])
+
+    def is_nan(self, top: Array, total: Array) -> Array:
+        # For a row of -inf, the kernels keep their starting top, and a total of 1 in place of 0.
+        is_impossible = (top == jnp.finfo(top.dtype).min) & (total == 1)
+        return is_impossible | ((total == jnp.inf) & (self.infinity_spoils == "loss"))
+
+    def cotangent(self, dloss: Array, top: Array, total: Array, is_finite: Array) -> Array:
+        """The kernels give a row with a cotangent of 0 no gradient, where plain code has 0 · NaN.
+        The smallest cotangent that is not 0 has that effect, and no other."""
+        is_hidden = (dloss == 0) & ~(is_finite & jnp.isfinite(total))
+        dloss = jnp.where(is_hidden, jnp.finfo(dloss.dtype).tiny, dloss)
+        is_spoilt = (total == jnp.inf) & (self.infinity_spoils == "gradient")
+        return _with_nans(dloss, self.is_nan(top, total) | is_spoilt)
+
+
+@dataclasses.dataclass(frozen=True)
+class PlainProjectedLoss:
+    """For `linear_cross_entropy`. Its labels have been through `without_ends`."""
+
+    loss: PlainLoss
+
+    def forward(self, run: Callable[..., Any], *operands: Any, softcap: float | None) -> Any:
+        loss, saved = run(*operands, softcap=softcap)
+        return _with_nans(loss, self.loss.is_nan(*saved)), saved
+
+    differentiable = forward
+
+    def backward(self, run: Callable[..., Any], *inputs: Any, softcap: float | None) -> Any:
+        hidden, *_, (top, total), dloss = inputs
+        # Behind a soft cap, the statistics of an infinite token are finite.
+        is_finite = jnp.isfinite(hidden).all(-1) if softcap else jnp.ones(dloss.shape, bool)
+        seed = self.loss.cotangent(dloss, top, total, is_finite)
+        return run(*inputs[:-1], seed, softcap=softcap)
+
+    def decomposed(
+        self, hidden: Array, kernel: Array, bias: Any, labels: Array, *, softcap: float | None
+    ) -> Array:
+        wide = accumulator(hidden)
+        logits = jnp.dot(hidden, kernel.astype(hidden.dtype), preferred_element_type=wide)
+        logits = logits if bias is None else logits + bias.astype(wide)
+        return self.loss.decomposed(capped(logits, softcap), labels)
+
+
+def _with_nans(array: Array, where: Array) -> Array:
+    """A product, so that derivatives are NaN there too."""
+    return array * jnp.where(where, jnp.nan, 1.0).astype(array.dtype)

@@ -1,0 +1,59 @@
+"""Fused functions that are called outside every transform.
+
+Tracing and the passes take about a millisecond an equation at each call, which is several times
+what running small arrays takes. So such a call is fused only if its arrays are large enough to
+repay that.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jax.core import eval_context
+from jax.extend.core import get_opaque_trace_state
+
+from rlx_jax.ir.compat import AnyJaxpr
+from rlx_jax.ir.shapes import is_static
+from rlx_jax.ir.walk import walk
+from rlx_jax.passes.nesting import Pass
+from rlx_jax.passes.staging import has_tracer
+from rlx_jax.policy.config import DispatchConfig, current_scope, report
+
+_MEAN_ELEMENTS = 2**20  # Of an equation's results.
+_MOST_ELEMENTS = 2**25  # Of any one result, which fusion may save from being stored.
+
+_too_small: collections.OrderedDict[Hashable, None] = collections.OrderedDict()
+"""The most recent calls that were not worth fusing. Forgetting or confusing two costs only time."""
+
+
+def is_eager(arguments: Any) -> bool:
+    """Whether nothing is being traced, and the policy asks for no particular kernel."""
+    scope = current_scope()
+    is_free = scope.config == DispatchConfig() and not scope.interpret
+    with eval_context():
+        outside = get_opaque_trace_state()
+    return is_free and get_opaque_trace_state() == outside and not has_tracer(arguments)
+
+
+def pass_for(f: Callable[..., Any], arguments: Any, change: Pass) -> Pass | None:
+    """What to do to an eager call's jaxpr, or None if it need not even be traced."""
+    leaves = jax.tree.leaves(arguments)
+    sizes = (leaf if isinstance(leaf, int) else getattr(leaf, "shape", None) for leaf in leaves)
+    key = getattr(f, "__code__", type(f)), *map(str, sizes)
+    if key in _too_small:
+        return None
+
+    def if_worth_it(jaxpr: AnyJaxpr) -> AnyJaxpr:
+        avals: list[Any] = [var.aval for visit in walk(jaxpr) for var in visit.eqn.outvars]
+        counts = [math.prod(getattr(aval, "shape", ())) for aval in avals if is_static(aval)]
+        if sum(counts) > _MEAN_ELEMENTS * len(counts) or max(counts, default=0) >= _MOST_ELEMENTS:
+            return change(jaxpr)
+        report("an eager call on small arrays runs unfused; put it under jax.jit to fuse it")
+        _too_small[key] = None
+        if len(_too_small) > 1024:
+            _too_small.popitem(last=False)
+        return jaxpr
+
+    return if_worth_it

@@ -1,0 +1,207 @@
+"""Raised code against its source, where a kernel would do otherwise.
+
+Every program here and in `test_patterns.py` also gets NaN, infinities and rows of zeros.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen as nn
+from flax import nnx
+from jax import lax
+from programs import attend, dpa
+from support import (
+    ALL_BACKENDS,
+    assert_close,
+    assert_same_even_if_not_finite,
+    assert_same_function,
+    kinds_of,
+    like,
+    normal,
+    on_backend,
+    param,
+    quick_jit,
+    spoilt,
+    with_gradients,
+)
+
+import rlx_jax as rlx
+
+T, LOWEST = 37, np.finfo(np.float32).min
+QKV = tuple(normal(2, T, 2, 8, seed=seed) for seed in range(3))
+BIAS, CAUSAL = normal(2, 1, T, T), np.tri(T, dtype=bool)
+PADDED = np.arange(T) < np.array([0, 20])[:, None, None, None]
+"""On the left, as for generation."""
+
+
+def with_bias(adjust, **options):
+    return lambda q, k, v, bias: attend(q, k, v, lambda s: adjust(s, bias), **options)
+
+
+def padding(bias, fill=LOWEST):
+    return jnp.where(PADDED, fill, bias)
+
+
+ATTENTION = {
+    "left padding": lambda q, k, v, b: dpa(q, k, v, padding(b), is_causal=True),
+    "left padding of -inf": lambda q, k, v, b: dpa(q, k, v, padding(b, -jnp.inf), is_causal=True),
+    "as low as the fill": lambda *a: nn.dot_product_attention(*a[:3], padding(a[3]), CAUSAL),
+    "padding after the fill": with_bias(lambda s, b: jnp.where(CAUSAL, s, LOWEST) + padding(b)),
+    "a bias alone": with_bias(jnp.add),
+    "added triangle": with_bias(lambda s, b: s + jnp.where(CAUSAL, 0, -jnp.inf)),
+    "added, finite": with_bias(lambda s, b: jnp.tanh(s) + jnp.where(CAUSAL, 0, -1e9)),
+    "empty rows": with_bias(lambda s, b: jnp.where(CAUSAL & (b > 0), s, -1e9)),
+    "empty rows of -inf": with_bias(lambda s, b: jnp.where(CAUSAL & (b > 0), s + b, -jnp.inf)),
+    "empty rows of where": lambda q, k, v, b: attend(
+        q, k, v, softmax=lambda s: jax.nn.softmax(s, where=CAUSAL & (b > 0))
+    ),
+    "a window": lambda q, k, v, b: dpa(q, k[:, :, :1], v[:, :, :1], local_window_size=(3, 1)),
+    "one query": lambda q, k, v, b: dpa(q[:, :1], k, v, mask=b[:, :, :1] > 0),
+}
+
+
+def compare(f, args, rounds=15):
+    """Unlike `assert_same_function`, it takes a function that has NaNs for any input."""
+    arrays = [like(jax.eval_shape(f, *args)), *args]
+    run = quick_jit(lambda *a: [with_gradients(g)(*a) for g in (rlx.fuse(f), f)])
+    assert_same_even_if_not_finite(*run(*arrays), 1e-4)
+    for seed in range(rounds * len(arrays)):
+        assert_same_even_if_not_finite(*run(*spoilt(arrays, seed)), 1e-4, f"with seed {seed}")
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        param(name, backend, extended=backend != "llvm" and index != 2 * turn)
+        for turn, backend in enumerate(ALL_BACKENDS)
+        for index, name in enumerate(ATTENTION)
+    ],
+)
+def test_attention(name, backend):
+    with on_backend(backend):
+        assert kinds_of(rlx.fuse(ATTENTION[name]), *QKV, BIAS) == ["attention"]
+        compare(ATTENTION[name], (*QKV, BIAS), 15 if backend in ("llvm", "common") else 4)
+
+
+def test_a_row_whose_bias_is_all_minus_infinity_is_nan():
+    bias = np.where(np.arange(T)[:, None] == 20, -np.inf, BIAS)
+    output = rlx.jit(ATTENTION["a bias alone"])(*QKV, bias)
+    np.testing.assert_array_equal(np.isnan(output).any((0, 2, 3)), np.arange(T) == 20)
+
+
+TRANSFORMS = {
+    "vmap": lambda f: lambda q, *a: jax.vmap(lambda q: f(q, *a))(jnp.stack([q, -q])),
+    "jvp": lambda f: lambda *a: jax.jvp(f, a, a[::-1][1:] + a[3:])[1],
+    "grad": lambda f: jax.grad(lambda *a: jnp.sin(f(*a)).sum(), 2),
+    "decomposed": lambda f: rlx.rewrite_for_backend(f, []),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_keys_that_leak_do_so_under_transforms(transform):
+    f, wrap = ATTENTION["left padding"], TRANSFORMS[transform]
+    with rlx.dispatch("force_common" if transform == "decomposed" else None):
+        assert_same_function(wrap(rlx.fuse(f)), wrap(f), *QKV, BIAS)
+
+
+@pytest.mark.parametrize("api", ["nnx", "linen"])
+def test_flax_layers_keep_their_nans_and_leaks(api):
+    if api == "nnx":
+        layer = nnx.MultiHeadAttention(2, 8, decode=False, rngs=nnx.Rngs(0))
+        calls = rlx.accelerate(layer), layer
+    else:
+        layer = nn.MultiHeadAttention(2)
+        variables = layer.init(jax.random.key(0), normal(1, 8))
+        calls = [jax.tree_util.Partial(m.apply, variables) for m in (rlx.accelerate(layer), layer)]
+    x, y = normal(2, T, 8), normal(2, T, 8, seed=1)
+    mask = CAUSAL & (np.arange(T)[:, None] != 5)
+    got, want = (lambda x, y, f=f: f(x, x, y, mask=mask) for f in calls)
+    assert_same_function(got, want, x, y, spoil=10)
+
+
+ROWS, LABELS = np.arange(6), np.array([1, 9, -1, -9, -10, 2**31 - 1], np.int32)
+READS = {
+    "index": lambda x: x[ROWS, LABELS],
+    "fill": lambda x: jnp.take_along_axis(x, LABELS[:, None], -1)[:, 0],
+    "clip": lambda x: x.at[ROWS, LABELS].get(mode="clip"),
+}
+LOSSES = {
+    "log_softmax": lambda read, x: read(jax.nn.log_softmax(x)),
+    "logsumexp": lambda read, x: jax.nn.logsumexp(x, -1) - read(x),
+    "unshifted": lambda read, x: read(x) - jnp.log(jnp.exp(x).sum(-1)),
+}
+
+
+@pytest.mark.parametrize("projects", [False, True])
+@pytest.mark.parametrize(
+    ("loss", "read", "backend"),
+    [
+        param(loss, read, backend, extended=(i + j) % 3 != turn or turn > 1)
+        for i, loss in enumerate(LOSSES)
+        for j, read in enumerate(READS)
+        for turn, backend in enumerate(["llvm", "common", "triton", "mosaic_tpu"])
+    ],
+)
+def test_labels_out_of_range(loss, read, backend, projects):
+    def f(x, *weights):
+        losses = LOSSES[loss](READS[read], x @ weights[0] + weights[1] if weights else x)
+        return jnp.where(ROWS == 2, 0, losses)  # One row has a cotangent of 0.
+
+    args = (normal(6, 9), normal(9, 9), normal(9))[: 3 if projects else 1]
+    with on_backend(backend):
+        assert kinds_of(rlx.fuse(f), *args) == [
+            "linear_cross_entropy" if projects else "softmax_cross_entropy_with_logits"
+        ]
+        compare(f, args, 25)
+
+
+def test_an_index_past_the_end_has_no_gradient():
+    def f(x):
+        return -jax.nn.log_softmax(x)[jnp.arange(3), jnp.array([1, 9, 2])].sum()
+
+    gradient = jax.jit(jax.grad(rlx.fuse(f)))(x := normal(3, 7))
+    np.testing.assert_array_equal(gradient[1], np.zeros(7))
+    assert_close(gradient, jax.grad(f)(x))
+
+
+def test_an_impossible_class_with_a_soft_label_of_zero_is_nan():
+    logits, labels = np.float32([[-np.inf, 0], [1, 0]]), np.float32([[0, 1], [0, 1]])
+    losses = rlx.jit(optax.softmax_cross_entropy)(logits, labels)
+    np.testing.assert_allclose(losses, [np.nan, np.log1p(np.e)], 1e-6)
+
+
+def convolve(x, kernel, stride=1):
+    numbers = "NHWC", "HWIO", "NHWC"
+    return lax.conv_general_dilated(x, kernel, (stride,) * 2, "SAME", dimension_numbers=numbers)
+
+
+def mamba(x, dt, a, b, c):
+    def step(state, inputs):
+        x, dt, b, c = inputs
+        state = jnp.exp(dt[:, None] * a) * state + (dt * x)[:, None] * b
+        return state, state @ c
+
+    return lax.scan(step, jnp.zeros(a.shape), (x, dt, b, c))[1]
+
+
+IMAGE, FILTERS = normal(1, 16, 16, 48), normal(3, 3, 48, 48) / 20
+RATES, STEPS = -abs(normal(5, 4)), abs(normal(T, 5))
+OTHERS = {
+    "winograd": (lambda x, w: jax.nn.relu(convolve(x, w)), IMAGE, FILTERS),
+    "by taps": (lambda x, w: convolve(x, w, 2), IMAGE, FILTERS),
+    "matmul": (lambda x, w: jax.nn.gelu(x @ w + w[0]), normal(19, 200), normal(200, 170) / 14),
+    "few rows": (lambda x, w: jnp.tanh(x @ w.T), normal(3, 200), normal(170, 200) / 14),
+    "scan": (
+        lambda x, dt, b, c: mamba(x, dt, RATES, b, c),
+        *(normal(T, 5), STEPS, normal(T, 4), normal(T, 4, seed=1)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_products_and_scans(name):
+    f, *args = OTHERS[name]
+    assert len(rlx.explain(rlx.fuse(f), *args).fusions) == 1
+    compare(f, args, 10)
