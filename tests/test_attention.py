@@ -28,6 +28,8 @@ HEADS = [normal(2, 5, 4, 8), normal(2, 7, 2, 8), normal(2, 7, 2, 8, seed=1)]
 def test_it_equals_jax_nn(options):
     ours, stock = (functools.partial(m.dot_product_attention, **options) for m in (rlx, jax.nn))
     cotangent = like(jax.eval_shape(stock, *HEADS))
+    if "return_residual" in options:  # The logsumexp of jax.nn has no gradient.
+        cotangent = cotangent[0], 0 * cotangent[1]
     got, want = (jax.jit(with_gradients(f))(cotangent, *HEADS) for f in (ours, stock))
     for a, b in zip(*map(jax.tree.leaves, (got, want)), strict=True):
         np.testing.assert_allclose(a, b, 1e-5, 1e-5, strict=True)

@@ -18,7 +18,8 @@ def test_raised(name):
     assert [entry.kind for entry in report] == kinds.split()
     assert [fusion.kind for fusion in report.fusions] == kinds.split()
     assert not report.near_misses
-    assert_same_function(rlx.fuse(f), f, *args, spoil=20)
+    # As the manual says, an infinite scale after a bias gives NaN for some of the infinities.
+    assert_same_function(rlx.fuse(f), f, *args, spoil=20 * (name != "weights and modulation"))
 
 
 @pytest.mark.parametrize("name", LEFT_ALONE)
