@@ -1,11 +1,14 @@
 """`accelerate` gives a model that behaves as the original does, on weights of its own."""
 
+import abc
+import collections
 import copy
 import dataclasses
 import functools
 import logging
 import pickle
 import types
+import typing
 import weakref
 
 import jax
@@ -58,6 +61,14 @@ class Helper:
         return self.owner.project(x)
 
 
+class Wrapper:
+    def __init__(self, f):
+        self.f = f
+
+    def __call__(self, x):
+        return self.f(x)
+
+
 def recursive(model):
     def step(x, again=True):
         return step(x, False) if again else model.project(x)
@@ -77,6 +88,8 @@ POINTERS = {
     "recursive": recursive,
     "in containers": lambda m: (lambda table: lambda x: table["a"][0](x))({"a": (m.project,)}),
     "object": Helper,
+    "nested objects": lambda m: functools.reduce(lambda f, _: Wrapper(f), range(9), m.project),
+    "deque": lambda m: (lambda queue: lambda x: queue[0](x))(collections.deque([m.linear])),
     "namespace": lambda m: Helper(types.SimpleNamespace(project=m.project)),
     "weak reference": lambda m: (lambda ref: lambda x: ref().project(x))(weakref.ref(m)),
     "weak proxy": lambda m: Helper(weakref.proxy(m)),
@@ -118,7 +131,7 @@ def test_a_static_tuple_and_a_layers_own_pointer():
     assert fast.steps[1] is jnp.tanh
 
 
-@pytest.mark.parametrize("wrap", [functools.lru_cache, jax.jit])
+@pytest.mark.parametrize("wrap", [functools.lru_cache, jax.jit, lambda f: Helper({0: f}.values())])
 def test_what_cannot_be_copied_is_named(wrap):
     stock = nnx.Sequential(PointsBack(lambda m: wrap(m.project)))
     with pytest.raises(ValueError, match=r"attribute layers\.0\.step, .* Make it a method"):
@@ -154,4 +167,22 @@ def test_class_hooks_do_not_run_again(root):
     fast = rlx.accelerate(Model(16, rngs=nnx.Rngs(0)) if root is nnx.LayerNorm else Model())
     run = functools.partial(fast.apply, {}) if root is nn.Module else lambda x: nnx.clone(fast)(x)
     assert_close(jax.jit(run)(X), 2 * rms(X))
-    assert (seen, fast.key, type(type(fast))) == (before, "mine", Meta)
+    assert (seen, fast.key, isinstance(type(fast), Meta)) == (before, "mine", True)
+
+
+class Slotted:
+    __slots__ = ("note",)
+
+
+@pytest.mark.parametrize("root", [nnx.Module, nn.Module])
+@pytest.mark.parametrize("mixin", [Wrapper, abc.ABC, typing.Generic[typing.AnyStr], Slotted])
+@pytest.mark.parametrize("order", [1, -1])
+def test_any_bases(root, mixin, order):
+    members = {"__call__": lambda self, x: rms(x), "__slots__": ()}
+    cls = types.new_class("Model", (mixin, root)[::order], None, lambda own: own.update(members))
+    stock = cls(None) if (root, mixin) == (nnx.Module, Wrapper) else cls()
+    fast = rlx.accelerate(rlx.accelerate(stock))
+    run = functools.partial(fast.apply, {}) if root is nn.Module else fast
+    assert kinds_of(run, X) == ["rms_norm"]
+    assert isinstance(fast, cls)
+    assert not isinstance(stock, type(fast))

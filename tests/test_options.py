@@ -56,9 +56,7 @@ def test_text_is_no_number():
             call(f, **{name: "1"})
 
 
-def test_a_flag_is_no_number_and_cannot_be_traced():
-    with pytest.raises(TypeError, match="epsilon must be a Python number, but got True"):
-        rlx.rms_norm(X, epsilon=True)
+def test_a_flag_cannot_be_traced():
     with pytest.raises(TypeError, match=r"is_causal .* static_argnames"):
         jax.jit(rlx.dot_product_attention)(X, X, X, is_causal=True)
 

@@ -57,6 +57,9 @@ ATTENTION = {
     "empty rows of where": lambda q, k, v, b: attend(
         q, k, v, softmax=lambda s: jax.nn.softmax(s, where=CAUSAL & (b > 0))
     ),
+    "no shift": lambda q, k, v, b: attend(
+        q, k, v, softmax=lambda s: (e := jnp.exp(s)) / e.sum(-1, keepdims=True)
+    ),
     "a window": lambda q, k, v, b: dpa(q, k[:, :, :1], v[:, :, :1], local_window_size=(3, 1)),
     "one query": lambda q, k, v, b: dpa(q[:, :1], k, v, mask=b[:, :, :1] > 0),
 }
@@ -170,6 +173,22 @@ def test_an_impossible_class_with_a_soft_label_of_zero_is_nan():
     logits, labels = np.float32([[-np.inf, 0], [1, 0]]), np.float32([[0, 1], [0, 1]])
     losses = rlx.jit(optax.softmax_cross_entropy)(logits, labels)
     np.testing.assert_allclose(losses, [np.nan, np.log1p(np.e)], 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "uint32"])
+def test_one_hot_labels_pass_over_an_impossible_class(dtype):
+    def f(logits, labels):
+        return optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, 3))
+
+    args = np.float32([[0, 1, -np.inf], [0, 1, 2]]), np.array([1, 200], dtype)
+    np.testing.assert_allclose(rlx.jit(f)(*args), jax.jit(f)(*args), 1e-6, equal_nan=False)
+
+
+def test_the_lowest_float_is_a_possible_logit():
+    def f(logits):
+        return optax.softmax_cross_entropy_with_integer_labels(logits, np.array([0]))
+
+    assert rlx.jit(f)(np.float32([[LOWEST, -np.inf]])).tolist() == [0]
 
 
 def convolve(x, kernel, stride=1):

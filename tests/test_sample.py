@@ -52,6 +52,11 @@ def test_greedy_settings_take_the_first_of_equal_logits(options):
         np.testing.assert_array_equal(jax.jit(rlx.sample)(KEY, logits, **options), 1)
 
 
+def test_an_infinite_temperature_draws_evenly_among_the_possible():
+    drawn = rlx.sample(KEY, np.tile([0, -9, -np.inf], (200, 1)), temperature=np.inf)
+    assert set(drawn.tolist()) == {0, 1}
+
+
 def test_a_traced_top_p_draws_as_a_static_one():
     logits, shares = normal(60, 9), [0.3, 0.9, 1.0]
     want = [rlx.sample(KEY, logits, top_p=share) for share in shares]

@@ -91,6 +91,15 @@ BANDS = {
 }
 
 
+def fused_with_peak(f, length):
+    jaxpr = jax.make_jaxpr(f)(jax.ShapeDtypeStruct((1, length, 1, 8), "f4"))
+    tracemalloc.start()
+    try:
+        return fuse_program(jaxpr), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("name", [*BANDS, "stored"])
 def test_a_large_mask_is_read_from_its_formula(name):
     stored = np.tri(N, dtype=bool) if name == "stored" else None
@@ -99,12 +108,7 @@ def test_a_large_mask_is_read_from_its_formula(name):
     def f(q):
         return attend(q, q, q, lambda scores: jnp.where(make(), scores, -1e9))
 
-    jaxpr = jax.make_jaxpr(f)(jax.ShapeDtypeStruct((1, N, 1, 8), "f4"))
-    tracemalloc.start()
-    try:
-        fused, peak = fuse_program(jaxpr), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    fused, peak = fused_with_peak(f, N)
     (call,) = (visit.eqn.params["call"] for visit in walk(fused) if "call" in visit.eqn.params)
     assert (call.attrs["options"].before, call.attrs["options"].after) == window
     assert peak < 16 * 2**20
@@ -125,3 +129,11 @@ def test_tables_hold_what_jax_computes(make):
         return make(jnp.arange(6)[:, None], jnp.arange(5))
 
     np.testing.assert_array_equal(rlx.jit(f)(), f(), strict=True)
+
+
+def test_large_tables_are_given_up():
+    def f(q):
+        table = repeated(lambda t: t + 1, jnp.arange(2048)[:, None] * jnp.arange(2048), 40)
+        return attend(q, q, q, lambda scores: jnp.where(table > 5, scores, -1e9))
+
+    assert fused_with_peak(f, 2048)[1] < 100 * 2**20

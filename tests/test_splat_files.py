@@ -95,6 +95,12 @@ def test_ply_with_cr_alone_and_any_comment(ply, text, comment):
     assert_close(load(path), meaning(columns))
 
 
+def test_ply_with_a_cr_inside_a_comment(ply):
+    path = ply(element("vertex", fields()))
+    path.write_bytes(path.read_bytes().replace(b"end_header", b"comment a\rb\nend_header"))
+    assert_close(load(path), meaning(fields()))
+
+
 def test_2d_gaussians_load_flat_with_a_warning(ply):
     columns = fields() | {"scale_2": np.full(5, -np.inf)}
     path = ply(element("vertex", {k: v for k, v in columns.items() if k != "scale_2"}))

@@ -1,23 +1,45 @@
 """Deriving a class from a user's, without that one noticing."""
 
+import abc
 from typing import Any
+
+_PYTHONS_OWN = {
+    "__module__",
+    "__doc__",
+    "__dict__",
+    "__weakref__",
+    "__abstractmethods__",
+    "_abc_impl",
+}
 
 
 def quiet_subclass(
-    name: str, bases: tuple[type, ...], members: dict[str, Any], root: type, **options: Any
+    cls: type, mixin: type, members: dict[str, Any], hooks_of: type = object, **options: Any
 ) -> type:
-    """A class with these bases and members, for which only the hooks of Flax's `root` have run.
+    """A subclass of `cls` and `mixin`, with the name of `cls`.
 
     A user's `__init_subclass__` or metaclass may register each subclass, need arguments, or wrap
-    methods a second time. So the class is made as a child of `root`, and given its bases
-    afterwards.
+    methods a second time. So none of them runs, but for the hook of the Flax class `hooks_of`,
+    which gets the `options`.
     """
-    flax_metaclass: Any = type(root)
-    blank = flax_metaclass.__new__(type(bases[0]), name, (root,), {}, **options)
-    # What Flax has put in it describes a module with nothing in it, and would hide what it
-    # inherits.
-    for key in set(vars(blank)) - {"__module__", "__doc__", "__abstractmethods__", "_abc_impl"}:
-        type.__delattr__(blank, key)
-    for key, member in (*members.items(), ("__bases__", bases)):
-        type.__setattr__(blank, key, member)
-    return blank
+
+    class Blinkered(type(cls)):
+        """Python finds the hooks through the method resolution order, so this gives a false one."""
+
+        def mro(self) -> list[type]:
+            return [self, *hooks_of.__mro__]  # pyright: ignore[reportReturnType]
+
+    plain: Any = abc.ABCMeta if isinstance(cls, abc.ABCMeta) else type
+    subclass = plain.__new__(Blinkered, cls.__name__, (cls, mixin), {}, **options)
+    # What Flax's hook has stored describes an empty module, and would hide what is inherited.
+    for name in vars(subclass).keys() - _PYTHONS_OWN:
+        type.__delattr__(subclass, name)
+    del Blinkered.mro  # Setting the bases then makes Python work out the true order.
+    for name, value in (members | {"__doc__": cls.__doc__, "__bases__": (cls, mixin)}).items():
+        type.__setattr__(subclass, name, value)
+    return subclass
+
+
+def original_of(cls: type, mixin: type) -> type:
+    """The class that `cls` is a `quiet_subclass` of with this mixin, or else `cls`."""
+    return cls.__bases__[0] if mixin in cls.__bases__ else cls

@@ -11,7 +11,7 @@ import jax
 from flax import linen as nn
 
 from rlx_jax._layers.pickling import pickled_through
-from rlx_jax._layers.subclassing import quiet_subclass
+from rlx_jax._layers.subclassing import original_of, quiet_subclass
 from rlx_jax.linen import attention, norms
 from rlx_jax.passes.pipeline import fuse_program
 from rlx_jax.passes.staging import Untraceable, check_sealed, has_tracer, staged, staged_if_possible
@@ -30,7 +30,7 @@ class _Accelerated:
 def with_interception(model: nn.Module, fuse: bool) -> nn.Module:
     """A copy of `model`, of a subclass whose methods run with Flax's layers intercepted."""
     clone = model.clone() if model.scope is None else copy.copy(model)  # Cloning would unbind it.
-    cls = type(model).__bases__[0] if _Accelerated in type(model).__bases__ else type(model)
+    cls = original_of(type(model), _Accelerated)
     object.__setattr__(clone, "__class__", (_subclass if fuse else _unfused_subclass)(cls))
     return clone
 
@@ -100,4 +100,4 @@ def _make_subclass(cls: type[nn.Module], maker: Callable[[Any], type]) -> type:
     if maker is _subclass:
         methods["apply"] = _fused(methods["apply"])
     members = methods | pickled_through(maker, cls)
-    return quiet_subclass(cls.__name__, (cls, _Accelerated), members, nn.Module)
+    return quiet_subclass(cls, _Accelerated, members)

@@ -4,25 +4,28 @@ Flax's copies sort the entries of every container. They also share every static 
 original, so one that points back at the model, such as a bound method, still uses the old weights.
 """
 
+import collections
 import copy
 import functools
+import gc
 import inspect
 import sys
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
 from flax import nnx
 
-_CONTAINERS = (dict, list, tuple, set, frozenset)
+_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 _UNDERSTOOD = (
     *_CONTAINERS,
     *(types.CellType, types.FunctionType, types.MethodType, types.SimpleNamespace),
     *(functools.partial, weakref.ref, *weakref.ProxyTypes),
 )
-_DEEPEST = 3  # Objects inside objects. Further on, a logger may lead to everything in the process.
+_DEEPEST = 6
+"""Of objects that cannot be called, inside each other. Some lead to everything in the process."""
 _TEXT_AND_NUMBERS = (str, bytes, int, float, types.NoneType)
 
 
@@ -110,6 +113,8 @@ def _parts(value: Any) -> tuple[list[Any], int]:
     if isinstance(value, weakref.ref):
         return [value()], 0
     is_standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+    if is_standard and isinstance(value, Collection):  # Such as a view of a dict.
+        return gc.get_referents(value), 0
     if is_standard and not (callable(value) or isinstance(value, types.SimpleNamespace)):
         return [], 0
     slots = (
@@ -118,7 +123,7 @@ def _parts(value: Any) -> tuple[list[Any], int]:
         for name, member in vars(cls).items()
         if isinstance(member, types.MemberDescriptorType)
     )
-    return [*getattr(value, "__dict__", {}).values(), *slots], 1
+    return [*getattr(value, "__dict__", {}).values(), *slots], int(not callable(value))
 
 
 def _check_transparent(values: list[Any]) -> None:

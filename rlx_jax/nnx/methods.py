@@ -10,7 +10,7 @@ import jax
 from flax import nnx
 
 from rlx_jax._layers.pickling import pickled_through
-from rlx_jax._layers.subclassing import quiet_subclass
+from rlx_jax._layers.subclassing import original_of, quiet_subclass
 from rlx_jax.nnx.staging import is_object, staged_with_state
 from rlx_jax.passes.pipeline import fuse_program
 from rlx_jax.passes.staging import check_sealed, has_tracer, staged_if_possible
@@ -25,7 +25,7 @@ class _Fusing:
 
 def set_fusion(model: nnx.Module, fuse: bool) -> nnx.Module:
     """Makes `model` fuse its `__call__` and its public methods, or stop doing so."""
-    cls = type(model).__bases__[0] if _Fusing in type(model).__bases__ else type(model)
+    cls = original_of(type(model), _Fusing)
     is_our_layer = cls.__module__ in ("rlx_jax.nnx.norms", "rlx_jax.nnx.attention")
     object.__setattr__(model, "__class__", _subclass(cls) if fuse and not is_our_layer else cls)
     return model
@@ -45,9 +45,9 @@ def _subclass(cls: type) -> type:
         for name, method in methods.items()
         if method is not None and not isinstance(method, staticmethod)
     }
-    members |= pickled_through(_subclass, cls) | {"__doc__": cls.__doc__}
+    members |= pickled_through(_subclass, cls)
     is_pytree = jax.tree_util.is_tree_node(cls)
-    return quiet_subclass(cls.__name__, (cls, _Fusing), members, nnx.Module, pytree=is_pytree)
+    return quiet_subclass(cls, _Fusing, members, nnx.Module, pytree=is_pytree)
 
 
 def _fused(method: Any) -> Callable[..., Any]:

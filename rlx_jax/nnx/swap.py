@@ -41,4 +41,4 @@ def _replacement(cls: type) -> type:
     if issubclass(cls, ours):
         return cls
     members, is_pytree = pickled_through(_replacement, cls), jax.tree_util.is_tree_node(cls)
-    return quiet_subclass(cls.__name__, (cls, ours), members, nnx.Module, pytree=is_pytree)
+    return quiet_subclass(cls, ours, members, nnx.Module, pytree=is_pytree)

@@ -56,7 +56,7 @@ def integer(op: str, name: str, value: Any) -> int:
 
 def real(op: str, name: str, value: Any) -> float:
     """A number that is known while tracing."""
-    if not is_static_number(value) or np.asarray(value).dtype == bool:
+    if not is_static_number(value):
         raise _wrong(op, name, value, "a Python number")
     return float(value)
 

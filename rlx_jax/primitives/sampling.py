@@ -67,7 +67,8 @@ def sample(
     shares = _per_row(sizes, "top_p", top_p, logits, 1, "It is a probability, and 1 keeps all")
     # With the largest at 0, a low temperature cannot round away the noise that breaks ties.
     top = logits.max(-1, keepdims=True)
-    scaled = jnp.where(logits == top, 0, logits - top) / jnp.maximum(temperatures, 1e-6)[..., None]
+    divisors = jnp.clip(temperatures, 1e-6, 1e30)[..., None]  # So that -inf stays -inf.
+    scaled = jnp.where(logits == top, 0, logits - top) / divisors
     keys = jax.random.key_data(jax.random.split(key, logits.shape[:-1]))
     shares = None if is_static_number(top_p) and top_p == 1 else shares
     drawn = _sample(scaled, keys, shares, top_k=top_k or 0, impl=jax.random.key_impl(key))

@@ -80,7 +80,7 @@ def _header_lines(file: BinaryIO) -> Iterator[list[str]]:
     if not (last := re.search(rb"[\r\n][ \t]*end_header[ \t]*(%s|\Z)" % ending, start)):
         raise FormatError(f"it has no end_header line in its first {len(start):,} bytes.")
     file.seek(last.end())
-    for line in start[first.end() : last.start()].splitlines():
+    for line in start[first.end() : last.start()].split(first[1][-1:]):
         if not line.lstrip().startswith((b"comment", b"obj_info")):
             yield line.decode(errors="replace").split()
 

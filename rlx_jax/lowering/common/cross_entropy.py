@@ -117,14 +117,19 @@ def forward(logits: Array, labels: Array) -> tuple[Array, State]:
     return finish((top, total, mass, gap), logits, labels)
 
 
+def saved_statistics(top: Array, total: Array) -> tuple[Array, Array]:
+    """A row of -inf alone gets a top of +inf, which no other has, and a total that can divide."""
+    return jnp.where(total == 0, jnp.inf, top), jnp.where(total == 0, 1.0, total)
+
+
 def finish(state: Sequence[Array], logits: Array, labels: Array) -> tuple[Array, State]:
     """The loss and the residuals, from the state of whole rows."""
     top, total, mass, gap = state
-    total = jnp.where(total == 0, 1.0, total)  # Every class is impossible.
+    saved_top, total = saved_statistics(top, total)
     if labels.ndim == logits.ndim:
-        return gap + mass * jnp.log(total), (top, total, mass)
+        return gap + mass * jnp.log(total), (saved_top, total, mass)
     loss = jnp.where(labels == ELSEWHERE, top, gap) + jnp.log(total)
-    return checked_loss(loss, labels, logits.shape[-1]), (top, total, jnp.ones_like(mass))
+    return checked_loss(loss, labels, logits.shape[-1]), (saved_top, total, jnp.ones_like(mass))
 
 
 def backward_with(

@@ -22,6 +22,7 @@ from rlx_jax.lowering.common.cross_entropy import (
     checked_cotangent,
     checked_loss,
     finite_top,
+    saved_statistics,
 )
 from rlx_jax.lowering.common.numerics import accumulator, even_piece, largest_divisor, soft_capped
 
@@ -223,8 +224,8 @@ def forward_with(
     rows = hidden.reshape(labels.size, hidden.shape[-1])
     summary = summarize(rows, kernel, bias, labels.ravel(), softcap)
     top, total, picked = (array.reshape(labels.shape) for array in summary)
-    total = jnp.where(total == 0, 1.0, total)  # Every class is impossible.
-    return checked_loss(top - picked + jnp.log(total), labels, kernel.shape[1]), (top, total)
+    saved_top, total = saved_statistics(top, total)
+    return checked_loss(top - picked + jnp.log(total), labels, kernel.shape[1]), (saved_top, total)
 
 
 def used_tokens(kernel: Array, labels: Array, saved: tuple[Array, Array], dloss: Array) -> Tokens:

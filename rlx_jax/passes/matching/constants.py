@@ -18,6 +18,8 @@ from rlx_jax.ir.shapes import has_elements
 from rlx_jax.passes.matching import tables
 from rlx_jax.passes.matching.tables import Table
 
+_FEW_VALUES, _KEPT_VALUES = 2**12, 2**24
+
 
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
     if a.dtype.kind == "f":
@@ -110,6 +112,7 @@ class Constants:
 
     def __init__(self) -> None:
         self._seen: dict[Any, Known] = {}
+        self._room = _KEPT_VALUES
 
     def given(self, value: Any, aval: Any) -> Known | None:
         """For a literal or a captured array. Float arrays are data, and are not fetched."""
@@ -139,9 +142,18 @@ class Constants:
         key = (name, option, aval.shape, aval.dtype, *operands)
         if key not in self._seen:
             is_uniform = aval.size == 1 or (name != "iota" and all(o.is_uniform for o in operands))
-            compute = functools.partial(_evaluate, name, option, aval.shape, aval.dtype)
+            compute = functools.partial(self._kept, name, option, aval.shape, aval.dtype)
             self._seen[key] = Known(aval.shape, is_uniform, compute, operands)
         return self._seen[key]
+
+    def _kept(self, *arguments: Any) -> Table | None:
+        """Every table is kept, so large ones are given up once there are too many."""
+        table = _evaluate(*arguments)
+        if table is None or len(table.values) <= _FEW_VALUES:
+            return table
+        is_view = any(isinstance(a, Table) and a.values is table.values for a in arguments)
+        self._room -= 0 if is_view else len(table.values)
+        return table if self._room >= 0 else None
 
 
 def _evaluate(

@@ -179,7 +179,9 @@ def _one_hot(labels: Term, shape: tuple[int, ...]) -> Term | None:
             if steps.op != "iota" or steps.layout != layouts.broadcast(shape[-1:], shape):
                 continue
             is_arange = steps.value.aval.shape[steps.node.eqn.params["dimension"]] == shape[-1]
-            if is_arange and index.dtype == jnp.int32 and not index.varies(classes):
+            is_integer = jnp.issubdtype(index.dtype, jnp.integer)
+            fits = is_integer and shape[-1] - 1 <= jnp.iinfo(index.dtype).max  # Or it would wrap.
+            if is_arange and fits and not index.varies(classes):
                 return index.along([rows])
     return None
 
@@ -190,6 +192,7 @@ def _with_weights(
     if labels.ndim == logits.ndim:
         return -apply_for(source, SOFT_LOSS, logits, labels).sum(axes)
     # `one_hot` gives a row of zeros for a class that does not exist.
+    labels = wide_index(labels)
     exists = (labels >= 0) & (labels < logits.shape[-1])
-    loss = apply_for(source, INTEGER_LOSS, logits, jnp.where(exists, labels, 0))
+    loss = apply_for(source, INTEGER_LOSS, logits, jnp.where(exists, labels, 0).astype(jnp.int32))
     return -jnp.where(exists, loss, 0).sum(axes)

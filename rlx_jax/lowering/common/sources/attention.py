@@ -32,6 +32,8 @@ class PlainAttention:
     how: Literal["replaces", "before_bias", "adds", "softmax_where"] = "replaces"
     """The fill replaces a masked score, replaces it before the bias is added, or is added to it.
     `jax.nn.softmax(where=)` replaces it, and then also sets the weight to 0."""
+    shifts: bool = True
+    """Whether the softmax subtracts the largest score."""
 
     def forward(self, run: Callable[..., Any], *operands: Any, options: Options) -> Any:
         call = Operands(*operands)
@@ -102,7 +104,7 @@ class PlainAttention:
     def _doubtful(self, call: Operands, options: Options, top: Array, total: Array) -> Array:
         """The rows whose visible scores do not outweigh the fill, from the kernel's statistics."""
         is_empty = total == 0
-        can_leak = self.fill > -math.inf and self.how != "adds" and is_masked(call, options)
+        can_leak = self.fill > -math.inf and is_masked(call, options)
         if call.mask is not None and (can_leak or self.how == "softmax_where"):
             # A row that the mask alone empties is usual in a padded batch, and the kernel's mean of
             # the values is right for it. The barrier keeps XLA from slowly folding a constant mask.
@@ -125,7 +127,9 @@ class PlainAttention:
             scores = jnp.where(visible, scores, self.fill) + bias
         else:
             scores = jnp.where(visible, scores + bias, self.fill)
-        weights = jnp.exp(scores - lax.stop_gradient(scores).max(-1, keepdims=True))
+        if self.shifts:
+            scores -= lax.stop_gradient(scores).max(-1, keepdims=True)
+        weights = jnp.exp(scores)
         weights /= weights.sum(-1, keepdims=True)
         if self.how == "softmax_where" and visible is not None:
             weights = jnp.where(visible, weights, 0.0)

@@ -79,8 +79,7 @@ class PlainLoss:
         return without_ends(labels, logits[..., 0], logits[..., -1])
 
     def is_nan(self, top: Array, total: Array) -> Array:
-        # For a row of -inf, the kernels keep their starting top, and a total of 1 in place of 0.
-        is_impossible = (top == jnp.finfo(top.dtype).min) & (total == 1)
+        is_impossible = top == jnp.inf  # See `saved_statistics`.
         return is_impossible | ((total == jnp.inf) & (self.infinity_spoils == "loss"))
 
     def cotangent(self, dloss: Array, top: Array, total: Array, is_finite: Array) -> Array:

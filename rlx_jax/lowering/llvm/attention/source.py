@@ -75,7 +75,7 @@ class _DenseHead:
         """As in `PlainAttention`: whether the visible scores fail to outweigh the fill."""
         place, fill = self.head.place(row), self.source.fill
         result = Variable(total[place].equals(0.0))
-        if fill > -math.inf and self.source.how != "adds" and self.is_masked:
+        if fill > -math.inf and self.is_masked:
             with when(result.value):
                 seen = Variable(splat(False))
                 for span in spans(self.head.all_keys):
@@ -101,7 +101,7 @@ class _DenseHead:
                 scores = where(sees(span), scores, hidden)
             weights[span] = scores
             top.value = maximum(span.keep(scores, -math.inf), top.value)
-        highest = lane_max(top.value)
+        highest = lane_max(top.value) if self.source.shifts else 0.0
         for span in spans(head.all_keys):
             weights[span] = weight = exp(weights[span] - highest)
             total.value += span.keep(weight, 0.0)
@@ -160,7 +160,7 @@ def redo_gradients(
     for dense in _heads(program, call, options, source):
         head = dense.head
         is_spoilt = Variable(False)
-        if dense.is_masked:  # The output shows whether the values are finite.
+        if dense.is_masked or not source.shifts:  # The output shows whether the values are finite.
             rows = call.query, saved.output, saved.cotangent
             is_spoilt.value = dense.any_not_finite(keys=(head.key,), rows=rows)
         for row in loop(dense.rows):

@@ -198,11 +198,11 @@ def _masking(
     if len(later) > 1 or later - {0, len(biases)}:
         raise Miss(_KIND, dot, "its masks and its biases take turns")
 
-    if added is not None:
-        return band, biases, conditions, PlainAttention(added, "adds")
     how = "softmax_where" if found.where else "before_bias" if any(later) else "replaces"
+    fill, how = (highest, how) if added is None else (added, "adds")
     # With no largest score subtracted, the exponential of any fill is 0.
-    return band, biases, conditions, PlainAttention(highest if found.shift else -math.inf, how)
+    shifts = found.shift is not None
+    return band, biases, conditions, PlainAttention(fill if shifts else -math.inf, how, shifts)
 
 
 def _reach(bias: Term, weight: float) -> float:
