@@ -13,6 +13,7 @@ from flax.linen import dtypes
 from jax import Array, lax
 
 from rlx_jax.ir.kinds import OpKind
+from rlx_jax.lowering.common.attention.passes import JAX_FILL
 from rlx_jax.lowering.common.sources.attention import PlainAttention
 from rlx_jax.passes.marks import handed_over
 from rlx_jax.policy.options import is_static_number
@@ -122,7 +123,7 @@ def _fill(given: dict[str, Any], query: Array) -> float:
     """The score that Flax gives a masked key. With no dropout, NNX leaves that to `jax.nn`."""
     rate = given["dropout_rate"]
     if "promote_dtype" in given and is_static_number(rate) and rate == 0:
-        return -0.7 * float(jnp.finfo(jnp.float32).max)
+        return JAX_FILL
     return float(jnp.finfo(query.dtype).min)
 
 

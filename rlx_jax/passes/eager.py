@@ -1,8 +1,7 @@
 """Fused functions that are called outside every transform.
 
-Tracing and the passes take about a millisecond an equation at each call, which is several times
-what running small arrays takes. So such a call is fused only if its arrays are large enough to
-repay that.
+Tracing and the passes are paid for at each call, and take several times what running small arrays
+takes. So such a call is fused only if its arrays are large enough to repay that.
 """
 
 import collections

@@ -62,10 +62,13 @@ def linear_cross_entropy(
     hidden: Array, kernel: Array, bias: Array | None, labels: Array, *, softcap: float | None
 ) -> Array:
     hidden = jnp.where(labels[..., None] >= 0, hidden, 0)
+    return cross_entropy(projected_logits(hidden, kernel, bias, softcap), labels)
+
+
+def projected_logits(hidden: Array, kernel: Array, bias: Any, softcap: float | None) -> Array:
     wide = accumulator(hidden)
     logits = jnp.dot(hidden, kernel.astype(hidden.dtype), preferred_element_type=wide)
-    logits = logits if bias is None else logits + bias.astype(wide)
-    return cross_entropy(capped(logits, softcap), labels)
+    return capped(logits if bias is None else logits + bias.astype(wide), softcap)
 
 
 def attention(*operands: Any, options: Options) -> Any:

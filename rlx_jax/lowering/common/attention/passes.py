@@ -25,7 +25,8 @@ from rlx_jax.lowering.common.attention.tile import Saved
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.contract import Launch
 
-_EMPTY_LOGSUMEXP = -0.7 * float(np.finfo(np.float32).max)  # The value in jax.nn.
+JAX_FILL = -0.7 * float(np.finfo(np.float32).max)
+"""The score that `jax.nn` gives a masked key, and so its logsumexp of a row with no key."""
 
 Attended = tuple[Array, Array, Array]
 """The output, and the top and total of each query, with dimensions `ROWS`."""
@@ -53,7 +54,7 @@ def forward_results(options: Options, attended: Attended) -> tuple[Any, Attended
     output, top, total = attended
     if not options.with_logsumexp:
         return output, attended
-    logsumexp = jnp.where(total == 0, _EMPTY_LOGSUMEXP, lax.stop_gradient(top) + _log(total))
+    logsumexp = jnp.where(total == 0, JAX_FILL, lax.stop_gradient(top) + _log(total))
     return (output, arrange(logsumexp, ROWS, "btkg").astype(output.dtype)), attended
 
 

@@ -39,8 +39,8 @@ class PlainAttention:
         call = Operands(*operands)
         output, (_, top, total) = run(*operands, options=options)
         doubtful = self._doubtful(call, options, top, total)
-        if is_masked(call, options):
-            doubtful |= _any_not_finite(call.value, call.key if self.how == "adds" else None)
+        if skipped := self.skipped(call, options):
+            doubtful |= _any_not_finite(*(getattr(call, name) for name in skipped))
             if self.how == "before_bias" and call.bias is not None:
                 doubtful |= ~(call.bias < jnp.inf).all()
         if self.how == "softmax_where":
@@ -101,10 +101,20 @@ class PlainAttention:
     def decomposed(self, *operands: Any, options: Options) -> Array:
         return self._dense(Operands(*operands), options, 0)
 
+    def can_leak(self, call: Operands, options: Options) -> bool:
+        """Whether low visible scores would give the masked keys some weight."""
+        return self.fill > -math.inf and is_masked(call, options)
+
+    def skipped(self, call: Operands, options: Options) -> tuple[str, ...]:
+        """The operands in whose masked part a NaN reaches the output of plain code."""
+        if not is_masked(call, options):
+            return ()
+        return ("value", "key") if self.how == "adds" else ("value",)
+
     def _doubtful(self, call: Operands, options: Options, top: Array, total: Array) -> Array:
         """The rows whose visible scores do not outweigh the fill, from the kernel's statistics."""
         is_empty = total == 0
-        can_leak = self.fill > -math.inf and is_masked(call, options)
+        can_leak = self.can_leak(call, options)
         if call.mask is not None and (can_leak or self.how == "softmax_where"):
             # A row that the mask alone empties is usual in a padded batch, and the kernel's mean of
             # the values is right for it. The barrier keeps XLA from slowly folding a constant mask.
@@ -146,9 +156,9 @@ def _visible(call: Operands, options: Options, first: Any) -> Any:
     return masking.visible(call, options, (first + rows)[:, None], columns)
 
 
-def _any_not_finite(*arrays: Array | None) -> Array:
+def _any_not_finite(*arrays: Array) -> Array:
     """One sum is the fastest way to ask. If it merely overflows, that costs only time."""
-    sums = (array.sum(dtype=accumulator(array)) for array in arrays if array is not None)
+    sums = (array.sum(dtype=accumulator(array)) for array in arrays)
     return ~jnp.isfinite(lax.stop_gradient(sum(sums)))
 
 

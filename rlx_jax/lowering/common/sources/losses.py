@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.lowering.common.cross_entropy import ELSEWHERE
-from rlx_jax.lowering.common.numerics import accumulator, capped
+from rlx_jax.lowering.common.numerics import accumulator
+from rlx_jax.lowering.common.plain import projected_logits
 
 BEFORE_FIRST, PAST_LAST = -3, -4
 """Labels for an index out of range, where a gather reads the nearest class and its transpose drops
@@ -113,10 +114,7 @@ class PlainProjectedLoss:
     def decomposed(
         self, hidden: Array, kernel: Array, bias: Any, labels: Array, *, softcap: float | None
     ) -> Array:
-        wide = accumulator(hidden)
-        logits = jnp.dot(hidden, kernel.astype(hidden.dtype), preferred_element_type=wide)
-        logits = logits if bias is None else logits + bias.astype(wide)
-        return self.loss.decomposed(capped(logits, softcap), labels)
+        return self.loss.decomposed(projected_logits(hidden, kernel, bias, softcap), labels)
 
 
 def _with_nans(array: Array, where: Array) -> Array:

@@ -52,6 +52,7 @@ class _DenseHead:
     ) -> None:
         self.head, self.source, self.query = head, source, call.query
         self.is_masked, self.rows = is_masked(call, head.options), call.sizes["t"] * call.sizes["g"]
+        self.can_leak = source.can_leak(call, head.options)
         room = round_up(head.all_keys, 16) + 16
         self.weights, self.slopes = program.private(1, room), program.private(room)
 
@@ -75,7 +76,7 @@ class _DenseHead:
         """As in `PlainAttention`: whether the visible scores fail to outweigh the fill."""
         place, fill = self.head.place(row), self.source.fill
         result = Variable(total[place].equals(0.0))
-        if fill > -math.inf and self.is_masked:
+        if self.can_leak:
             with when(result.value):
                 seen = Variable(splat(False))
                 for span in spans(self.head.all_keys):
@@ -142,7 +143,7 @@ def redo_outputs(
     output, top, total = results
     for dense in _heads(program, call, options, source):
         head = dense.head
-        skipped = (head.value, head.key)[: dense.is_masked * (1 + (source.how == "adds"))]
+        skipped = tuple(getattr(head, name) for name in source.skipped(call, options))
         is_spoilt = dense.any_not_finite(keys=skipped)
         for row in loop(dense.rows):
             with when(dense.is_doubtful(row, top, total) | is_spoilt):
