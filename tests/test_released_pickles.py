@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import pkgutil
 from pathlib import Path
 
 import jax
@@ -28,3 +29,11 @@ def test_it_opens_as_the_same_accelerated_model(api, fusion):
     got, want = (rlx.explain(f, X) for f in (model, fresh))
     assert [entry.kind for entry in got] == [entry.kind for entry in want] != []
     assert bool(got.fusions) == (fusion == "fused")
+
+
+def test_a_pickled_reference_to_any_public_name_still_finds_it():
+    """A model may hold one, as in `attention_fn=rlx.dot_product_attention`."""
+    for line in (Path(__file__).parent / "data" / "released_paths.txt").read_text().splitlines():
+        module, name, public = line.split()
+        reference = f"c{module}\n{name}\n.".encode()
+        assert pickle.loads(reference) is pkgutil.resolve_name(public), line

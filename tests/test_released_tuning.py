@@ -1,0 +1,45 @@
+"""A tuning file as release a3c3b68 wrote it. Every timing in it must still decide its call."""
+
+import json
+from pathlib import Path
+
+import jax
+import pytest
+from released_programs import PROGRAMS, trained
+
+import rlx_jax as rlx
+from rlx_jax.policy.targets import named_target
+
+STORED = (Path(__file__).parent / "data" / "tuning_released.json").read_text()
+DEVICES = {"cpu": "CPU, 2 cores", "h100": "NVIDIA H100 80GB HBM3"}
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    """The file, as if this machine and this JAX had written it."""
+    path = tmp_path / "tuning.json"
+    cores = f"{named_target('cpu').cores} cores"
+    path.write_text(STORED.replace("0.12.1", jax.__version__).replace("2 cores", cores))
+    monkeypatch.setenv("RLX_TUNING_FILE", str(path))
+    return path
+
+
+def assert_every_timing_is_used(device):
+    reasons = {
+        (entry.role, entry.backend, entry.reason)
+        for f, operands in PROGRAMS.values()
+        for entry in rlx.explain(trained(f), *operands, device=device)
+        if entry.reason.startswith("tuned:")
+    }
+    for call, stored in json.loads(STORED)["devices"][DEVICES[device]]["0.12.1"].items():
+        took = f"took {stored['seconds'] * 1e3:.3g} ms"
+        scale = f"×{stored['block_scale']:g}" if stored["block_scale"] != 1 else ""
+        assert any(
+            (role, backend) == (call.split()[1], stored["backend"]) and took in why and scale in why
+            for role, backend, why in reasons
+        ), call
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("h100", marks=pytest.mark.triton)])
+def test_every_timing_is_used(file, device):
+    assert_every_timing_is_used(device)
