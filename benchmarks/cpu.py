@@ -17,10 +17,10 @@ from fusion import SMOLLM2
 from jax import Array
 
 import rlx_jax as rlx
-from rlx_jax._tuning.timing import Runner, cold_seconds, keep_freed_memory, race, runner, speedup
-from rlx_jax.cli import measure
-from rlx_jax.cli.workloads import FAMILIES
-from rlx_jax.cli.workloads.workload import Workload, layer, training_pass
+from rlx_jax.bench import measure
+from rlx_jax.bench.workloads import FAMILIES
+from rlx_jax.bench.workloads.workload import Workload, layer, training_pass
+from rlx_jax.tuning.timing import Runner, cold_seconds, keep_freed_memory, race, runner, speedup
 
 SECONDS = 6
 

@@ -6,12 +6,12 @@ Each is a contender to race beside a kernel, so that both meet the same machine.
 import jax
 import jax.numpy as jnp
 
-from rlx_jax._tuning.timing import Runner, runner
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.llvm import machine
 from rlx_jax.lowering.llvm.language import Program, Ref, Span, Variable, fma, loop, splat
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel
 from rlx_jax.policy.targets import named_target
+from rlx_jax.tuning.timing import Runner, runner
 
 _LAUNCH = Launch(named_target("cpu"))
 _TASKS = 16 * _LAUNCH.target.cores

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 
 import rlx_jax as rlx
-from rlx_jax._tuning.timing import keep_freed_memory, race, runner, speedup
-from rlx_jax.cli.workloads import FAMILIES
-from rlx_jax.cli.workloads.splats import View
-from rlx_jax.cli.workloads.workload import PASSES, Workload
+from rlx_jax.bench.workloads import FAMILIES
+from rlx_jax.bench.workloads.splats import View
+from rlx_jax.bench.workloads.workload import PASSES, Workload
 from rlx_jax.splat import Scene
+from rlx_jax.tuning.timing import keep_freed_memory, race, runner, speedup
 
 SECONDS = 20
 SIZE: dict[str, Any] = {"width": 512, "height": 512}

@@ -12,10 +12,10 @@ import numpy as np
 from finetune_llama import by_hand
 from flax import nnx
 
-from rlx_jax._tuning.timing import keep_freed_memory, race, runner, speedup
-from rlx_jax.cli.workloads import FAMILIES, training_dtype
-from rlx_jax.cli.workloads.workload import forward_pass, training_pass
+from rlx_jax.bench.workloads import FAMILIES, training_dtype
+from rlx_jax.bench.workloads.workload import forward_pass, training_pass
 from rlx_jax.policy.targets import default_device, device_target
+from rlx_jax.tuning.timing import keep_freed_memory, race, runner, speedup
 
 SECONDS = 10
 ATTENTION = FAMILIES["dot_product_attention"]

@@ -4,15 +4,16 @@ Only the names that `rlx_jax` and its `nnx`, `linen` and `splat` modules export 
 """
 
 import importlib
+import inspect
 import types
 import typing
 
-from rlx_jax._accelerate import accelerate
-from rlx_jax._compile import fuse, jit, rewrite_for_backend
-from rlx_jax._tuning.tune import tune
+from rlx_jax import released_paths
+from rlx_jax.api.accelerate import accelerate
+from rlx_jax.api.fuse import fuse, jit, rewrite_for_backend
 from rlx_jax.ir.kinds import OpCaps, OpKind, fused_kinds
 from rlx_jax.passes.explanation import explain
-from rlx_jax.passes.legalization import legalize
+from rlx_jax.passes.legalize.check import legalize
 from rlx_jax.policy.claims import (
     logical_kinds_in_graph,
     registered_logical_kernels,
@@ -23,7 +24,7 @@ from rlx_jax.policy.errors import LegalizeError
 from rlx_jax.primitives.attention import dot_product_attention
 from rlx_jax.primitives.blocks import fused_attention_block, fused_transformer_layer
 from rlx_jax.primitives.convolutions import fused_conv_bias_act, partitioned_conv
-from rlx_jax.primitives.custom.declaration import Native
+from rlx_jax.primitives.custom.kernel import Native
 from rlx_jax.primitives.custom.registry import custom_op, custom_op_packed, register_op
 from rlx_jax.primitives.fourier import fft
 from rlx_jax.primitives.gating import gated_residual, swiglu
@@ -32,15 +33,15 @@ from rlx_jax.primitives.losses import (
     softmax_cross_entropy,
     softmax_cross_entropy_with_integer_labels,
 )
-from rlx_jax.primitives.norm_variants import ada_layer_norm, residual_layer_norm, residual_rms_norm
-from rlx_jax.primitives.norms import group_norm, layer_norm, rms_norm
-from rlx_jax.primitives.positions import rope
-from rlx_jax.primitives.products import (
+from rlx_jax.primitives.matmuls import (
     fused_matmul_bias_act,
     fused_matmul_residual,
     grouped_matmul,
     lora_matmul,
 )
+from rlx_jax.primitives.norm_variants import ada_layer_norm, residual_layer_norm, residual_rms_norm
+from rlx_jax.primitives.norms import group_norm, layer_norm, rms_norm
+from rlx_jax.primitives.positions import rope
 from rlx_jax.primitives.recurrent import gru, lstm, rnn
 from rlx_jax.primitives.reductions import reduce
 from rlx_jax.primitives.resize import resize_nearest_2x
@@ -51,6 +52,7 @@ from rlx_jax.primitives.splats import (
     gaussian_splat_render,
 )
 from rlx_jax.primitives.state_spaces import gated_delta_net, mamba2, selective_scan
+from rlx_jax.tuning.tune import tune
 
 if typing.TYPE_CHECKING:
     from rlx_jax import linen as linen
@@ -115,6 +117,12 @@ __all__ = [
     "swiglu",
     "tune",
 ]
+
+
+released_paths.install()
+# A new pickle then names the public path of a function, which no move of its file can break.
+for _function in filter(inspect.isfunction, map(globals().get, __all__)):
+    _function.__module__ = __name__
 
 
 def __getattr__(name: str) -> types.ModuleType:

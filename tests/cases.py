@@ -17,7 +17,7 @@ from scenes import camera, random_scene
 from support import LAYER_TOLERANCES, PRODUCT_TOLERANCES, SPLAT_TOLERANCES, normal
 
 import rlx_jax as rlx
-from rlx_jax.primitives.factory import KERNELS
+from rlx_jax.core.kernel import KERNELS
 
 
 @dataclasses.dataclass(eq=False)

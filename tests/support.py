@@ -35,7 +35,7 @@ SPLAT_TOLERANCES = TOLERANCES | {"float64": 1e-11, "float32": 1e-4}
 
 def is_present(name):
     backend, target = BACKENDS[name], device_target(jax.devices()[0])
-    return backend.platform == target.platform and not backend.refusal(target)
+    return backend.platform == target.platform and not backend.unsupported_reason(target)
 
 
 @contextlib.contextmanager

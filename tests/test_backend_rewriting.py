@@ -19,7 +19,7 @@ from support import (
 
 import rlx_jax as rlx
 from rlx_jax.ir.walk import walk
-from rlx_jax.passes.reductions import lower_reductions
+from rlx_jax.passes.legalize.reductions import lower_reductions
 
 BASIC = [
     *("activation", "binary", "cast", "compare", "where", "stop_gradient"),

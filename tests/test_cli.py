@@ -13,10 +13,11 @@ from support import CPU_NATIVE, param
 
 import rlx_jax as rlx
 from rlx_jax import cli
-from rlx_jax.cli import compare, compilation, main, ops, standing
-from rlx_jax.cli.toolchains import FOUR_CHIPS, count_kernels
-from rlx_jax.cli.workloads import FAMILIES
-from rlx_jax.cli.workloads.workload import training_pass
+from rlx_jax.bench import status
+from rlx_jax.bench.toolchains import FOUR_CHIPS, count_kernels
+from rlx_jax.bench.workloads import FAMILIES
+from rlx_jax.bench.workloads.workload import training_pass
+from rlx_jax.cli import compare, compilation, main, ops
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +42,7 @@ def test_every_kind_has_a_standing(capsys):
     assert main(["ops", "--all"]) == 0
     listed = {line.split()[0] for line in capsys.readouterr().out.splitlines() if line.strip()}
     assert listed >= set(rlx.OpKind)
-    for path in standing.JAX_FUNCTIONS.values():
+    for path in status.JAX_FUNCTIONS.values():
         assert callable(functools.reduce(getattr, path.split(".")[1:], jax))
 
 
@@ -56,7 +57,9 @@ def test_compare_as_json(kind, capsys):
     (op,) = json.loads(capsys.readouterr().out)["ops"]
     kernel, family = DIFFERENTIABLE.get(kind), FAMILIES[kind]
     has_native = (
-        kernel is None or kernel.composite or bool({"xla_cpu", CPU_NATIVE} & {*kernel.natives})
+        kernel is None
+        or kernel.is_composite
+        or bool({"xla_cpu", CPU_NATIVE} & {*kernel.backends()})
     )
     has_torch = importlib.util.find_spec("torch") and family.build("float32", **family.small).torch
     optional = {"native": has_native, "pytorch": has_torch}
@@ -122,7 +125,7 @@ def fail(device, lowered):
 @pytest.mark.triton
 def test_compile_fails_on_errors_and_spills(monkeypatch, capsys, device, inspect, status, message):
     toolchain = types.SimpleNamespace(COLUMNS={}, open_devices=lambda *_: [None], inspect=inspect)
-    monkeypatch.setitem(sys.modules, "rlx_jax.cli.toolchains.cuda", toolchain)
+    monkeypatch.setitem(sys.modules, "rlx_jax.bench.toolchains.cuda", toolchain)
     monkeypatch.setattr(compilation, "lower_for", lambda *args: None)
     assert main(["compile", "rms_norm", "--device", device]) == status
     assert message in capsys.readouterr().out

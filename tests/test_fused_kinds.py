@@ -6,7 +6,7 @@ from cases import CASES
 from support import assert_same_function, kinds_of, param
 
 import rlx_jax as rlx
-from rlx_jax.primitives.factory import KERNELS
+from rlx_jax.core.kernel import KERNELS
 
 UNFUSED = [kind for kind in rlx.OpKind if not kind.is_fused and kind != "custom"]
 NAMES = {kernel.kind: name for name, kernel in KERNELS.items()}

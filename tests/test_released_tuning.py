@@ -8,6 +8,8 @@ import pytest
 from released_programs import PROGRAMS, trained
 
 import rlx_jax as rlx
+from rlx_jax.policy import measurements, tuning_file
+from rlx_jax.policy.configs import Config
 from rlx_jax.policy.targets import named_target
 
 STORED = (Path(__file__).parent / "data" / "tuning_released.json").read_text()
@@ -43,3 +45,12 @@ def assert_every_timing_is_used(device):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("h100", marks=pytest.mark.triton)])
 def test_every_timing_is_used(file, device):
     assert_every_timing_is_used(device)
+
+
+def test_every_timing_survives_a_rewrite_in_the_newest_format(file):
+    before = tuning_file.read(file)
+    assert len(before) == STORED.count('"backend"')
+    added = tuning_file.Measurement("common", Config(), 1e-3, 1e-3)
+    measurements.record(named_target("t4"), {"a call": added})
+    assert json.loads(file.read_text())["format"] == tuning_file.FORMAT
+    assert tuning_file.read(file) == before | {("Tesla T4", jax.__version__, "a call"): added}

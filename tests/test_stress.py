@@ -65,7 +65,7 @@ def draws():
     pairs = [
         (kind, backend)
         for kind, kernel in DIFFERENTIABLE.items()
-        for backend in ("common", *kernel.natives)
+        for backend in ("common", *kernel.backends())
         if backend != "cudnn"
     ]
     if ROUNDS:

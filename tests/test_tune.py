@@ -11,33 +11,28 @@ import jax.numpy as jnp
 import optax
 import pytest
 import references
-from cases import CASES
 from flax import nnx
 from support import (
     assert_close,
     backends_used,
-    in_float64,
-    like,
     normal,
-    on_backend,
-    param,
-    runnable,
     two_devices,
     widen,
-    with_gradients,
 )
 
 import rlx_jax as rlx
-from rlx_jax._tuning import tune
 from rlx_jax.cli import main
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.core.kernel import Kernel
+from rlx_jax.lowering.contract import LazyLowering, Lowering
 from rlx_jax.policy import measurements
+from rlx_jax.policy.configs import DEFAULT_CONFIG, Config, grid
 from rlx_jax.policy.targets import named_target
-from rlx_jax.primitives.factory import KERNELS
+from rlx_jax.policy.tuning_file import Measurement
+from rlx_jax.tuning import tune
 
 X = normal(8, 16)
 STORED = Path(__file__).parent / "data" / "tuning_1.json"  # Its times are invented.
-FAST = measurements.Measurement("common", 1.0, 1e-3, 1e-3)
+FAST = Measurement("common", DEFAULT_CONFIG, 1e-3, 1e-3)
 
 
 @pytest.fixture(autouse=True)
@@ -131,9 +126,55 @@ def test_a_file_of_format_1_opens_whole(file):
     assert "mosaic_gpu with blocks ×2 took 0.01 ms, against 0.02 ms" in report[0].reason
     assert not any("tuned" in e.reason for e in rlx.explain(jax.grad(f), x, q, device="a100"))
 
-    before = json.loads(file.read_text())["devices"]
-    measurements.record(named_target("t4"), {"call": FAST})
-    assert json.loads(file.read_text())["devices"].items() >= before.items()
+
+def saved(file, **entry):
+    """Writes a timing for the layer norm of `X` on an H100, under its documented key."""
+    key = (
+        "layer_norm forward float32[8, 16] dtype=float32 epsilon=1e-06 rms=False scale_offset=0.0 "
+        "given=100 precision=None"
+    )
+    calls = {key: {"backend": "mosaic_gpu", "seconds": 1e-5, "common_seconds": 2e-5, **entry}}
+    file.parent.mkdir()
+    devices = {"NVIDIA H100 80GB HBM3": {jax.__version__: calls}}
+    file.write_text(json.dumps({"format": 2, "devices": devices}))
+    (entry,) = rlx.explain(rlx.layer_norm, X, device="h100")
+    assert entry.backend == "mosaic_gpu"
+    return entry.reason
+
+
+def test_a_file_of_format_2(file):
+    reason = saved(file, config={"programs_per_core": 8})
+    assert (
+        reason
+        == "tuned: mosaic_gpu with programs_per_core=8 took 0.01 ms, against 0.02 ms for common"
+    )
+
+
+def test_sizes_that_the_native_does_not_offer_are_not_used(file):
+    assert "it has its default ones" in saved(file, config={"programs_per_core": 0})
+
+
+def test_tune_tries_each_config_and_the_winner_reaches_the_native():
+    def forward(launch, x):
+        return 2 * x if launch.config == Config.of(rows=8, columns=2) else slowly(x)
+
+    native = Lowering(forward, configs=grid(rows=(4, 8), columns=(2,)))
+    natives = [LazyLowering("xla_cpu", lambda: native)]
+    kernel = Kernel(
+        rlx.OpKind.TILE, "... n -> ... n", forward=slowly, natives=natives, is_public=False
+    )
+    (entry,) = rlx.tune(kernel, X)
+    assert "xla_cpu with columns=2, rows=8 took" in entry.reason
+    assert "while" not in jax.jit(kernel).lower(X).as_text()
+
+
+def test_two_epilogues_of_one_length_have_their_own_timings():
+    tuned, *others = (
+        rlx.fuse(lambda x, f=f, c=c: f(rlx.rms_norm(x)) * c)
+        for f, c in ((jnp.tanh, 2.0), (jnp.exp, 2.0), (jnp.tanh, 3.0))
+    )
+    assert rlx.tune(tuned, X)[0].reason.startswith("tuned:")
+    assert not any("tuned" in rlx.explain(f, X)[0].reason for f in others)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +183,7 @@ def test_a_file_of_format_1_opens_whole(file):
         b"",
         b"\xff\x00",
         b"[]",
-        b'{"format": 2, "devices": {}}',
+        b'{"format": 3, "devices": {}}',
         b'{"format": 1, "devices": {"CPU": {"0": {"call": {"backend": "common"}}}}}',
         *(
             STORED.read_bytes().replace(b'"block_scale": 2.0', b'"block_scale": ' + scale)
@@ -175,11 +216,11 @@ def test_a_folder_that_cannot_be_made(file):
 def test_two_processes_at_once(file):
     script = """
 import sys
-from rlx_jax.policy import measurements as m, targets
+from rlx_jax.policy import configs, measurements as m, targets
 print(flush=True)
 sys.stdin.readline()
 for i in range(100):
-    m.record(targets.named_target("t4"), {f"{sys.argv[1]} {i}": m.Measurement("common", 1, 1, 1)})
+    m.record(targets.named_target("t4"), {f"{sys.argv[1]} {i}": m.Measurement("common", configs.Config(), 1, 1)})
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     workers = [subprocess.Popen([sys.executable, "-c", script, name], **pipes) for name in "ab"]
@@ -201,30 +242,6 @@ def test_the_command(file, tmp_path, capsys, monkeypatch):
     assert main(["tune", f"{script}:call"]) == 0
     assert "tuned:" in capsys.readouterr().out
     assert [main(["tune", bad]) for bad in (f"{script}:absent", "softmax")] == [2, 2]
-    file.write_text('{"format": 2}')
+    file.write_text('{"format": 3}')
     with pytest.warns(UserWarning, match="only as long as this process"):
         assert main(["tune", f"{script}:call"]) == 1
-
-
-SCALED = (
-    *("layer_norm", "group_norm", "softmax_cross_entropy", "dot_product_attention"),
-    *("fused_conv_bias_act", "linear_cross_entropy", "selective_scan", "fused_matmul_bias_act"),
-    *("rope", "resize_nearest_2x"),
-)
-
-
-@pytest.mark.parametrize(
-    ("kind", "backend", "scale"),
-    [
-        param(kind, backend, (0.5, 2.0)[(i + j) % 2], extended=True)
-        for i, kind in enumerate(SCALED)
-        for j, backend in enumerate(runnable(KERNELS[kind].natives))
-    ],
-)
-def test_other_block_sizes_give_the_same_results(kind, backend, scale, monkeypatch):
-    monkeypatch.setattr(Launch, "scaled", lambda self, size: max(int(size * scale), 1))
-    (ours, reference), operands = CASES[kind][1].functions(kind), CASES[kind][1].operands()
-    args = like(jax.eval_shape(ours, *operands)), *operands
-    with on_backend(backend):
-        got = jax.jit(with_gradients(ours))(*args)
-    assert_close(got, in_float64(with_gradients(reference), *args), 2e-5)

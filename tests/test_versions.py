@@ -6,7 +6,7 @@ import sys
 
 import jax
 
-from rlx_jax._layers.versions import FIX
+from rlx_jax.flax_common.versions import FIX
 
 PROGRAM = """
 import sys

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import rlx_jax
-from rlx_jax.cli.errors import UsageError
+from rlx_jax.bench.errors import UsageError
+from rlx_jax.core.kernel import KERNELS
 from rlx_jax.policy.backends import PALLAS_BACKENDS
 from rlx_jax.policy.targets import NAMED_TARGETS
-from rlx_jax.primitives.factory import KERNELS
 
 _OPS = KERNELS.keys() - {"sample"} | {"vae_block"}  # A draw has no error and no gradient.
 _DTYPES = ("float32", "bfloat16", "float16")

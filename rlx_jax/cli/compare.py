@@ -7,11 +7,12 @@ import flax
 import jax
 
 import rlx_jax
-from rlx_jax._tuning.timing import keep_freed_memory
-from rlx_jax.cli import output, plot
-from rlx_jax.cli.measure import measure
-from rlx_jax.cli.workloads import FAMILIES, training_dtype
+from rlx_jax.bench import plot
+from rlx_jax.bench.measure import measure
+from rlx_jax.bench.workloads import FAMILIES, training_dtype
+from rlx_jax.cli import output
 from rlx_jax.policy.targets import default_device, device_target
+from rlx_jax.tuning.timing import keep_freed_memory
 
 _TIMING_SECONDS = 70  # For all ops together.
 _PASS_NAMES = {"forward": "forward", "forward_backward": "forward + backward"}

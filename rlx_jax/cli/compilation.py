@@ -11,35 +11,36 @@ import jax
 from jax.sharding import NamedSharding
 
 import rlx_jax as rlx
+from rlx_jax.bench.errors import UsageError
+from rlx_jax.bench.toolchains import FOUR_CHIPS, Toolchain, lower_for, stay_on_host
+from rlx_jax.bench.workloads import FAMILIES, training_dtype
+from rlx_jax.bench.workloads.workload import PASSES, Function, Workload, telling
 from rlx_jax.cli import output
-from rlx_jax.cli.errors import UsageError
-from rlx_jax.cli.toolchains import FOUR_CHIPS, Toolchain, lower_for, stay_on_host
-from rlx_jax.cli.workloads import FAMILIES, training_dtype
-from rlx_jax.cli.workloads.workload import PASSES, Function, Workload, telling
+from rlx_jax.core.kernel import KERNELS
 from rlx_jax.policy.backends import BACKENDS, PALLAS_BACKENDS
 from rlx_jax.policy.config import only_backend
 from rlx_jax.policy.targets import named_target
-from rlx_jax.primitives.factory import KERNELS
 
 
 def run(options: argparse.Namespace) -> int:
     """Returns 1 if anything fails to compile, spills registers in a native, or gathers."""
     stay_on_host()
     target = named_target(options.device)
-    module = importlib.import_module(f"rlx_jax.cli.toolchains.{target.platform}")
+    module = importlib.import_module(f"rlx_jax.bench.toolchains.{target.platform}")
     toolchain = cast(Toolchain, module)
     devices = toolchain.open_devices(options.device, options.chips)
     dtype = options.dtype or training_dtype(target)
     runnable = (
         name
         for name in ([options.backend] if options.backend else PALLAS_BACKENDS)
-        if BACKENDS[name].platform == target.platform and not BACKENDS[name].refusal(target)
+        if BACKENDS[name].platform == target.platform
+        and not BACKENDS[name].unsupported_reason(target)
     )
     if (backend := next(runnable, None)) is None:
         raise UsageError(f"{options.backend} does not run on {target.device_kind} with this JAX.")
 
     def has_backend(op: str) -> bool:
-        return not options.backend or (op in KERNELS and backend in KERNELS[op].natives)
+        return not options.backend or (op in KERNELS and backend in KERNELS[op].backends())
 
     cases = [
         (kind, FAMILIES[kind].build(dtype, **size), name)

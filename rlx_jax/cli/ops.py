@@ -1,14 +1,14 @@
-"""`rlx-jax ops`: the kernel × backend table, or the standing of every kind."""
+"""`rlx-jax ops`: the kernel × backend table, or the status of every kind."""
 
 import argparse
 
-from rlx_jax.cli import output, standing
+from rlx_jax.bench import status
+from rlx_jax.cli import output
+from rlx_jax.core.kernel import KERNELS, Kernel
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.policy.backends import BACKENDS
-from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import KERNELS
 
-_HEADERS = ["kind", "flags", "standing", "detail"]
+_HEADERS = ["kind", "flags", "status", "detail"]
 _PAGE = """\
 # Kinds
 
@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _roles(kernel: Declaration, backend: str) -> str:
+def _roles(kernel: Kernel, backend: str) -> str:
     roles = [role for role in ("forward", "backward") if backend in kernel.backends(role)]
     return "yes" if len(roles) == 2 else "".join(roles) or "-"
 
@@ -47,16 +47,16 @@ def page() -> str:
 
 
 def _row(kind: OpKind) -> list[str]:
-    return [kind.value, ", ".join(str(flag.name) for flag in kind.caps) or "-", *_standing(kind)]
+    return [kind.value, ", ".join(str(flag.name) for flag in kind.caps) or "-", *_status(kind)]
 
 
-def _standing(kind: OpKind) -> tuple[str, str]:
+def _status(kind: OpKind) -> tuple[str, str]:
     for name, kernel in KERNELS.items():
         if kernel.kind == kind:
-            backends = [f"{b} ({standing.checked(name, b)})" for b in ("common", *kernel.natives)]
+            backends = [f"{b} ({status.checked(name, b)})" for b in ("common", *kernel.backends())]
             return "rlx kernel", f"rlx.{name}: {', '.join(backends)}"
-    if kind in standing.JAX_FUNCTIONS:
-        return "JAX's own", standing.JAX_FUNCTIONS[kind]
-    if forward := standing.forward_of(kind):
+    if kind in status.JAX_FUNCTIONS:
+        return "JAX's own", status.JAX_FUNCTIONS[kind]
+    if forward := status.forward_of(kind):
         return "derivative", f"of {forward}"
-    return "structural" if kind in standing.STRUCTURAL else "classified only", "-"
+    return "structural" if kind in status.STRUCTURAL else "classified only", "-"

@@ -13,9 +13,9 @@ from PIL import Image
 
 import rlx_jax as rlx
 from rlx_jax import splat
-from rlx_jax._replacing import replacing
+from rlx_jax.atomic_write import atomic_write
+from rlx_jax.bench.errors import UsageError
 from rlx_jax.cli import output
-from rlx_jax.cli.errors import UsageError
 from rlx_jax.lowering.common.splats.footprints import LEAST_ALPHA
 from rlx_jax.splat.cameras import bounding_sphere
 from rlx_jax.splat.scene import on_the_host
@@ -53,7 +53,7 @@ def run(options: argparse.Namespace) -> int:
     animation: dict[str, Any] = {"append_images": rest, "duration": _FRAME_MILLISECONDS, "loop": 0}
     animation = {"save_all": True, **animation} if rest else {}
     try:
-        with replacing(options.output) as file:
+        with atomic_write(options.output) as file:
             first.save(file, formats[options.output.suffix.lower()], quality=92, **animation)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot write {options.output}: {error}") from None

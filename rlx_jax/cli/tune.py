@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import rlx_jax as rlx
-from rlx_jax.cli.errors import UsageError
-from rlx_jax.cli.workloads import FAMILIES, training_dtype
-from rlx_jax.cli.workloads.workload import PASSES
+from rlx_jax.bench.errors import UsageError
+from rlx_jax.bench.workloads import FAMILIES, training_dtype
+from rlx_jax.bench.workloads.workload import PASSES
 from rlx_jax.policy import measurements
 from rlx_jax.policy.targets import default_device, device_target
 

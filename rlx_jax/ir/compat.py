@@ -31,11 +31,16 @@ def as_jaxpr(value: object) -> Jaxpr | None:
     return inner if isinstance(inner, Jaxpr) else None
 
 
+def open_jaxpr(jaxpr: AnyJaxpr) -> Jaxpr:
+    """Returns the `Jaxpr` that `jaxpr` is or wraps."""
+    return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
+
+
 def with_equations(
     jaxpr: AnyJaxpr, eqns: Iterable[JaxprEqn], outvars: Iterable[Any] | None = None
 ) -> AnyJaxpr:
     """A jaxpr of the same class, inputs and constants, with another body."""
-    inner: Any = as_jaxpr(jaxpr)
+    inner = open_jaxpr(jaxpr)
     results = inner.outvars if outvars is None else list(outvars)
     new = inner.replace(eqns=list(eqns), outvars=results, debug_info=inner.debug_info)
     return new if inner is jaxpr else jaxpr.replace(jaxpr=new)
@@ -43,7 +48,7 @@ def with_equations(
 
 def known_constants(jaxpr: AnyJaxpr) -> dict[Any, Any]:
     """The values of a jaxpr's constant variables. An open jaxpr has none."""
-    inner: Any = as_jaxpr(jaxpr)
+    inner = open_jaxpr(jaxpr)
     return dict(zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=False))
 
 

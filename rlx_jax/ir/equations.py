@@ -15,10 +15,18 @@ class KernelPrimitive(Primitive):
 
     multiple_results = True
 
-    def __init__(self, kind: OpKind, role: Role, caps: OpCaps) -> None:
+    def __init__(self, kind: OpKind, role: Role, kernel_caps: Callable[[], OpCaps]) -> None:
         super().__init__(f"rlx_{kind}" if role == "forward" else f"rlx_{kind}_{role}")
-        self.kind, self.caps = kind, caps
+        self.kind, self._kernel_caps = kind, kernel_caps
         self.role: Role = role
+
+    @property
+    def caps(self) -> OpCaps:
+        """The kernel's row of the table. It is read anew each time, so no copy can go stale."""
+        if self.role == "forward":
+            return self._kernel_caps()
+        # A derivative has other operands and results, so only what forbids a rewrite carries over.
+        return self._kernel_caps() & (OpCaps.FUSION_BOUNDARY | OpCaps.NONDETERMINISTIC)
 
 
 # Primitives go by name: many have no public object, and some exist in only some JAX versions.
@@ -34,7 +42,7 @@ _PRIMITIVES = {
     OpKind.ACTIVATION: (
         "logistic tanh exp exp2 expm1 log log2 log1p sqrt rsqrt cbrt square neg abs not sin cos "
         "tan asin acos atan sinh cosh asinh acosh atanh round floor ceil sign erf erfc erf_inv "
-        "is_finite one_minus_square"
+        "is_finite one_minus_square polynomial"
     ),
     OpKind.CAST: "convert_element_type",
     OpKind.STOP_GRADIENT: "stop_gradient",

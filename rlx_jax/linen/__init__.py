@@ -1,6 +1,6 @@
 """Drop-in layers for `flax.linen`, with Flax's constructors, parameters and dtype rules."""
 
-from rlx_jax._layers.versions import importing_flax
+from rlx_jax.flax_common.versions import importing_flax
 
 with importing_flax("linen"):
     from rlx_jax.linen.attention import (

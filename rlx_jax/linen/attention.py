@@ -8,7 +8,7 @@ from typing import Any
 from flax import linen as nn
 from jax import Array
 
-from rlx_jax._layers.attention import is_stock, marked_if_custom, replacement
+from rlx_jax.flax_common.attention import is_stock, marked_if_custom, replacement
 
 # Flax's own body, without the wrapper that would show interceptors a second call.
 STOCK_CALL = inspect.unwrap(nn.MultiHeadDotProductAttention.__call__)

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 from flax import linen as nn
 
-from rlx_jax._layers.pickling import pickled_through
-from rlx_jax._layers.subclassing import original_of, quiet_subclass
+from rlx_jax.flax_common.pickling import pickled_through
+from rlx_jax.flax_common.subclassing import original_of, quiet_subclass
 from rlx_jax.linen import attention, norms
 from rlx_jax.passes.pipeline import fuse_program
 from rlx_jax.passes.staging import Untraceable, check_sealed, has_tracer, staged, staged_if_possible

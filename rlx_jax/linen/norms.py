@@ -8,7 +8,7 @@ from flax import linen as nn
 from flax.linen import dtypes
 from jax import Array
 
-from rlx_jax._layers.norms import normalize, uncovered
+from rlx_jax.flax_common.norms import normalize, uncovered
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.passes.marks import handed_over
 

@@ -5,7 +5,7 @@ from typing import Any
 from flax import nnx
 from jax import Array
 
-from rlx_jax._layers.attention import is_stock, marked_if_custom, replacement
+from rlx_jax.flax_common.attention import is_stock, marked_if_custom, replacement
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from rlx_jax._layers.pickling import pickled_through
-from rlx_jax._layers.subclassing import original_of, quiet_subclass
+from rlx_jax.flax_common.pickling import pickled_through
+from rlx_jax.flax_common.subclassing import original_of, quiet_subclass
 from rlx_jax.nnx.staging import is_object, staged_with_state
 from rlx_jax.passes.pipeline import fuse_program
 from rlx_jax.passes.staging import check_sealed, has_tracer, staged_if_possible

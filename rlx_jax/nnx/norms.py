@@ -9,7 +9,7 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 from jax import Array
 
-from rlx_jax._layers.norms import normalize, uncovered
+from rlx_jax.flax_common.norms import normalize, uncovered
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.passes.marks import handed_over
 

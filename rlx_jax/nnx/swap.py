@@ -5,8 +5,8 @@ import functools
 import jax
 from flax import nnx
 
-from rlx_jax._layers.pickling import pickled_through
-from rlx_jax._layers.subclassing import quiet_subclass
+from rlx_jax.flax_common.pickling import pickled_through
+from rlx_jax.flax_common.subclassing import quiet_subclass
 from rlx_jax.nnx.attention import MultiHeadAttention
 from rlx_jax.nnx.copying import Uncopyable, make_faithful
 from rlx_jax.nnx.norms import GroupNorm, LayerNorm, RMSNorm

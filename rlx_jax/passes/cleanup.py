@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from jax.extend.core import DropVar, JaxprEqn, Literal
 
-from rlx_jax.ir.compat import AnyJaxpr, as_jaxpr, with_equations
+from rlx_jax.ir.compat import AnyJaxpr, open_jaxpr, with_equations
 from rlx_jax.ir.equations import KernelPrimitive, caps_of, kind_of
 from rlx_jax.ir.kinds import OpCaps, OpKind
 from rlx_jax.ir.walk import sub_jaxprs
-from rlx_jax.passes.matching.graph import is_plain_call
+from rlx_jax.passes.matcher.graph import is_plain_call
 
 
 def is_pure(eqn: JaxprEqn) -> bool:
@@ -36,7 +36,7 @@ def _may_merge(eqn: JaxprEqn) -> bool:
 
 def drop_dead_code(jaxpr: AnyJaxpr) -> AnyJaxpr:
     """Without the pure equations whose results nothing reads."""
-    inner: Any = as_jaxpr(jaxpr)
+    inner = open_jaxpr(jaxpr)
     read = {atom for atom in inner.outvars if not isinstance(atom, Literal)}
     kept = []
     for eqn in reversed(inner.eqns):
@@ -48,7 +48,7 @@ def drop_dead_code(jaxpr: AnyJaxpr) -> AnyJaxpr:
 
 def merge_duplicates(jaxpr: AnyJaxpr) -> AnyJaxpr:
     """With each pure equation once. Annotations and `remat` mean something where they stand."""
-    inner: Any = as_jaxpr(jaxpr)
+    inner = open_jaxpr(jaxpr)
     first: dict[Any, JaxprEqn] = {}
     names: dict[Any, Any] = {}
 

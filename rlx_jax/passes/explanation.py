@@ -9,17 +9,17 @@ from jax.core import Tracer
 from jax.interpreters import partial_eval
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
+from rlx_jax.core.call import select
+from rlx_jax.core.call_site import CallSite, unsupported_error
+from rlx_jax.core.emit import as_body
 from rlx_jax.ir.equations import KernelPrimitive
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.ir.walk import Visit, is_library, walk
 from rlx_jax.passes.marks import Mark, marks_in, marks_of
 from rlx_jax.passes.report import Entry, Fusion, NearMiss, Report
 from rlx_jax.passes.tracing import trace
-from rlx_jax.policy.choice import Refusal
+from rlx_jax.policy.choice import Unsupported
 from rlx_jax.policy.targets import Target, default_device, device_target, named_target, tracing_for
-from rlx_jax.primitives.call import select
-from rlx_jax.primitives.emit import as_body
-from rlx_jax.primitives.selection import Site, refusal_error
 
 
 def explain(f: Callable[..., Any], /, *args: Any, device: Any = None, **kwargs: Any) -> Report:
@@ -70,8 +70,8 @@ def _report(
             continue
         kind, role, call = eqn.primitive.kind, eqn.primitive.role, eqn.params["call"]
         inputs, outputs = ([atom.aval for atom in side] for side in (eqn.invars, eqn.outvars))
-        choice = Site(call, inputs, outputs, device_count).select(target)
-        if isinstance(choice, Refusal):
+        choice = CallSite(call, inputs, outputs, device_count).select(target)
+        if isinstance(choice, Unsupported):
             refused.append((visit.node, kind, choice))
             continue
         first, source = inputs[0].str_short(True), visit.node.source
@@ -82,7 +82,7 @@ def _report(
         if role == "forward" and (steps := [m.reason for m in marks_of(eqn) if m.is_fusion]):
             fusions.append(Fusion(kind, "; ".join(steps), source))
     if refused:
-        raise refusal_error(refused)
+        raise unsupported_error(refused)
     return Report(target.device_kind, entries, _near_misses(visits), fusions)
 
 
@@ -91,7 +91,7 @@ def _with_parts(jaxpr: Any, parents: tuple[Any, ...] = ()) -> Iterator[Visit]:
     for visit in walk(jaxpr, enter_opaque=True, parents=parents):
         yield visit
         eqn: Any = visit.eqn
-        if isinstance(eqn.primitive, KernelPrimitive) and eqn.params["call"].kernel.composite:
+        if isinstance(eqn.primitive, KernelPrimitive) and eqn.params["call"].kernel.is_composite:
             avals = [atom.aval for atom in eqn.invars]
             with eqn.ctx.manager:
                 body = jax.make_jaxpr(as_body(eqn.params["call"], avals))(*avals)

@@ -10,10 +10,10 @@ from jax import Array, lax
 from rlx_jax.ir.compat import AnyJaxpr
 from rlx_jax.ir.equations import caps_of
 from rlx_jax.ir.kinds import OpCaps
-from rlx_jax.passes.matching.driver import substituted
-from rlx_jax.passes.matching.graph import Graph, Node, Value, graph_of
-from rlx_jax.passes.matching.rewrites import Rewrite
-from rlx_jax.passes.matching.terms import moved
+from rlx_jax.passes.matcher.driver import apply_rewrites
+from rlx_jax.passes.matcher.graph import Graph, Node, Value, graph_of
+from rlx_jax.passes.matcher.rewrites import Rewrite
+from rlx_jax.passes.matcher.terms import as_view
 
 _LARGEST = 4096  # Elements. A larger table is cheaper to compute than to keep in the program.
 
@@ -21,7 +21,7 @@ _LARGEST = 4096  # Elements. A larger table is cheaper to compute than to keep i
 def fold_constants(jaxpr: AnyJaxpr, *, tables: bool = False) -> AnyJaxpr:
     """Folds CONST_FOLDABLE kinds that give one number, and with `tables` small arrays too."""
     graph = graph_of(jaxpr)
-    return substituted(graph, _folds(graph, tables))
+    return apply_rewrites(graph, _folds(graph, tables))
 
 
 def _folds(graph: Graph, tables: bool) -> Iterator[Rewrite]:
@@ -39,7 +39,7 @@ def _folds(graph: Graph, tables: bool) -> Iterator[Rewrite]:
         is_small = known.is_uniform or (tables and node.outputs[0].aval.size <= _LARGEST)
         if is_small and all(map(is_ready, node.inputs)) and known.array is not None:
             inherited = any(foldable.get(value.node) for value in node.inputs if value.node)
-            foldable[node] = inherited or node.op in ("add", "sub") or not moved(node)
+            foldable[node] = inherited or node.op in ("add", "sub") or not as_view(node)
 
     for node, has_arithmetic in foldable.items():
         value: Any = node.outputs[0]

@@ -51,7 +51,7 @@ def with_mark(source_info: Any, mark: Mark) -> Any:
     return source_info.replace(name_stack=source_info.name_stack.extend(str(mark)))
 
 
-def marked(eqn: JaxprEqn, mark: Mark) -> JaxprEqn:
+def add_mark(eqn: JaxprEqn, mark: Mark) -> JaxprEqn:
     return eqn.replace(source_info=with_mark(eqn.source_info, mark))
 
 

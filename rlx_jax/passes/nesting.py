@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from rlx_jax.ir.compat import AnyJaxpr, as_jaxpr, with_equations
+from rlx_jax.ir.compat import AnyJaxpr, open_jaxpr, with_equations
 from rlx_jax.ir.equations import kind_of
 from rlx_jax.ir.walk import with_bodies
 from rlx_jax.policy.config import current_scope
@@ -38,7 +38,7 @@ def in_bodies(jaxpr: AnyJaxpr, change: Pass) -> AnyJaxpr:
             return _as_if_inside(eqn, lambda: with_bodies(eqn, once))
         return with_bodies(eqn, once) if kind is None or kind.has_nested_body else eqn
 
-    inner: Any = as_jaxpr(jaxpr)
+    inner = open_jaxpr(jaxpr)
     eqns = list(map(visit, inner.eqns))
     is_same = all(new is old for new, old in zip(eqns, inner.eqns, strict=True))
     return jaxpr if is_same else with_equations(jaxpr, eqns)

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from rlx_jax.core.call import merge, select
 from rlx_jax.ir.compat import AnyJaxpr
-from rlx_jax.primitives.call import merge, select
 
 
 def check_callable(f: Any) -> None:

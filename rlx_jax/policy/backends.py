@@ -28,7 +28,7 @@ class Backend:
     needs_tuning: bool = False
     """Whether `prefer_native` takes it only where a measurement says so."""
 
-    def refusal(self, target: Target) -> str | None:
+    def unsupported_reason(self, target: Target) -> str | None:
         """Why no kernel of this backend runs on a device of its platform, if none does."""
         if target.compute_capability < self.least_capability:
             needed = f"needs compute capability {self.least_capability / 10}"

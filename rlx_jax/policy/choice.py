@@ -1,11 +1,12 @@
 """Choosing a lowering for one kernel call, with the reason."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Sequence
 from typing import Literal, Protocol
 
 from rlx_jax.policy.backends import BACKENDS, Backend
 from rlx_jax.policy.config import Policy, Scope
+from rlx_jax.policy.configs import DEFAULT_CONFIG, Config
 from rlx_jax.policy.targets import Target
 
 COMMON = "common"
@@ -19,7 +20,7 @@ class Choice:
     reason: str
     target: Target
     interpreted: bool = False
-    block_scale: float = 1.0
+    config: Config = DEFAULT_CONFIG
 
     @property
     def path(self) -> Literal["native", "common"]:
@@ -27,7 +28,7 @@ class Choice:
 
 
 @dataclasses.dataclass(frozen=True)
-class Refusal:
+class Unsupported:
     """Why a call cannot run."""
 
     reason: str
@@ -39,20 +40,20 @@ class Request(Protocol):
     """A kernel call that answers for its natives, without tracing any of them."""
 
     @property
-    def backends(self) -> Collection[str]:
-        """The backends for which the kernel has a lowering."""
+    def backends(self) -> Sequence[str]:
+        """The backends for which the kernel has a lowering, in order of preference."""
         ...
 
-    def refusal(self, backend: Backend, target: Target) -> str | None:
+    def unsupported_reason(self, backend: Backend, target: Target) -> str | None:
         """Why that lowering cannot run the call, if it cannot."""
         ...
 
-    def drawback(self, backend: Backend, target: Target) -> str | None:
+    def slower_reason(self, backend: Backend, target: Target) -> str | None:
         """Why that lowering would be no faster than XLA, if that is known."""
         ...
 
 
-def choose(request: Request, policy: Policy, target: Target, scope: Scope) -> Choice | Refusal:
+def choose(request: Request, policy: Policy, target: Target, scope: Scope) -> Choice | Unsupported:
     """The first native that can and should take the call, or else the common body."""
     if policy == "force_common":
         return Choice(COMMON, "force_common is set", target)
@@ -61,18 +62,20 @@ def choose(request: Request, policy: Policy, target: Target, scope: Scope) -> Ch
     interpreted = interpret is not None and target.platform == "cpu"
     place = f"in the {interpret} interpreter" if interpreted else f"on {target.device_kind}"
     reasons = []
-    for backend in BACKENDS.values():
+    for backend in map(BACKENDS.__getitem__, request.backends):
         wanted = backend.name == interpret if interpreted else backend.platform == target.platform
-        if not wanted or backend.name not in request.backends:
+        if not wanted:
             continue
         if scope.only not in (None, backend.name):
             reasons.append(f"{backend.name}: the call's implementation argument rules it out")
             continue
         sized_for = (interpreted and backend.interpreted_as) or target
-        objection = backend.refusal(sized_for) or request.refusal(backend, sized_for)
+        objection = backend.unsupported_reason(sized_for) or request.unsupported_reason(
+            backend, sized_for
+        )
         # Nobody interprets a kernel for speed.
         if not objection and policy == "prefer_native" and not interpreted:
-            objection = request.drawback(backend, sized_for)
+            objection = request.slower_reason(backend, sized_for)
         if not objection:
             reason = f"{policy}, and {backend.name} takes this call {place}"
             reason += f" (before it, {'; '.join(reasons)})" if reasons else ""
@@ -80,4 +83,4 @@ def choose(request: Request, policy: Policy, target: Target, scope: Scope) -> Ch
         reasons.append(f"{backend.name}: {objection}")
 
     reason = "; ".join(reasons) or f"no native kernel runs {place}"
-    return Refusal(reason) if policy == "force_native" else Choice(COMMON, reason, target)
+    return Unsupported(reason) if policy == "force_native" else Choice(COMMON, reason, target)

@@ -1,54 +1,22 @@
-"""What tuning found, and the file in which it is kept."""
+"""What tuning has found, for the choice of a lowering to look up."""
 
-import dataclasses
 import functools
-import json
 import os
 import sys
 import warnings
 from pathlib import Path
-from typing import Any
 
 import jax
 
-from rlx_jax._replacing import replacing
+from rlx_jax.policy import tuning_file
 from rlx_jax.policy.targets import Target
+from rlx_jax.policy.tuning_file import Measurement, Table
 
-FORMAT = 1
 _LOCK_SECONDS = 30
-_LONGEST_SECONDS = 1e6
-_BLOCK_SCALES = frozenset(2.0**power for power in range(-8, 9))
-
-
-@dataclasses.dataclass(frozen=True)
-class Measurement:
-    """The fastest lowering of one call."""
-
-    backend: str
-    block_scale: float
-    seconds: float
-    common_seconds: float
-
-    def __post_init__(self) -> None:
-        is_timed = all(0 < n < _LONGEST_SECONDS for n in (self.seconds, self.common_seconds))
-        if not (isinstance(self.backend, str) and is_timed and self.block_scale in _BLOCK_SCALES):
-            raise ValueError(f"{self!r} is not a measurement")
-
-    def __str__(self) -> str:
-        blocks = f" with blocks ×{self.block_scale:g}" * (self.block_scale != 1)
-        rival = f", against {self.common_seconds * 1e3:.3g} ms for common"
-        if self.backend == "common":
-            rival = ", and no native that agreed with it was clearly faster"
-        elif self.seconds >= self.common_seconds:
-            rival += ", which is no clear difference"
-        return f"tuned: {self.backend}{blocks} took {self.seconds * 1e3:.3g} ms{rival}"
-
-
-Table = dict[tuple[str, str, str], Measurement]
-"""By device, JAX version and call."""
 
 
 def path() -> Path:
+    """Returns where the tuning file is kept."""
     if given := os.environ.get("RLX_TUNING_FILE"):
         return Path(given)
     home = Path(os.path.expanduser("~"))
@@ -62,13 +30,16 @@ def has_any() -> bool:
 
 
 def lookup(target: Target, call: str) -> Measurement | None:
-    return _known(path()).get(_key(target, call))
+    """Returns the measurement for a tuning key, on this device and this version of JAX."""
+    known = _known(path())
+    keys = (_key(target, text) for text in (call, tuning_file.with_any_epilogue(call)))
+    return next(filter(None, map(known.get, keys)), None)
 
 
 def is_saved() -> bool:
-    """Whether the file holds all that this process has measured."""
+    """Returns whether the file holds all that this process has measured."""
     try:
-        return _read(path()).keys() >= _known(path()).keys()
+        return tuning_file.read(path()).keys() >= _known(path()).keys()
     except (OSError, ValueError):
         return False
 
@@ -81,8 +52,9 @@ def record(target: Target, found: dict[str, Measurement]) -> None:
     _known(file).update(new)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
+        # The file is read again under the lock, so that another process's entries survive.
         with FileLock(f"{file}.lock", timeout=_LOCK_SECONDS):
-            _write(file, _read(file) | new)
+            tuning_file.write(file, tuning_file.read(file) | new)
     except (OSError, ValueError) as error:
         _warn(file, error, "What was just tuned lasts only as long as this process")
 
@@ -94,9 +66,9 @@ def _key(target: Target, call: str) -> tuple[str, str, str]:
 
 @functools.lru_cache(maxsize=4)
 def _known(file: Path) -> Table:
-    """Read once, so that `explain` and the compiler agree whatever other processes write."""
+    """Reads the file once, so that `explain` and the compiler agree whatever others write."""
     try:
-        return _read(file)
+        return tuning_file.read(file)
     except (OSError, ValueError) as error:
         _warn(file, error, "Kernels are chosen without it")
         return {}
@@ -108,33 +80,3 @@ def _warn(file: Path, error: Exception, effect: str) -> None:
         "RLX_TUNING_FILE to another.",
         stacklevel=3,
     )
-
-
-def _read(file: Path) -> Table:
-    try:
-        content = json.loads(file.read_bytes())
-        if content["format"] != FORMAT:
-            raise ValueError(
-                f"it has format {content['format']!r}, and this release knows {FORMAT}"
-            )
-        return {
-            (device, version, call): Measurement(**fields)
-            for device, versions in content["devices"].items()
-            for version, calls in versions.items()
-            for call, fields in calls.items()
-        }
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
-    except (KeyError, TypeError, AttributeError, RecursionError, OverflowError) as error:
-        raise ValueError(f"it is damaged ({error!r})") from error
-
-
-def _write(file: Path, table: Table) -> None:
-    if file.exists() and not os.access(file, os.W_OK):
-        raise PermissionError("it is read-only")
-    devices: dict[str, Any] = {}
-    for (device, version, call), each in table.items():
-        devices.setdefault(device, {}).setdefault(version, {})[call] = dataclasses.asdict(each)
-    with replacing(file) as stream:
-        content = {"format": FORMAT, "devices": devices}
-        stream.write(json.dumps(content, indent=1, sort_keys=True).encode())

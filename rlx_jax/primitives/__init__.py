@@ -1,1 +1,1 @@
-"""The kernel factory, and a module for each family of ops."""
+"""The ops. Each module holds a family's public functions, their checks and their `Kernel`s."""

@@ -12,17 +12,18 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from rlx_jax.core import checks
+from rlx_jax.core.autodiff import WithResiduals
+from rlx_jax.core.kernel import Kernel
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import plain
 from rlx_jax.lowering.common.attention import loops
 from rlx_jax.lowering.common.attention.operands import Operands, Options
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.common.sources.attention import PlainAttention
+from rlx_jax.lowering.natives import cudnn, llvm, mosaic_tpu, triton, xla_cpu
 from rlx_jax.policy.config import only_backend
 from rlx_jax.policy.options import checked_options, is_static_number
-from rlx_jax.primitives import checks
-from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import apply_for, define
 
 _OP = "dot_product_attention"
 _REACH = 2**29  # Windows and offsets are clipped to this, so that their sums fit in int32.
@@ -40,18 +41,34 @@ def _signature(options: Options) -> str:
     return f"{operands} -> {outputs} | {output}, {rows}, {rows}"
 
 
-_ATTENTION = Declaration(
+def _public_options(options: Options) -> dict[str, object]:
+    return {
+        "scale": options.scale,
+        "local_window_size": (options.before, options.after),
+        "logit_softcap": options.softcap,
+        "return_residual": options.with_logsumexp,
+    }
+
+
+_attention = Kernel(
     OpKind.ATTENTION,
     _signature,
-    loops.forward,
-    loops.backward,
-    dict.fromkeys(("llvm", "xla_cpu", "cudnn", "triton", "mosaic_tpu"), "attention"),
-    differentiable=functools.partial(loops.forward, reversible=True),
-    backward_kinds=(OpKind.ATTENTION_BACKWARD, OpKind.ATTENTION_BACKWARD_ALL),
+    forward=loops.forward,
+    autodiff=WithResiduals(
+        loops.backward, reversible=functools.partial(loops.forward, reversible=True)
+    ),
+    natives=(
+        llvm.attention,
+        xla_cpu.attention,
+        cudnn.attention,
+        triton.attention,
+        mosaic_tpu.attention,
+    ),
+    public_options=_public_options,
     alias=_OP,
+    backward_kinds=(OpKind.ATTENTION_BACKWARD, OpKind.ATTENTION_BACKWARD_ALL),
     decomposed=plain.attention,
 )
-define(_ATTENTION)
 
 
 def _with_rank(array: Array, rank: int) -> Array:
@@ -319,7 +336,7 @@ def attention_for(
         results = map(jnp.full, shapes, (0.0, -jnp.inf))
     else:
         with _IMPLEMENTATIONS[implementation]():
-            results = jax.tree.leaves(apply_for(source, _ATTENTION, *operands, options=options))
+            results = jax.tree.leaves(_attention.in_place_of(source)(*operands, options=options))
     results = tuple(
         r.reshape(shape).astype(dtype) for r, shape in zip(results, shapes, strict=True)
     )

@@ -6,16 +6,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from rlx_jax.core import checks
+from rlx_jax.core.autodiff import FromParts
+from rlx_jax.core.kernel import Kernel
+from rlx_jax.core.sizes import Sizes
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.policy.options import checked_options
-from rlx_jax.primitives import checks
 from rlx_jax.primitives.attention import dot_product_attention
-from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import define
+from rlx_jax.primitives.matmuls import fused_matmul_bias_act as dense
 from rlx_jax.primitives.norm_variants import residual_layer_norm
 from rlx_jax.primitives.positions import rope
-from rlx_jax.primitives.products import fused_matmul_bias_act as dense
-from rlx_jax.primitives.sizes import Sizes
 
 _ATTENTION = "b* t e, e qkv, qkv, heads e, e, b* t"
 
@@ -43,16 +43,14 @@ def _layer(
     return residual_layer_norm(h, mixed, scale2, bias2, epsilon=epsilons[1])[0]
 
 
-_attention_block = define(
-    Declaration(OpKind.FUSED_ATTENTION_BLOCK, f"{_ATTENTION} -> b* t e", _attend, composite=True)
+_attention_block = Kernel(
+    OpKind.FUSED_ATTENTION_BLOCK, f"{_ATTENTION} -> b* t e", forward=_attend, autodiff=FromParts()
 )
-_transformer_layer = define(
-    Declaration(
-        OpKind.FUSED_TRANSFORMER_LAYER,
-        f"{_ATTENTION}, e, e, e f, f, f e, e, e, e -> b* t e",
-        _layer,
-        composite=True,
-    )
+_transformer_layer = Kernel(
+    OpKind.FUSED_TRANSFORMER_LAYER,
+    f"{_ATTENTION}, e, e, e f, f, f e, e, e, e -> b* t e",
+    forward=_layer,
+    autodiff=FromParts(),
 )
 
 

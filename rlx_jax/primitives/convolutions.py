@@ -7,20 +7,21 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from rlx_jax.ir.kinds import OpKind
+from rlx_jax.core import checks
+from rlx_jax.core.autodiff import WithResiduals
+from rlx_jax.core.kernel import Kernel
+from rlx_jax.core.sizes import Sizes
+from rlx_jax.ir.kinds import OpCaps, OpKind
 from rlx_jax.lowering.common import affine
 from rlx_jax.lowering.common import partitioned_conv as overlap_save
+from rlx_jax.lowering.natives import xla_cpu
 from rlx_jax.policy.options import checked_options, integer
-from rlx_jax.primitives import checks
-from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import define
-from rlx_jax.primitives.sizes import Sizes
 
 _LARGEST_BLOCK = 8192
 
 
-def _signature(*, product: affine.Convolution, activation: str | None) -> str:
-    features = "o*" if product.groups == 1 else "o"
+def _signature(*, linear_map: affine.Convolution, activation: str | None) -> str:
+    features = "o*" if linear_map.groups == 1 else "o"
     result = f"b* y x {features}"
     return (
         f"b* h w c, kh kw i {features}, {features}, {result} -> {result}"
@@ -28,20 +29,27 @@ def _signature(*, product: affine.Convolution, activation: str | None) -> str:
     )
 
 
-_conv = define(
-    Declaration(
-        OpKind.FUSED_CONV_BIAS_ACT,
-        _signature,
-        affine.forward,
-        affine.backward,
-        {"xla_cpu": "convolution"},
-        only_roles={"xla_cpu": "backward"},
-        backward_kinds=(OpKind.CONV_2D_BACKWARD_INPUT, OpKind.CONV_2D_BACKWARD_WEIGHT),
-    )
+def _public_options(*, linear_map: affine.Convolution, activation: str | None) -> dict[str, object]:
+    return {
+        "activation": activation,
+        "strides": linear_map.strides,
+        "padding": linear_map.padding,
+        "kernel_dilation": linear_map.dilation,
+        "feature_group_count": linear_map.groups,
+    }
+
+
+_conv = Kernel(
+    OpKind.FUSED_CONV_BIAS_ACT,
+    _signature,
+    forward=affine.forward,
+    autodiff=WithResiduals(affine.backward),
+    natives=(xla_cpu.convolution,),
+    absorbs=OpCaps.ELEMENTWISE,
+    public_options=_public_options,
+    backward_kinds=(OpKind.CONV_2D_BACKWARD_INPUT, OpKind.CONV_2D_BACKWARD_WEIGHT),
 )
-_partitioned = define(
-    Declaration(OpKind.PARTITIONED_CONV, "... l, m -> ... n", overlap_save.forward)
-)
+_partitioned = Kernel(OpKind.PARTITIONED_CONV, "... l, m -> ... n", forward=overlap_save.forward)
 
 
 def _pair(op: str, name: str, value: Any) -> tuple[int, ...]:
@@ -120,7 +128,7 @@ def fused_conv_bias_act(
         kernel,
         sizes.optional("bias", bias, "O"),
         sizes.optional("residual", residual, "B Y X O"),
-        product=affine.Convolution(strides, pads, dilation, groups),
+        linear_map=affine.Convolution(strides, pads, dilation, groups),
         activation=checks.activation(op, activation),
     )
 

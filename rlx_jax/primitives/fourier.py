@@ -4,16 +4,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from rlx_jax.core import checks
+from rlx_jax.core.autodiff import Linear
+from rlx_jax.core.kernel import Kernel
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import fft as common
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.policy.options import checked_options
-from rlx_jax.primitives import checks
-from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import define
 
-_fft = define(
-    Declaration(OpKind.FFT, "... parts -> ... parts", common.forward, common.backward, linear=True)
+_fft = Kernel(
+    OpKind.FFT, "... parts -> ... parts", forward=common.forward, autodiff=Linear(common.backward)
 )
 
 

@@ -3,24 +3,25 @@
 from jax import Array
 from jax.typing import ArrayLike
 
-from rlx_jax.ir.kinds import OpKind
+from rlx_jax.core import checks
+from rlx_jax.core.autodiff import WithResiduals
+from rlx_jax.core.kernel import Kernel
+from rlx_jax.core.sizes import Sizes
+from rlx_jax.ir.kinds import OpCaps, OpKind
 from rlx_jax.lowering.common import swiglu as common
 from rlx_jax.lowering.common.numerics import accumulator
+from rlx_jax.lowering.natives import llvm, triton
 from rlx_jax.policy.options import checked_options
-from rlx_jax.primitives import checks
-from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import define
-from rlx_jax.primitives.sizes import Sizes
 
-_swiglu = define(
-    Declaration(
-        OpKind.FUSED_SWIGLU,
-        "... features*, ... features* -> ... features*",
-        common.forward,
-        common.backward,
-        {"triton": "rows:SWIGLU"},
-        alias="swiglu",
-    )
+_swiglu = Kernel(
+    OpKind.FUSED_SWIGLU,
+    "... features*, ... features* -> ... features*",
+    forward=common.forward,
+    autodiff=WithResiduals(common.backward),
+    natives=(llvm.swiglu, triton.swiglu),
+    absorbs=OpCaps.ELEMENTWISE,
+    recompute=common.recompute,
+    alias="swiglu",
 )
 
 
@@ -49,7 +50,7 @@ def _gated_sum(x: Array, y: Array, gate: Array, *, rank: int) -> Array:
     return (x.astype(wide) + gate.astype(wide) * y.astype(wide)).astype(x.dtype)
 
 
-_gated_residual = define(Declaration(OpKind.GATED_RESIDUAL, _elementwise, _gated_sum))
+_gated_residual = Kernel(OpKind.GATED_RESIDUAL, _elementwise, forward=_gated_sum)
 
 
 @checked_options

@@ -6,54 +6,59 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from rlx_jax.core import checks
+from rlx_jax.core.autodiff import WithResiduals
+from rlx_jax.core.kernel import Kernel
+from rlx_jax.core.sharding import Axes, broadcast_over_batch
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import cross_entropy, plain
 from rlx_jax.lowering.common import linear_cross_entropy as projected
 from rlx_jax.lowering.common.cross_entropy import ELSEWHERE, IGNORED, INVALID
 from rlx_jax.lowering.common.reduction import as_rows
 from rlx_jax.lowering.common.sources.losses import PlainProjectedLoss
+from rlx_jax.lowering.natives import llvm, mosaic_gpu, mosaic_tpu, triton
 from rlx_jax.policy.options import checked_options, integer
-from rlx_jax.primitives import checks, vocabulary
-from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import apply_for, define
-from rlx_jax.primitives.sharding import Axes, broadcast_over_batch
+from rlx_jax.primitives import sharded_loss
 
 Axis = int | tuple[int, ...] | None
-_NATIVES: dict[str, str] = {
-    "llvm": "cross_entropy",
-    **dict.fromkeys(("triton", "mosaic_gpu", "mosaic_tpu"), "rows:CROSS_ENTROPY"),
-}
+_NATIVES = (
+    llvm.cross_entropy,
+    triton.cross_entropy,
+    mosaic_gpu.cross_entropy,
+    mosaic_tpu.cross_entropy,
+)
 
-SOFT_LOSS = Declaration(
+SOFT_LOSS = Kernel(
     OpKind.SOFTMAX_CROSS_ENTROPY,
     "... classes, ... classes -> ... | ..., ..., ...",
-    cross_entropy.forward,
-    cross_entropy.backward,
-    _NATIVES,
+    forward=cross_entropy.forward,
+    autodiff=WithResiduals(cross_entropy.backward),
+    natives=_NATIVES,
     decomposed=plain.cross_entropy,
 )
-
-INTEGER_LOSS = Declaration(
+INTEGER_LOSS = Kernel(
     OpKind.SOFTMAX_CROSS_ENTROPY_WITH_LOGITS,
     "... classes, ... -> ... | ..., ..., ...",
-    cross_entropy.forward,
-    cross_entropy.backward,
-    _NATIVES,
-    backward_kinds=(OpKind.SOFTMAX_CROSS_ENTROPY_BACKWARD,),
+    forward=cross_entropy.forward,
+    autodiff=WithResiduals(cross_entropy.backward),
+    natives=_NATIVES,
     alias="softmax_cross_entropy_with_integer_labels",
+    backward_kinds=(OpKind.SOFTMAX_CROSS_ENTROPY_BACKWARD,),
     decomposed=plain.cross_entropy,
 )
-
-_PROJECTED_LOSS = Declaration(
+_linear = Kernel(
     OpKind.LINEAR_CROSS_ENTROPY,
     "... depth, depth classes, classes, ... -> ... | ..., ...",
-    projected.forward,
-    projected.backward,
-    dict.fromkeys(("llvm", "triton", "mosaic_tpu"), "linear_cross_entropy"),
-    differentiable=projected.differentiable,
+    forward=projected.forward,
+    autodiff=WithResiduals(projected.backward, reversible=projected.differentiable),
+    natives=(
+        llvm.linear_cross_entropy,
+        triton.linear_cross_entropy,
+        mosaic_tpu.linear_cross_entropy,
+    ),
+    public_options=lambda softcap: {"logit_softcap": softcap},
     decomposed=plain.linear_cross_entropy,
 )
-_soft, _integer, _linear = map(define, (SOFT_LOSS, INTEGER_LOSS, _PROJECTED_LOSS))
 
 
 def _class_axes(op: str, axis: Axis, logits: Array) -> tuple[int, ...]:
@@ -115,7 +120,7 @@ def softmax_cross_entropy(
             jnp.where(mask, logits, -jnp.inf),
             jnp.where(mask, _like(logits, labels), 0),
         )
-    return _soft(logits, labels)
+    return SOFT_LOSS(logits, labels)
 
 
 @checked_options
@@ -149,7 +154,7 @@ def softmax_cross_entropy_with_integer_labels(
     logits = as_rows(logits, axes)
     labels = _integer_labels(op, labels, logits.shape[:-1], ignore_index)
     if mask is None:
-        return _integer(logits, labels)
+        return INTEGER_LOSS(logits, labels)
 
     # optax reads the label's logit even if it is masked, so that one is swapped for the best.
     has_classes = mask.any(-1)
@@ -158,7 +163,7 @@ def softmax_cross_entropy_with_integer_labels(
     is_label = jnp.arange(logits.shape[-1]) == labels[..., None]
     is_hidden = (is_label & ~mask).any(-1)
     likeliest = masked.argmax(-1).astype(jnp.int32)
-    loss = _integer(masked, jnp.where(is_hidden, likeliest, labels))
+    loss = INTEGER_LOSS(masked, jnp.where(is_hidden, likeliest, labels))
     is_best = jnp.arange(logits.shape[-1]) == likeliest[..., None]
     best, own = (
         jnp.where(_like(logits, chosen), logits, 0).sum(-1, dtype=loss.dtype)
@@ -207,7 +212,7 @@ def linear_cross_entropy(
         )
     bias = checks.weight(op, "bias", bias, kernel.shape[1])
     labels = _integer_labels(op, labels, hidden.shape[:-1], ignore_index)
-    softcap, axes = checks.softcap(op, logit_softcap), vocabulary.named_axes(op, axis_name)
+    softcap, axes = checks.softcap(op, logit_softcap), sharded_loss.named_axes(op, axis_name)
     return projected_loss(hidden, kernel, bias, labels, softcap, axes)
 
 
@@ -223,12 +228,12 @@ def projected_loss(
     """The kernel of `linear_cross_entropy`, for labels that are in its own code already."""
     hidden = hidden.astype(jnp.promote_types(hidden.dtype, kernel.dtype))
     if axes:
-        return vocabulary.loss_across(
+        return sharded_loss.loss_across(
             _linear, hidden, kernel, bias, labels, softcap=softcap, axes=axes
         )
-    if vocabulary.splitting_axes(hidden, kernel):
-        return vocabulary.split_loss(_linear, hidden, kernel, bias, labels, softcap)
-    return apply_for(source, _PROJECTED_LOSS, hidden, kernel, bias, labels, softcap=softcap)
+    if sharded_loss.splitting_axes(hidden, kernel):
+        return sharded_loss.split_loss(_linear, hidden, kernel, bias, labels, softcap)
+    return _linear.in_place_of(source)(hidden, kernel, bias, labels, softcap=softcap)
 
 
 def _integer_labels(

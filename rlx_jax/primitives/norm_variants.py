@@ -1,22 +1,22 @@
 """Norms fused with a residual connection, or with a modulation."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from rlx_jax.ir.kinds import OpKind
-from rlx_jax.lowering.common.norm_variants import ADAPTIVE, RESIDUAL
+from rlx_jax.core import checks
+from rlx_jax.core.autodiff import WithResiduals
+from rlx_jax.core.kernel import Kernel
+from rlx_jax.core.sharding import broadcast_over_batch
+from rlx_jax.ir.kinds import OpCaps, OpKind
+from rlx_jax.lowering.common import norm_variants as common
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.common.row_norm import RowNorm, scaled
+from rlx_jax.lowering.natives import llvm, mosaic_gpu, mosaic_tpu, triton, xla_cpu
 from rlx_jax.policy.options import checked_options
-from rlx_jax.primitives import checks
-from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import apply, define
-from rlx_jax.primitives.norms import LAYER_NORM, NORM_BACKENDS, RMS_NORM
-from rlx_jax.primitives.sharding import broadcast_over_batch
+from rlx_jax.primitives.norms import LAYER_NORM, RMS_NORM, row_norm_options
 
 
 def _residual_signature(*, spec: RowNorm) -> str:
@@ -26,7 +26,7 @@ def _residual_signature(*, spec: RowNorm) -> str:
 
 def plain_norm(x: Array, scale: Array | None, bias: Array | None, *, spec: RowNorm) -> Array:
     """The RMS or layer norm kernel, as `spec` says."""
-    return apply(LAYER_NORM if spec.center else RMS_NORM, x, scale, bias, spec=spec)
+    return (LAYER_NORM if spec.center else RMS_NORM)(x, scale, bias, spec=spec)
 
 
 def _add_then_norm(x: Array, residual: Array, *weights: Any, spec: RowNorm) -> tuple[Array, Array]:
@@ -36,22 +36,29 @@ def _add_then_norm(x: Array, residual: Array, *weights: Any, spec: RowNorm) -> t
     return plain_norm(normalised, *weights, spec=spec), total.astype(dtype)
 
 
-def _define_residual(kind: OpKind, name: str) -> Callable[..., Any]:
-    return define(
-        Declaration(
-            kind,
-            _residual_signature,
-            RESIDUAL.forward,
-            RESIDUAL.backward,
-            dict.fromkeys(NORM_BACKENDS, "row_norm:RESIDUAL"),
-            alias=name,
-            decomposed=_add_then_norm,
-        )
+def _residual_kernel(kind: OpKind, name: str) -> Kernel:
+    return Kernel(
+        kind,
+        _residual_signature,
+        forward=common.residual_forward,
+        autodiff=WithResiduals(common.residual_backward),
+        natives=(
+            llvm.residual_norm,
+            xla_cpu.residual_norm,
+            triton.residual_norm,
+            mosaic_gpu.residual_norm,
+            mosaic_tpu.residual_norm,
+        ),
+        absorbs=OpCaps.ELEMENTWISE,
+        recompute=common.recompute_residual,
+        public_options=row_norm_options,
+        alias=name,
+        decomposed=_add_then_norm,
     )
 
 
-_residual_rms_norm = _define_residual(OpKind.FUSED_RESIDUAL_RMS_NORM, "residual_rms_norm")
-_residual_layer_norm = _define_residual(OpKind.FUSED_RESIDUAL_LN, "residual_layer_norm")
+_residual_rms_norm = _residual_kernel(OpKind.FUSED_RESIDUAL_RMS_NORM, "residual_rms_norm")
+_residual_layer_norm = _residual_kernel(OpKind.FUSED_RESIDUAL_LN, "residual_layer_norm")
 
 
 def summing_norm(*operands: Array | None, spec: RowNorm) -> tuple[Array, Array]:
@@ -74,16 +81,22 @@ def _norm_then_modulate(
     return (scaled(y, scale, spec) + shift.astype(wide)).astype(spec.dtype)
 
 
-_ada_layer_norm = define(
-    Declaration(
-        OpKind.ADA_LAYER_NORM,
-        _adaptive_signature,
-        ADAPTIVE.forward,
-        ADAPTIVE.backward,
-        dict.fromkeys(("llvm", "xla_cpu", "triton", "mosaic_tpu"), "row_norm:ADAPTIVE"),
-        backward_kinds=(OpKind.ADA_LAYER_NORM_BACKWARD,),
-        decomposed=_norm_then_modulate,
-    )
+_ada_layer_norm = Kernel(
+    OpKind.ADA_LAYER_NORM,
+    _adaptive_signature,
+    forward=common.adaptive_forward,
+    autodiff=WithResiduals(common.adaptive_backward),
+    natives=(
+        llvm.adaptive_norm,
+        xla_cpu.adaptive_norm,
+        triton.adaptive_norm,
+        mosaic_tpu.adaptive_norm,
+    ),
+    absorbs=OpCaps.ELEMENTWISE,
+    recompute=common.recompute_adaptive,
+    public_options=row_norm_options,
+    backward_kinds=(OpKind.ADA_LAYER_NORM_BACKWARD,),
+    decomposed=_norm_then_modulate,
 )
 
 

@@ -6,43 +6,61 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from rlx_jax.ir.kinds import OpKind
+from rlx_jax.core import checks
+from rlx_jax.core.autodiff import WithResiduals
+from rlx_jax.core.kernel import Kernel
+from rlx_jax.ir.kinds import OpCaps, OpKind
 from rlx_jax.lowering.common import group_norm as common_group_norm
 from rlx_jax.lowering.common import plain, row_norm
 from rlx_jax.lowering.common.numerics import NORM_ACTIVATIONS
+from rlx_jax.lowering.natives import llvm, mosaic_gpu, mosaic_tpu, triton, xla_cpu
 from rlx_jax.policy.options import checked_options
-from rlx_jax.primitives import checks
-from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import define
 
-NORM_BACKENDS: tuple[str, ...] = ("llvm", "xla_cpu", "triton", "mosaic_gpu", "mosaic_tpu")
-_ROW_NATIVES: dict[str, str] = dict.fromkeys(NORM_BACKENDS, "row_norm")
 
-RMS_NORM = Declaration(
+def row_norm_options(*, spec: row_norm.RowNorm, **shapes: int) -> dict[str, object]:
+    """Returns the public options of any row norm. Its other attributes follow from the shapes."""
+    return {
+        "rms": not spec.center,
+        "epsilon": spec.epsilon,
+        "dtype": spec.dtype,
+        "scale_offset": spec.scale_offset,
+    }
+
+
+def _row_norm_kernel(kind: OpKind, statistics: str, *backward_kinds: OpKind) -> Kernel:
+    return Kernel(
+        kind,
+        f"... features, features, features -> ... features | {statistics}",
+        forward=row_norm.forward,
+        autodiff=WithResiduals(row_norm.backward),
+        natives=(
+            llvm.row_norm,
+            xla_cpu.row_norm,
+            triton.row_norm,
+            mosaic_gpu.row_norm,
+            mosaic_tpu.row_norm,
+        ),
+        absorbs=OpCaps.ELEMENTWISE,
+        recompute=row_norm.recompute,
+        public_options=row_norm_options,
+        backward_kinds=backward_kinds,
+        decomposed=plain.row_norm,
+    )
+
+
+RMS_NORM = _row_norm_kernel(
     OpKind.RMS_NORM,
-    "... features, features, features -> ... features | ...",
-    row_norm.forward,
-    row_norm.backward,
-    _ROW_NATIVES,
-    backward_kinds=(
-        OpKind.RMS_NORM_BACKWARD_INPUT,
-        OpKind.RMS_NORM_BACKWARD_GAMMA,
-        OpKind.RMS_NORM_BACKWARD_BETA,
-    ),
-    decomposed=plain.row_norm,
+    "...",
+    OpKind.RMS_NORM_BACKWARD_INPUT,
+    OpKind.RMS_NORM_BACKWARD_GAMMA,
+    OpKind.RMS_NORM_BACKWARD_BETA,
 )
-_rms_norm = define(RMS_NORM)
-
-LAYER_NORM = Declaration(
+LAYER_NORM = _row_norm_kernel(
     OpKind.LAYER_NORM,
-    "... features, features, features -> ... features | ..., ...",
-    row_norm.forward,
-    row_norm.backward,
-    _ROW_NATIVES,
-    backward_kinds=(OpKind.LAYER_NORM_BACKWARD_INPUT, OpKind.LAYER_NORM_BACKWARD_GAMMA),
-    decomposed=plain.row_norm,
+    "..., ...",
+    OpKind.LAYER_NORM_BACKWARD_INPUT,
+    OpKind.LAYER_NORM_BACKWARD_GAMMA,
 )
-_layer_norm = define(LAYER_NORM)
 
 
 def _group_norm_signature(*, spec: common_group_norm.GroupNorm) -> str:
@@ -50,12 +68,31 @@ def _group_norm_signature(*, spec: common_group_norm.GroupNorm) -> str:
     return f"{image}, channels, channels -> {image} | ... groups, ... groups"
 
 
-GROUP_NORM = Declaration(
+def _group_norm_options(*, spec: common_group_norm.GroupNorm) -> dict[str, object]:
+    return {
+        "num_groups": spec.groups,
+        "spatial_axes": spec.spatial_rank,
+        "activation": spec.activation,
+        "epsilon": spec.epsilon,
+        "dtype": spec.dtype,
+    }
+
+
+GROUP_NORM = Kernel(
     OpKind.GROUP_NORM,
     _group_norm_signature,
-    common_group_norm.forward,
-    common_group_norm.backward,
-    dict.fromkeys(NORM_BACKENDS, "group_norm"),
+    forward=common_group_norm.forward,
+    autodiff=WithResiduals(common_group_norm.backward),
+    natives=(
+        llvm.group_norm,
+        xla_cpu.group_norm,
+        triton.group_norm,
+        mosaic_gpu.group_norm,
+        mosaic_tpu.group_norm,
+    ),
+    absorbs=OpCaps.ELEMENTWISE,
+    recompute=common_group_norm.recompute,
+    public_options=_group_norm_options,
     backward_kinds=(
         OpKind.GROUP_NORM_BACKWARD_INPUT,
         OpKind.GROUP_NORM_BACKWARD_GAMMA,
@@ -63,7 +100,6 @@ GROUP_NORM = Declaration(
     ),
     decomposed=plain.group_norm,
 )
-_group_norm = define(GROUP_NORM)
 
 
 def _weights(
@@ -114,7 +150,7 @@ def rms_norm(
             "Pass a scale, or leave scale_offset out."
         )
     spec = row_norm.RowNorm(center=False, scale_offset=offset, **_settings(op, x, epsilon, dtype))
-    return _rms_norm(x, *_weights(op, x, scale, bias), spec=spec)
+    return RMS_NORM(x, *_weights(op, x, scale, bias), spec=spec)
 
 
 @checked_options
@@ -144,7 +180,7 @@ def layer_norm(
     op = "layer_norm"
     x = checks.floating(op, "x", x, least_rank=1)
     spec = row_norm.RowNorm(center=True, **_settings(op, x, epsilon, dtype))
-    return _layer_norm(x, *_weights(op, x, scale, bias), spec=spec)
+    return LAYER_NORM(x, *_weights(op, x, scale, bias), spec=spec)
 
 
 @checked_options
@@ -192,4 +228,4 @@ def group_norm(
     spec = common_group_norm.GroupNorm(
         groups, x.ndim - 2, activation, **_settings(op, x, epsilon, dtype)
     )
-    return jnp.moveaxis(_group_norm(x, *_weights(op, x, scale, bias), spec=spec), -1, axis)
+    return jnp.moveaxis(GROUP_NORM(x, *_weights(op, x, scale, bias), spec=spec), -1, axis)

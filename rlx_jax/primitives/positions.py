@@ -6,24 +6,23 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from rlx_jax.core import checks
+from rlx_jax.core.autodiff import WithResiduals
+from rlx_jax.core.kernel import Kernel
+from rlx_jax.core.sharding import broadcast_over_batch
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import rope as common
 from rlx_jax.lowering.common.numerics import accumulator
+from rlx_jax.lowering.natives import triton
 from rlx_jax.policy.options import checked_options
-from rlx_jax.primitives import checks
-from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import define
-from rlx_jax.primitives.sharding import broadcast_over_batch
 
-_rope = define(
-    Declaration(
-        OpKind.ROPE,
-        "... heads* size, ... pairs, ... pairs -> ... heads* size",
-        common.forward,
-        common.backward,
-        {"triton": "rope"},
-        backward_kinds=(OpKind.ROPE_BACKWARD,),
-    )
+_rope = Kernel(
+    OpKind.ROPE,
+    "... heads* size, ... pairs, ... pairs -> ... heads* size",
+    forward=common.forward,
+    autodiff=WithResiduals(common.backward),
+    natives=(triton.rope,),
+    backward_kinds=(OpKind.ROPE_BACKWARD,),
 )
 
 

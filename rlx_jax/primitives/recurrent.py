@@ -7,20 +7,20 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from rlx_jax.core import checks
+from rlx_jax.core.autodiff import WithResiduals
+from rlx_jax.core.kernel import Kernel
+from rlx_jax.core.sizes import Sizes
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common.recurrences import cells
 from rlx_jax.policy.options import checked_options
-from rlx_jax.primitives import checks
-from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import define
-from rlx_jax.primitives.sizes import Sizes
 
 
 def _define(kind: OpKind, cell: cells.Cell, gates: int, parts: int) -> Callable[..., Any]:
     """A layer with that many gates, and that many arrays in its state."""
     state, saved = ", b* h" * parts, ", t b* h" * parts
     signature = f"b* t i, i g, h g, g, g{state} -> b* t h{state} | t b* z{saved}"
-    kernel = define(Declaration(kind, signature, cell.forward, cell.backward))
+    kernel = Kernel(kind, signature, forward=cell.forward, autodiff=WithResiduals(cell.backward))
 
     def layer(
         x: Any, weights: dict[str, Any], state: Any, reverse: bool, both: bool, **attrs: Any

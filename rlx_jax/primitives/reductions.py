@@ -6,12 +6,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from rlx_jax.core import checks
+from rlx_jax.core.kernel import Kernel
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import reduction
+from rlx_jax.lowering.natives import mosaic_tpu, triton
 from rlx_jax.policy.options import checked_options
-from rlx_jax.primitives import checks
-from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import define
 
 
 def _signature(*, op: str, axes: tuple[int, ...], rank: int) -> str:
@@ -19,13 +19,13 @@ def _signature(*, op: str, axes: tuple[int, ...], rank: int) -> str:
     return f"{' '.join(dims)} -> {' '.join(dim for dim in dims if dim.endswith('*'))}"
 
 
-_REDUCE = Declaration(
+_reduce = Kernel(
     OpKind.REDUCE,
     _signature,
-    reduction.forward,
-    natives=dict.fromkeys(("triton", "mosaic_tpu"), "rows:REDUCE"),
+    forward=reduction.forward,
+    natives=(triton.reduce, mosaic_tpu.reduce),
+    public_options=lambda op, axes, rank: {"op": op, "axis": axes},
 )
-_reduce = define(_REDUCE)
 
 
 @checked_options

@@ -1,60 +1,37 @@
-"""Kernels that only the passes make, each around a chain of the user's own steps."""
+"""Kernels that only the passes make, each of which is a chain of the user's own steps."""
 
-from collections.abc import Callable
-from typing import Any
-
-from jax import Array
-
+from rlx_jax.core.kernel import Kernel
 from rlx_jax.ir.kinds import OpKind
+from rlx_jax.lowering.common import gate
 from rlx_jax.lowering.common.chains import Chain
-from rlx_jax.lowering.common.epilogue import FINISHED
-from rlx_jax.lowering.common.row_norm import RowNorm
-from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import define
-from rlx_jax.primitives.norm_variants import plain_norm
-from rlx_jax.primitives.norms import LAYER_NORM, RMS_NORM
+from rlx_jax.lowering.natives import llvm, triton
 
 
-def _finished_signature(*, spec: RowNorm, chain: Chain, vectors: tuple[bool, ...]) -> str:
-    sides = "".join(", features" if is_vector else ", ... features" for is_vector in vectors)
-    return f"... features, features, features{sides} -> ... features | ...{', ...' * spec.center}"
-
-
-def _norm_then_chain(*operands: Any, spec: RowNorm, chain: Chain, **_: Any) -> Array:
-    return chain(plain_norm(*operands[:3], spec=spec), *operands[3:])
-
-
-def _define_finished(norm: Declaration) -> Callable[..., Array]:
-    kernel = Declaration(
-        norm.kind,
-        _finished_signature,
-        FINISHED.forward,
-        FINISHED.backward,
-        dict.fromkeys(norm.natives, "row_norm:FINISHED"),
-        backward_kinds=norm.backward_kinds,
-        decomposed=_norm_then_chain,
+def _region_kernel(kind: OpKind) -> Kernel:
+    """Returns a kernel that takes its `chain`, and its signature as `dims`."""
+    return Kernel(
+        kind,
+        lambda chain, dims: dims,
+        forward=lambda *inputs, chain, dims: chain(*inputs),
+        is_public=False,
     )
-    return define(kernel, listed=False)
 
 
-_finished_rms_norm, _finished_layer_norm = map(_define_finished, (RMS_NORM, LAYER_NORM))
+ELEMENTWISE_REGION = _region_kernel(OpKind.ELEMENTWISE_REGION)
+TRANSFORM_REGION = _region_kernel(OpKind.TRANSFORM_REGION)
 
 
-def finished_norm(*operands: Any, spec: RowNorm, chain: Chain) -> Array:
-    """`chain(norm(x, scale, bias), *sides)`. A side is a vector, or has the shape of `x`."""
-    kernel = _finished_layer_norm if spec.center else _finished_rms_norm
-    vectors = tuple(side.ndim == 1 for side in operands[3:])
-    return kernel(*operands, spec=spec, chain=chain, vectors=vectors)
+def _gate_signature(*, chain: Chain) -> str:
+    return ", ".join(["... features*"] * len(chain.input_dtypes)) + " -> ... features*"
 
 
-def _run(*inputs: Array, chain: Chain, dims: str) -> Array:
-    return chain(*inputs)
-
-
-def _define_region(kind: OpKind) -> Callable[..., Array]:
-    """A region takes its `chain`, and its signature as `dims`."""
-    return define(Declaration(kind, lambda chain, dims: dims, _run), listed=False)
-
-
-elementwise_region = _define_region(OpKind.ELEMENTWISE_REGION)
-transform_region = _define_region(OpKind.TRANSFORM_REGION)
+# The table has no kind for gates other than SwiGLU. Unlike a region's, the inputs of a gate are all
+# in memory at full size, so a native kernel has nothing to lose by reading them.
+GATE = Kernel(
+    OpKind.ELEMENTWISE_REGION,
+    _gate_signature,
+    forward=gate.forward,
+    natives=(llvm.gate, triton.gate),
+    public_options=lambda chain: {"steps": repr(chain)},
+    is_public=False,
+)

@@ -4,22 +4,20 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from rlx_jax.core import checks
+from rlx_jax.core.autodiff import Linear
+from rlx_jax.core.kernel import Kernel
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import resize
+from rlx_jax.lowering.natives import mosaic_tpu, triton, xla_cpu
 from rlx_jax.policy.options import checked_options
-from rlx_jax.primitives import checks
-from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import define
 
-_resize = define(
-    Declaration(
-        OpKind.RESIZE_NEAREST_2X,
-        "... height* width* channels* -> ... height* width* channels*",
-        resize.forward,
-        resize.backward,
-        dict.fromkeys(("xla_cpu", "triton", "mosaic_tpu"), "resize"),
-        linear=True,
-    )
+_resize = Kernel(
+    OpKind.RESIZE_NEAREST_2X,
+    "... height* width* channels* -> ... height* width* channels*",
+    forward=resize.forward,
+    autodiff=Linear(transpose=resize.backward),
+    natives=(xla_cpu.resize, triton.resize, mosaic_tpu.resize),
 )
 
 

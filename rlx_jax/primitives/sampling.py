@@ -10,16 +10,15 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
+from rlx_jax.core.kernel import Kernel
+from rlx_jax.core.sharding import broadcast_over_batch
+from rlx_jax.core.sizes import Sizes
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import sampling
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.policy.options import checked_options, is_static_number
-from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import define
-from rlx_jax.primitives.sharding import broadcast_over_batch
-from rlx_jax.primitives.sizes import Sizes
 
-_sample = define(Declaration(OpKind.SAMPLE, "... classes, ... words, ... -> ...", sampling.forward))
+_sample = Kernel(OpKind.SAMPLE, "... classes, ... words, ... -> ...", forward=sampling.forward)
 
 
 @checked_options

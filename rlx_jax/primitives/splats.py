@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,15 +10,17 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
+from rlx_jax.core import checks
+from rlx_jax.core.autodiff import WithResiduals
+from rlx_jax.core.kernel import Kernel
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.common.splats import stages
 from rlx_jax.lowering.common.splats.harmonics import COEFFICIENT_COUNTS
 from rlx_jax.lowering.common.splats.loops import Loops
+from rlx_jax.lowering.contract import LazyLowering
+from rlx_jax.lowering.natives import mosaic_tpu, triton
 from rlx_jax.policy.options import checked_options
-from rlx_jax.primitives import checks
-from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import define
 
 
 class Rendering(NamedTuple):
@@ -69,40 +72,47 @@ def _screen_dims(n: str) -> str:
 _IMAGE_DIMS = "y x rgb, y x, y x | gaussians fields, gaussians, channels y x"
 
 
-def _drawing(kind: OpKind, signature: Any, kernel: stages.Rasterize, native: str) -> Any:
-    return define(
-        Declaration(
-            kind,
-            signature,
-            functools.partial(kernel.forward, Loops()),
-            functools.partial(kernel.backward, Loops()),
-            dict.fromkeys(("triton", "mosaic_tpu"), f"splats:{native}"),
-            differentiable=kernel.differentiable,
-            backward_has_tangents=True,
-            backward_kinds=(OpKind.GAUSSIAN_SPLAT_RENDER_BACKWARD,),
-            maps_in_a_loop=True,
-        )
+def _public_options(harmonics: bool = False, **view: float) -> dict[str, float]:
+    return view  # Whether the colours are harmonics follows from their shape.
+
+
+def _drawing_kernel(
+    kind: OpKind,
+    signature: str | Callable[..., str],
+    stage: stages.Rasterize,
+    *natives: LazyLowering,
+) -> Kernel:
+    backward = functools.partial(stage.backward, Loops())
+    return Kernel(
+        kind,
+        signature,
+        forward=functools.partial(stage.forward, Loops()),
+        autodiff=WithResiduals(backward, reversible=stage.differentiable, has_exact_jvp=True),
+        natives=natives,
+        public_options=_public_options,
+        backward_kinds=(OpKind.GAUSSIAN_SPLAT_RENDER_BACKWARD,),
+        maps_in_a_loop=True,
     )
 
 
-_render = _drawing(
+_render = _drawing_kernel(
     OpKind.GAUSSIAN_SPLAT_RENDER,
     lambda **view: f"{_scene_dims('gaussians', **view)} -> {_IMAGE_DIMS}",
     stages.Render(),
-    "RENDER",
+    triton.splat_render,
+    mosaic_tpu.splat_render,
 )
-_rasterize = _drawing(
+_rasterize = _drawing_kernel(
     OpKind.GAUSSIAN_SPLAT_RASTERIZE,
     f"{_screen_dims('gaussians')} -> {_IMAGE_DIMS}",
     stages.Rasterize(),
-    "RASTERIZE",
+    triton.splat_rasterize,
+    mosaic_tpu.splat_rasterize,
 )
-_prepare = define(
-    Declaration(
-        OpKind.GAUSSIAN_SPLAT_PREPARE,
-        lambda **view: f"{_scene_dims('n*', **view)} -> {_screen_dims('n*')}, n* xy",
-        stages.prepare,
-    )
+_prepare = Kernel(
+    OpKind.GAUSSIAN_SPLAT_PREPARE,
+    lambda **view: f"{_scene_dims('n*', **view)} -> {_screen_dims('n*')}, n* xy",
+    forward=stages.prepare,
 )
 
 

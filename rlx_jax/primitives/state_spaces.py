@@ -6,45 +6,39 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from rlx_jax.core.autodiff import WithResiduals
+from rlx_jax.core.kernel import Kernel
+from rlx_jax.core.sizes import Sizes
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.common.recurrences import delta_net
 from rlx_jax.lowering.common.recurrences import mamba2 as common_mamba2
 from rlx_jax.lowering.common.recurrences import selective_scan as common_scan
+from rlx_jax.lowering.natives import llvm, mosaic_tpu, triton
 from rlx_jax.policy.options import checked_options
-from rlx_jax.primitives.declaration import Declaration
-from rlx_jax.primitives.factory import define
-from rlx_jax.primitives.sizes import Sizes
 
-_selective_scan = define(
-    Declaration(
-        OpKind.SELECTIVE_SCAN,
-        "b* t d*, b* t d*, d* n, b* t n, b* t n, b* d* n, b* t"
-        " -> b* t d*, b* d* n | chunks b* n d*",
-        common_scan.forward,
-        common_scan.backward,
-        dict.fromkeys(("llvm", "triton", "mosaic_tpu"), "selective_scan"),
-    )
+_selective_scan = Kernel(
+    OpKind.SELECTIVE_SCAN,
+    "b* t d*, b* t d*, d* n, b* t n, b* t n, b* d* n, b* t -> b* t d*, b* d* n | chunks b* n d*",
+    forward=common_scan.forward,
+    autodiff=WithResiduals(common_scan.backward),
+    natives=(llvm.selective_scan, triton.selective_scan, mosaic_tpu.selective_scan),
 )
 
-_mamba2 = define(
-    Declaration(
-        OpKind.MAMBA2,
-        "b* t h* p, b* t h*, h*, b* t h* n, b* t h* n, b* h* p n"
-        " -> b* t h* p, b* h* p n | chunks b* h* p n",
-        common_mamba2.forward,
-        common_mamba2.backward,
-    )
+_mamba2 = Kernel(
+    OpKind.MAMBA2,
+    "b* t h* p, b* t h*, h*, b* t h* n, b* t h* n, b* h* p n"
+    " -> b* t h* p, b* h* p n | chunks b* h* p n",
+    forward=common_mamba2.forward,
+    autodiff=WithResiduals(common_mamba2.backward),
 )
 
-_gated_delta_net = define(
-    Declaration(
-        OpKind.GATED_DELTA_NET,
-        "b* t h* n, b* t h* n, b* t h* e, b* t h* n, b* t h*, b* h* n e"
-        " -> b* t h* e, b* h* n e | chunks b* h* n e",
-        delta_net.forward,
-        delta_net.backward,
-    )
+_gated_delta_net = Kernel(
+    OpKind.GATED_DELTA_NET,
+    "b* t h* n, b* t h* n, b* t h* e, b* t h* n, b* t h*, b* h* n e"
+    " -> b* t h* e, b* h* n e | chunks b* h* n e",
+    forward=delta_net.forward,
+    autodiff=WithResiduals(delta_net.backward),
 )
 
 

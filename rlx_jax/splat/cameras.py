@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
+from rlx_jax.core import checks
 from rlx_jax.lowering.common.splats.footprints import LEAST_ALPHA
 from rlx_jax.policy.options import checked_options
-from rlx_jax.primitives import checks
 from rlx_jax.primitives.splats import checked_size
 from rlx_jax.splat.scene import Scene, on_the_host
 

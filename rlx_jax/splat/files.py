@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from rlx_jax._replacing import replacing
+from rlx_jax.atomic_write import atomic_write
 from rlx_jax.policy.options import checked_options
 from rlx_jax.splat import dot_splat, ply, spz
 from rlx_jax.splat.decoding import FormatError
@@ -55,7 +55,7 @@ def save(path: str | os.PathLike[str], scene: Scene) -> None:
             f"{op}: opacities must be from 0 to 1, but {outside.size:,} are not, such as "
             f"{outside[0]:.7g}. Apply the sigmoid if they are logits, and otherwise clip them."
         )
-    with replacing(path) as file, np.errstate(all="ignore"):
+    with atomic_write(path) as file, np.errstate(all="ignore"):
         write(file, scene)
 
 

@@ -20,7 +20,7 @@ from support import (
 )
 
 import rlx_jax as rlx
-from rlx_jax.primitives.factory import KERNELS
+from rlx_jax.core.kernel import KERNELS
 
 
 @pytest.fixture(autouse=True, params=ALL_BACKENDS)
@@ -93,7 +93,7 @@ def test_float16_squares_do_not_overflow(name):
 
 
 def skip_without_kernel(kind, backend):
-    if backend not in ("common", *KERNELS[kind].natives):
+    if backend not in ("common", *KERNELS[kind].backends()):
         pytest.skip(f"{kind} has no {backend} kernel")
 
 

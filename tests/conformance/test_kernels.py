@@ -20,10 +20,10 @@ from support import (
     with_gradients,
 )
 
+from rlx_jax.core.call_site import CallSite
+from rlx_jax.core.programs import native_program
 from rlx_jax.ir.equations import KernelPrimitive
 from rlx_jax.policy.backends import BACKENDS
-from rlx_jax.primitives.programs import native_program
-from rlx_jax.primitives.selection import Site
 
 DTYPES = ("float32", "bfloat16", "float16")
 RAGGED = slice(1, 2)
@@ -56,15 +56,17 @@ def every(backends=None, dtype=None, cases=slice(None)):
         )
         for kind, kernel in DIFFERENTIABLE.items()
         for index, case in enumerate(CASES[kind][cases])
-        for backend in ("common", *runnable(kernel.natives))
+        for backend in ("common", *runnable(kernel.backends()))
         for name in ([dtype] if dtype else dtypes_for(kind, index, case, backend))
         if backends is None or backend in backends
     ]
 
 
 def native_roles(kind, backend):
-    only = DIFFERENTIABLE[kind].only_roles.get(backend)
-    return [only] if only else ["forward", "backward"]
+    return [r for r in ("forward", "backward") if backend in DIFFERENTIABLE[kind].backends(r)] or [
+        "forward",
+        "backward",
+    ]
 
 
 @functools.cache
@@ -146,11 +148,13 @@ def test_tpu_kernels_stay_in_bounds_and_read_nothing_unwritten(kind, case, backe
         for eqn in closed.jaxpr.eqns:
             inputs = [v.val if isinstance(v, Literal) else values[v] for v in eqn.invars]
             if isinstance(eqn.primitive, KernelPrimitive):
-                site = Site(
+                site = CallSite(
                     eqn.params["call"], *([v.aval for v in s] for s in (eqn.invars, eqn.outvars)), 1
                 )
                 launch = site.launch(BACKENDS[backend].interpreted_as, checking)
-                outputs = native_program(site.call, site.native(backend), launch)(*inputs)
+                outputs = native_program(site.call, site.call.kernel.lowering(backend), launch)(
+                    *inputs
+                )
             else:
                 outputs = jax.tree.leaves(eqn.primitive.bind(*inputs, **eqn.params))
             values.update(zip(eqn.outvars, outputs, strict=True))

@@ -26,8 +26,8 @@ from support import (
 )
 
 import rlx_jax as rlx
+from rlx_jax.core.kernel import KERNELS
 from rlx_jax.policy.backends import BACKENDS
-from rlx_jax.primitives.factory import KERNELS
 
 # Kind, the shape of the data, its dtype, and options. The first of each kind is in the usual run.
 ROWS = [((3, 200), "bfloat16", {}), ((2, 4300), "float32", {}), ((1, 2, 256), "float16", {})]
@@ -65,7 +65,7 @@ def prepared(kind, shape, dtype, options):
 
 
 def test_every_kernel_is_covered():
-    assert {kind for kind, k in KERNELS.items() if "mosaic_gpu" in k.natives} == set(SIZES)
+    assert {kind for kind, k in KERNELS.items() if "mosaic_gpu" in k.backends()} == set(SIZES)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from support import (
 )
 
 import rlx_jax as rlx
-from rlx_jax.primitives.factory import KERNELS
+from rlx_jax.core.kernel import KERNELS
 
 EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
 INTERPRETED = [

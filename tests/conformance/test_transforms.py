@@ -110,9 +110,9 @@ TAKE_THEM_ALL = ("rms_norm", "resize_nearest_2x")
 
 def combinations():
     for kind, kernel in DIFFERENTIABLE.items():
-        any_one = INTERPRETER if INTERPRETER in kernel.natives else "common"
+        any_one = INTERPRETER if INTERPRETER in kernel.backends() else "common"
         for name in TRANSFORMS if kind in TAKE_THEM_ALL else FOR_EVERY_KERNEL:
-            backends = runnable(kernel.natives) if name in FOR_EVERY_BACKEND else [any_one]
+            backends = runnable(kernel.backends()) if name in FOR_EVERY_BACKEND else [any_one]
             is_usual = name == "vmap of weights" and not is_splat(kind) and not is_layer(kind)
             for backend in backends:
                 extended = kind != "rms_norm" and not (is_usual and backend == any_one)
@@ -166,7 +166,7 @@ def test_symbolic_batch_goes_common(kind):
     types = jax.eval_shape(ours, *symbolic), *symbolic
     report = rlx.explain(with_gradients(ours), *types, device="h100")
     assert {e.path for e in report} == {"common"}
-    if "triton" in (kernel := DIFFERENTIABLE[kind]).natives:
+    if "triton" in (kernel := DIFFERENTIABLE[kind]).backends():
         reasons = [e.reason for e in report if "triton" in kernel.backends(e.role)]
         assert {"symbolic" in r or "no Pallas Triton" in r for r in reasons} == {True}
     exported = jax.export.export(jax.jit(with_gradients(ours)), platforms=["cpu"])(*types)

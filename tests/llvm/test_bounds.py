@@ -151,7 +151,7 @@ def test_a_bias_that_is_the_same_for_every_key_has_no_gradient():
         param(kind, seed, extended=not ROUNDS)
         for kind, kernel in DIFFERENTIABLE.items()
         for seed in range(max(ROUNDS, 1))
-        if "llvm" in kernel.natives
+        if "llvm" in kernel.backends()
     ],
 )
 def test_random_sizes(kind, seed):

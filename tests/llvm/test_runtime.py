@@ -228,7 +228,7 @@ def test_an_export_gets_none_of_it(policy, capsys, monkeypatch):
 
 
 NEON = machine.Machine(4, 32, "aarch64-unknown-linux-gnu", "generic", "+neon")
-NATIVES = [kind for kind, kernel in DIFFERENTIABLE.items() if "llvm" in kernel.natives]
+NATIVES = [kind for kind, kernel in DIFFERENTIABLE.items() if "llvm" in kernel.backends()]
 
 
 @pytest.mark.parametrize("kind", [param(k, extended=k != "layer_norm") for k in NATIVES])

@@ -1,4 +1,4 @@
-"""`activation(product(x, kernel) + bias + residual)`, for a matrix product or a convolution."""
+"""`activation(linear_map(x, kernel) + bias + residual)`, for a matrix product or a convolution."""
 
 import dataclasses
 from typing import Any, ClassVar, Protocol
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rlx_jax.lowering.common.chains import Attached
 from rlx_jax.lowering.common.numerics import accumulator, activate, activation_gradient
 
 FEW_ROWS = 16
@@ -18,7 +19,7 @@ def is_large_for_cpu(depth: int, columns: int) -> bool:
     return min(depth, columns) >= 64 and depth * columns >= 2**15
 
 
-class Product(Protocol):
+class LinearMap(Protocol):
     def __call__(self, x: Array, kernel: Array) -> Array:
         """In the operands' dtype. A wider result would keep a GPU's libraries from running it."""
         ...
@@ -64,10 +65,16 @@ class Convolution:
 
 
 def forward(
-    x: Array, kernel: Array, bias: Any, residual: Any, *, product: Product, activation: str | None
+    x: Array,
+    kernel: Array,
+    bias: Any,
+    residual: Any,
+    *,
+    linear_map: LinearMap,
+    activation: str | None,
 ) -> Any:
     """With an activation, what goes into it is saved."""
-    z = product(x, kernel.astype(x.dtype))
+    z = linear_map(x, kernel.astype(x.dtype))
     addends = [addend for addend in (bias, residual) if addend is not None]
     wide = accumulator(x, *addends)
     for addend in addends:
@@ -76,7 +83,12 @@ def forward(
     return (y, (z.astype(x.dtype),)) if activation else y
 
 
-def product_gradient(inputs: Any, activation: str | None) -> Array:
+def has_residual(activation: str | None, epilogue: Attached | None) -> bool:
+    """Returns whether a native's forward saves the value that goes into its activation or chain."""
+    return bool(activation or (epilogue and epilogue.chain.gradient_reads_input))
+
+
+def preactivation_gradient(inputs: Any, activation: str | None) -> Array:
     """From a backward's inputs, the gradient of the product."""
     dy, wide = inputs[-1], accumulator(inputs[-1])
     if activation is None:
@@ -86,18 +98,18 @@ def product_gradient(inputs: Any, activation: str | None) -> Array:
     )
 
 
-def input_gradient(product: Product, x: Array, kernel: Array, dz: Array) -> Array:
-    return jax.linear_transpose(lambda x: product(x, kernel.astype(x.dtype)), x)(dz)[0]
+def input_gradient(linear_map: LinearMap, x: Array, kernel: Array, dz: Array) -> Array:
+    return jax.linear_transpose(lambda x: linear_map(x, kernel.astype(x.dtype)), x)(dz)[0]
 
 
-def kernel_gradient(product: Product, x: Array, kernel: Array, dz: Array) -> Array:
-    return jax.linear_transpose(lambda kernel: product(x, kernel), kernel.astype(x.dtype))(dz)[0]
+def kernel_gradient(linear_map: LinearMap, x: Array, kernel: Array, dz: Array) -> Array:
+    return jax.linear_transpose(lambda kernel: linear_map(x, kernel), kernel.astype(x.dtype))(dz)[0]
 
 
 def bias_gradient(dz: Array) -> Array:
     return dz.sum(range(dz.ndim - 1), accumulator(dz))
 
 
-def backward(*inputs: Any, product: Product, activation: str | None) -> tuple[Array, ...]:
-    operands = product, inputs[0], inputs[1], (dz := product_gradient(inputs, activation))
+def backward(*inputs: Any, linear_map: LinearMap, activation: str | None) -> tuple[Array, ...]:
+    operands = linear_map, inputs[0], inputs[1], (dz := preactivation_gradient(inputs, activation))
     return input_gradient(*operands), kernel_gradient(*operands), bias_gradient(dz), dz

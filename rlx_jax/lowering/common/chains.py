@@ -1,84 +1,159 @@
-"""Straight-line programs that a kernel carries as an attribute."""
+"""Chains: straight-line programs of the user's own steps, which a kernel carries as attributes."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 
-ARITHMETIC = frozenset(
-    (  # noqa: SIM905
-        "add sub mul div neg abs sign max min square integer_pow pow sqrt rsqrt exp exp2 log log1p "
-        "tanh logistic floor ceil eq ne lt le gt ge and or not select_n convert_element_type "
-        "broadcast_in_dim float32 int32 bool"
-    ).split()
-) | {"rounding to bfloat16"}
-"""The primitives and dtypes that every Pallas backend has."""
+from rlx_jax.lowering.common.tile_functions import NotElementwise, TileFunction
 
 
 @dataclasses.dataclass(frozen=True)
 class Constant:
-    """A scalar, as bytes so that NaN equals itself and the two zeros differ."""
+    """A scalar. It is kept as bytes, so that NaN equals itself and the two zeros differ."""
 
     data: bytes
     dtype: np.dtype
 
     @classmethod
-    def of(cls, value: Any, dtype: np.dtype) -> "Constant":
+    def of(cls, value: np.generic, dtype: np.dtype) -> "Constant":
         return cls(np.asarray(value).astype(dtype).tobytes(), dtype)
 
     @property
-    def value(self) -> Any:
-        return np.frombuffer(self.data, self.dtype)[0]
+    def value(self) -> np.ndarray:
+        return np.frombuffer(self.data, self.dtype).reshape(())
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
+    """One operation of a chain."""
+
+    label: str
+    """Names the operation and its parameters in a tuning key."""
     function: Callable[..., Array]
-    on_chip: Callable[..., Array]
-    """The same inside a kernel, where every floating-point value is float32."""
     operands: tuple[int | Constant, ...]
     """An index counts the chain's inputs, and then its steps' results."""
+    for_any_shape: Callable[..., Array] | None = None
+    """Stands in for a `function` that works only at the call's own shapes, as a custom op may."""
     has_users_backward: bool = False
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Chain:
-    """Steps with one result each, of which the last is the chain's."""
+    """Steps with one result each, of which the last is the chain's.
+
+    The first input is the array that passes between the chain and its kernel. The others are called
+    side inputs.
+    """
 
     steps: tuple[Step, ...]
+    input_dtypes: tuple[np.dtype, ...]
     dtype: np.dtype
-    """Of the result."""
-    needs: frozenset[str] = frozenset()
-    """The names of the primitives and dtypes in `on_chip`."""
+    """The dtype of the result."""
 
     def __repr__(self) -> str:
-        return f"{len(self.steps)} steps"
+        """Spells the chain for a tuning key, as in `2:tanh($0);mul($2,$1)`."""
+
+        def operands(step: Step) -> str:
+            return ",".join(f"${o}" if isinstance(o, int) else str(o.value) for o in step.operands)
+
+        calls = ";".join(f"{step.label}({operands(step)})" for step in self.steps)
+        return f"{len(self.steps)}:{''.join(calls.split())}"
+
+    @property
+    def side_count(self) -> int:
+        return len(self.input_dtypes) - 1
+
+    @property
+    def has_users_backward(self) -> bool:
+        return any(step.has_users_backward for step in self.steps)
 
     def __call__(self, *inputs: Array) -> Array:
-        return self._run(inputs, on_chip=False)
+        """Runs the steps as the user wrote them, for XLA to compile."""
+        return self._run(inputs, [step.function for step in self.steps])
 
-    def on_chip(self, *inputs: Any) -> Array:
-        """The result for float32 tiles, in float32."""
-        return self._run(inputs, on_chip=True)
+    def on_tiles(self, *tiles: Array) -> Array:
+        """Runs the steps inside a kernel, on float32 tiles."""
+        return self.tile_function(gradient=False)(*tiles)[0]
 
-    def _run(self, inputs: tuple[Array, ...], *, on_chip: bool) -> Array:
+    def gradients_on_tiles(self, cotangent: Array, *tiles: Array) -> list[Array]:
+        """Returns each input's gradient inside a kernel, from float32 tiles."""
+        return self.tile_function(gradient=True)(cotangent, *tiles)
+
+    def tile_function(self, *, gradient: bool) -> TileFunction:
+        """Returns the chain, or its VJP with the cotangent first. Check `needs` beforehand."""
+        found = _tile_function(self, gradient)
+        if isinstance(found, frozenset):
+            raise NotElementwise(*found)
+        return found
+
+    def needs(self, *, gradient: bool = False) -> frozenset[str]:
+        """Returns what a backend must generate in order to run the chain, or its VJP."""
+        found = _tile_function(self, gradient)
+        return found if isinstance(found, frozenset) else found.needs
+
+    @property
+    def gradient_reads_input(self) -> bool:
+        """False for a chain such as `2 * x + side`, whose backward does not need `x`."""
+        return _gradient_reads_input(self)
+
+    def _run(self, inputs: Sequence[Array], functions: Sequence[Callable[..., Array]]) -> Array:
         shape = inputs[0].shape
         values = [jnp.broadcast_to(array, shape) for array in inputs]
 
         def read(operand: int | Constant) -> Array:
             if isinstance(operand, int):
                 return values[operand]
-            dtype = on_chip_dtype(operand.dtype) if on_chip else operand.dtype
-            return jnp.full(shape, operand.value.astype(dtype), dtype)
+            return jnp.full(shape, operand.value, operand.dtype)
 
-        for step in self.steps:
-            result = (step.on_chip if on_chip else step.function)(*map(read, step.operands))
-            values.append(result.astype(on_chip_dtype(result.dtype)) if on_chip else result)
+        for step, function in zip(self.steps, functions, strict=True):
+            values.append(function(*map(read, step.operands)))
         return values[-1]
 
 
-def on_chip_dtype(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.float32) if jnp.issubdtype(dtype, jnp.floating) else dtype
+class Attached(NamedTuple):
+    """A chain with its side inputs, as a native that inlines it gets it."""
+
+    chain: Chain
+    sides: Sequence[Array]
+    """Each is a vector with an entry for each feature, or has the shape of the first input."""
+
+
+# Every layer of a model makes equal chains, so the caches go by value.
+@functools.lru_cache(maxsize=512)
+def _tile_function(chain: Chain, gradient: bool) -> TileFunction | frozenset[str]:
+    """Returns the function, or the names of what keeps the chain from being one."""
+    if gradient and isinstance(lacking := _tile_function(chain, False), frozenset):
+        return lacking
+    functions = [step.for_any_shape or step.function for step in chain.steps]
+
+    def run(*inputs: Array) -> Array:
+        return chain._run(inputs, functions)
+
+    def pull_back(cotangent: Array, *inputs: Array) -> tuple[Array, ...]:
+        return jax.vjp(run, *inputs)[1](cotangent)
+
+    dtypes = [chain.dtype] * gradient + list(chain.input_dtypes)
+    try:
+        types = [ShapeDtypeStruct((2, 2), dtype) for dtype in dtypes]
+        function = TileFunction.trace(pull_back if gradient else run, types)
+        _ = function.needs  # Replaying it is what finds a step that is not elementwise.
+    except NotElementwise as error:
+        return frozenset(error.args)
+    except Exception:
+        # A user's derivative may be broken and never used. If it is used, XLA's path raises.
+        if not (gradient and chain.has_users_backward):
+            raise
+        return frozenset({"such derivative"})
+    return function
+
+
+@functools.lru_cache(maxsize=512)
+def _gradient_reads_input(chain: Chain) -> bool:
+    found = _tile_function(chain, True)
+    return isinstance(found, frozenset) or found.reads(1)

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from rlx_jax.lowering.common.chains import Attached
 from rlx_jax.lowering.common.numerics import (
     SAMPLED_FRACTION,
     accumulator,
@@ -24,6 +25,7 @@ from rlx_jax.lowering.common.numerics import (
     shifted_statistics,
 )
 from rlx_jax.lowering.common.row_norm import Gradients, Stats
+from rlx_jax.lowering.contract import Inlining
 
 Terms = Callable[..., tuple[Array, Array]]
 Formula = Callable[..., Array]
@@ -138,14 +140,52 @@ def before_activation(
 
 
 def forward_with(
-    passes: Passes, x: Array, scale: Array | None, bias: Array | None, *, spec: GroupNorm
+    passes: Passes,
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    *,
+    spec: GroupNorm,
+    epilogue: Attached | None = None,
 ) -> tuple[Array, Stats]:
-    def result(x: Array, mean: Array, gain: Array, bias: Array) -> Array:
-        return activate(spec.activation, (x - mean) * gain + bias)
-
     stats = _statistics(passes, x, accumulator(x, scale, bias, spec.dtype), spec)
-    vectors = coefficients(x, stats, scale, bias, spec)
-    return passes.map(result, [x], vectors, spec.dtype), stats
+    return _output(passes, x, coefficients(x, stats, scale, bias, spec), spec, epilogue), stats
+
+
+def _output(
+    passes: Passes, x: Array, vectors: Sequence[Array], spec: GroupNorm, epilogue: Attached | None
+) -> Array:
+    chain, sides = epilogue or (None, ())
+    images = [x, *(side for side in sides if side.ndim > 1)]
+    lines = [
+        jnp.broadcast_to(side.astype(vectors[0].dtype), vectors[0].shape)
+        for side in sides
+        if side.ndim == 1
+    ]
+
+    def result(x: Array, *others: Array) -> Array:
+        # A pass gives the images first, so the side inputs have to be put back in their order.
+        whole, (mean, gain, bias, *short) = (
+            list(others[: len(images) - 1]),
+            others[len(images) - 1 :],
+        )
+        y = activate(spec.activation, (x - mean) * gain + bias)
+        tiles = [(short if side.ndim == 1 else whole).pop(0) for side in sides]
+        return chain.on_tiles(y, *tiles) if chain else y
+
+    return passes.map(result, images, [*vectors, *lines], (chain or spec).dtype)
+
+
+def recompute(
+    x: Array, scale: Array | None, bias: Array | None, stats: Stats, *, spec: GroupNorm
+) -> Array:
+    """Forms the forward's result again from its statistics, which is elementwise work."""
+    return _output(PlainPasses(), x, coefficients(x, stats, scale, bias, spec), spec, None)
+
+
+def inlining(steps: frozenset[str]) -> Inlining:
+    """Returns what these formulas can inline. A side input's gradient would be a further pass."""
+    return Inlining(steps, backward_sides=frozenset())
 
 
 def backward_with(
@@ -157,14 +197,20 @@ def backward_with(
     dy: Array,
     *,
     spec: GroupNorm,
+    epilogue: Attached | None = None,
 ) -> Gradients:
+    def pull_back(x: Array, dy: Array, mean: Array, gain: Array, bias: Array) -> Array:
+        if epilogue:  # `fuse` makes an activation the chain's first step, so there is none.
+            return epilogue.chain.gradients_on_tiles(dy, (x - mean) * gain + bias)[0]
+        return before_activation(spec, x, dy, mean, gain, bias)
+
     def terms(x: Array, dy: Array, mean: Array, *affine: Array) -> tuple[Array, Array]:
-        dz = before_activation(spec, x, dy, mean, *affine)
+        dz = pull_back(x, dy, mean, *affine)
         return dz, dz * (x - mean)
 
     def result(x: Array, dy: Array, *vectors: Array) -> Array:
         mean, gain, bias, slope, level = vectors
-        return before_activation(spec, x, dy, mean, gain, bias) * gain - (x - mean) * slope - level
+        return pull_back(x, dy, mean, gain, bias) * gain - (x - mean) * slope - level
 
     groups = _Groups(x, spec)
     _, gain, _ = vectors = coefficients(x, stats, scale, bias, spec)

@@ -86,7 +86,7 @@ def _padded_for_halving(x: Array) -> Array:
     return pad_last(x, 2 ** (x.shape[-1] - 1).bit_length()) if x.shape[-1] < 2048 else x
 
 
-def drawback(*_: Any, **attrs: Any) -> str:
+def slower_reason(*_: Any, **attrs: Any) -> str:
     """Of every native."""
     return "XLA reduces any axis in one read, with no transpose, and fuses what feeds it"
 

@@ -93,6 +93,14 @@ def forward(
     return y.astype(spec.dtype), tuple(stat[..., 0] for stat in stats)
 
 
+def recompute(
+    x: Array, scale: Array | None, bias: Array | None, stats: Stats, *, spec: RowNorm
+) -> Array:
+    """Forms the forward's result again from its statistics, which is elementwise work."""
+    columns = [stat[..., None] for stat in stats]
+    return output(x.astype(stats[0].dtype), columns, scale, bias, spec).astype(spec.dtype)
+
+
 def backward(
     x: Array, scale: Array | None, bias: Array | None, stats: Stats, dy: Array, *, spec: RowNorm
 ) -> Gradients:

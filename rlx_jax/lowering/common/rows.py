@@ -1,6 +1,5 @@
 """Passes along the rows of `[..., width]` arrays, which a backend may cut into pieces."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -8,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
+from rlx_jax.policy.configs import Config
 
 Formula = Callable[..., Sequence[Array]]
 
@@ -45,23 +45,29 @@ class FoldingRows(Rows, Protocol):
         ...
 
 
-@dataclasses.dataclass(frozen=True)
-class OnRows:
-    """The native that a backend's `Rows` make of a module's `forward_with` and `backward_with`."""
+class Formulas(Protocol):
+    """A module that computes a kernel with any backend's `Rows`."""
 
-    formulas: Any
-    rows: Callable[[Launch, str], Rows]
-    """From a launch and a name for its kernels."""
-    name: str
-    drawback: Callable[..., str | None] | None = None
-    refusal: Callable[..., str | None] | None = None
+    def forward_with(self, rows: Any, /, *operands: Any, **attrs: Any) -> Any: ...
 
-    def forward(self, launch: Launch, *operands: Any, **attrs: Any) -> Any:
-        return self.formulas.forward_with(self.rows(launch, self.name), *operands, **attrs)
+    def backward_with(self, rows: Any, /, *inputs: Any, **attrs: Any) -> Any: ...
 
-    def backward(self, launch: Launch, *inputs: Any, **attrs: Any) -> Any:
-        rows = self.rows(launch, self.name)
-        return self.formulas.backward_with(rows, *inputs, wanted=launch.wanted, **attrs)
+
+def on_rows(
+    formulas: Formulas,
+    rows: Callable[[Launch, str], Rows],
+    name: str,
+    configs: tuple[Config, ...] = (),
+) -> Lowering:
+    """Returns the native that a backend's `rows` make of some formulas. Profiles show `name`."""
+
+    def forward(launch: Launch, *operands: Array | None, **attrs: Any) -> Any:
+        return formulas.forward_with(rows(launch, name), *operands, **attrs)
+
+    def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Any:
+        return formulas.backward_with(rows(launch, name), *inputs, wanted=launch.wanted, **attrs)
+
+    return Lowering(forward, backward, configs=configs)
 
 
 class PlainRows:

@@ -27,12 +27,12 @@ from rlx_jax.lowering.common.attention.operands import (
     arrange,
 )
 from rlx_jax.lowering.common.attention.tile import Saved
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
 
 _LARGE_BIAS = 2**10  # A logsumexp beyond this has lost digits that the backward needs.
 
 
-def refusal(launch: Launch, *operands: Any, options: Options) -> str | None:
+def unsupported_reason(launch: Launch, *operands: Any, options: Options) -> str | None:
     call = Operands(*operands)
     sizes, dtype, capability = call.sizes, call.query.dtype, launch.target.compute_capability
     largest = 256 if capability == 90 else 128
@@ -64,7 +64,7 @@ def _is_dense(call: Operands, array: Any) -> bool:
     return array.shape[3:] == (call.sizes["t"], call.sizes["s"])
 
 
-def drawback(launch: Launch, *operands: Any, options: Options) -> str | None:
+def slower_reason(launch: Launch, *operands: Any, options: Options) -> str | None:
     call = Operands(*operands)
     # Only Triton's kernel does better with a mask that is already as large as the scores.
     if call.mask is not None and (has_pallas_triton() or not _is_dense(call, call.mask)):
@@ -219,3 +219,8 @@ def backward(launch: Launch, *inputs: Any, options: Options) -> Any:
         return dquery, dkey, gradients[2], dbias
 
     return passes.backward_with(differentiate, *inputs, options=options)
+
+
+LOWERING = Lowering(
+    forward, backward, unsupported_reason=unsupported_reason, slower_reason=slower_reason
+)

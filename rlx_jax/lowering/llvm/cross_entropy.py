@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from rlx_jax.lowering.common import cross_entropy, rows
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.llvm.elementwise import Formula
 from rlx_jax.lowering.llvm.language import (
     LOWEST,
@@ -35,7 +35,7 @@ from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
 _FEWEST_CLASSES = 8
 
 
-def drawback(launch: Launch, logits: Any, labels: Any) -> str | None:
+def slower_reason(launch: Launch, logits: Any, labels: Any) -> str | None:
     classes = logits.shape[-1]
     return f"rows of {classes} classes leave most lanes idle" if classes < _FEWEST_CLASSES else None
 
@@ -119,3 +119,6 @@ class _Rows:
 
 def backward(launch: Launch, *inputs: Any) -> Any:
     return cross_entropy.backward_with(_Rows(launch), *inputs, wanted=launch.wanted)
+
+
+LOWERING = Lowering(forward, backward, slower_reason=slower_reason)

@@ -6,6 +6,7 @@ So activations, the epilogues that `fuse` forms, and their derivatives are writt
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -95,6 +96,8 @@ _ON_FLOATS = _ON_NUMBERS | {
     **{name: getattr(maths, name) for name in ("tanh", "logistic", "erf", "erfc")},
     **{name: functools.partial(intrinsic, name) for name in ("floor", "ceil")},
     "div": operator.truediv,
+    "exp2": lambda x: maths.exp(x * math.log(2)),
+    "is_finite": lambda x: abs(x) < math.inf,
     # Newer versions of JAX have these two in the derivatives of erf and tanh.
     "polynomial": lambda x, *terms: functools.reduce(lambda y, c: fma(y, x, c), terms[::-1]),
     "one_minus_square": lambda x: (1 + x) * (1 - x),

@@ -26,6 +26,7 @@ from rlx_jax.lowering.llvm.language import (
     spans,
     splat,
 )
+from rlx_jax.policy.configs import Config
 
 _AHEAD_BYTES = 1024  # How far each stream is prefetched.
 _IN_FLIGHT_BYTES = 8192  # The same, for all of them together.
@@ -33,9 +34,9 @@ _TASK_BYTES = 2**17
 _SUMS = 2**15  # Of one task. They stay in the second-level cache.
 
 
-def few_rows(program: Program, x: Ref, weights: Ref, finish: FinishRow, scale: float) -> None:
+def few_rows(program: Program, x: Ref, weights: Ref, finish: FinishRow, config: Config) -> None:
     """The stages that finish `x @ weights`, where `weights` may be a transposed view."""
-    task_size = int(_TASK_BYTES * scale) // weights.dtype.itemsize
+    task_size = config.size("task_bytes", _TASK_BYTES) // weights.dtype.itemsize
     if weights.strides[1] == 1 and weights.shape[1] > 1:
         _weighted_rows(program, x, weights, finish, task_size)
     else:

@@ -30,6 +30,7 @@ from rlx_jax.lowering.llvm.language import (
 )
 from rlx_jax.lowering.llvm.language.values import as_value
 from rlx_jax.lowering.llvm.tiles import ROW_MULTIPLE, Tile, adding, storing
+from rlx_jax.policy.configs import Config
 
 FinishRow = Callable[[Index, Index, Index, Ref], None]
 """Takes a row, the first of some columns, their count, and the product there."""
@@ -55,15 +56,16 @@ class Blocking:
     columns: int
 
     @classmethod
-    def of(cls, left: Ref, right: Ref, cores: int, scale: float) -> "Blocking":
+    def of(cls, left: Ref, right: Ref, cores: int, config: Config) -> "Blocking":
         (rows, depth), columns = left.shape, right.shape[1]
         tile, deepest = Tile.fitting(rows, columns), _DEEPEST
+        per_lane = config.size("slab_per_lane", _SLAB_PER_LANE)
         if left.strides[1] != 1:
-            deepest, scale = _DEEPEST_TRANSPOSED, 2 * scale
+            deepest, per_lane = _DEEPEST_TRANSPOSED, 2 * per_lane
         elif rows <= _SHORT and right.strides[1] == 1:
             deepest = _DEEPEST_SHORT
         slab = round_up(ceil_div(depth, ceil_div(depth, deepest)), machine().lanes)
-        widest = max(int(_SLAB_PER_LANE * scale) * machine().lanes // max(slab, 128), tile.width)
+        widest = max(per_lane * machine().lanes // max(slab, 128), tile.width)
         down, across = ceil_div(rows, _TALLEST), ceil_div(columns, widest)
         while True:
             height = round_up(ceil_div(rows, down), ROW_MULTIPLE)

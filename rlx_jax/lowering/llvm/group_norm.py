@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from rlx_jax.lowering.common import group_norm
-from rlx_jax.lowering.contract import Launch
-from rlx_jax.lowering.llvm.elementwise import Formula, on_floats
+from rlx_jax.lowering.contract import Launch, Lowering
+from rlx_jax.lowering.llvm.elementwise import GENERATED, Formula, on_floats
 from rlx_jax.lowering.llvm.language import (
     Index,
     Program,
@@ -109,3 +109,6 @@ def forward(launch: Launch, *operands: Any, **attrs: Any) -> Any:
 
 def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Any:
     return group_norm.backward_with(_Passes(launch), *inputs, **attrs)
+
+
+LOWERING = Lowering(forward, backward, inlining=group_norm.inlining(GENERATED))

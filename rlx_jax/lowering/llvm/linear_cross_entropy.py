@@ -12,7 +12,7 @@ from jax import Array
 
 from rlx_jax.lowering.common import linear_cross_entropy as common
 from rlx_jax.lowering.common.linear_cross_entropy import Summary, Tokens
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.llvm.cross_entropy import highest
 from rlx_jax.lowering.llvm.gemm import Blocking, FinishRow, gemm
 from rlx_jax.lowering.llvm.language import (
@@ -42,6 +42,7 @@ from rlx_jax.lowering.llvm.language import (
 from rlx_jax.lowering.llvm.matmul import as_multiplied
 from rlx_jax.lowering.llvm.row_loops import as_rows
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
+from rlx_jax.policy.configs import Config, grid
 
 _PIECE_ELEMENTS = 5 * 2**18  # Of the logits' gradient: 5 MiB.
 _NARROWEST_PIECE = 512  # Or adding up the gradient of `hidden` would be most of the traffic.
@@ -57,7 +58,7 @@ class _Piece:
     kernel: Ref
     bias: Ref | None
     softcap: float | None
-    scale: float
+    config: Config
 
     def __post_init__(self) -> None:
         depth, classes = self.kernel.shape
@@ -69,7 +70,7 @@ class _Piece:
         self.blocking = self.blocked(self.hidden, self.weights)
 
     def blocked(self, left: Ref, right: Ref) -> Blocking:
-        return Blocking.of(left, right, self.program.slots, self.scale)
+        return Blocking.of(left, right, self.program.slots, self.config)
 
     def project(self, finish: FinishRow) -> None:
         """The stage that multiplies `hidden` by the piece."""
@@ -134,7 +135,7 @@ def forward(launch: Launch, *operands: Any, softcap: float | None) -> Any:
             [Summary(*[floats(len(hidden))] * 3)],
             work=kernel.size * (1 + len(hidden) // 32),
             softcap=softcap,
-            scale=launch.block_scale,
+            config=launch.config,
         )[0]
 
     return common.forward_with(summarize, *operands, softcap=softcap)
@@ -226,6 +227,9 @@ def backward(launch: Launch, *inputs: Any, softcap: float | None) -> Any:
         [own if is_wanted else None for own, is_wanted in zip(types, launch.wanted, strict=False)],
         work=3 * kernel.size * (1 + len(rows) // 32),
         softcap=softcap,
-        scale=launch.block_scale,
+        config=launch.config,
     )
     return None if dhidden is None else dhidden.reshape(hidden.shape), dkernel, dbias, None
+
+
+LOWERING = Lowering(forward, backward, configs=grid(slab_per_lane=(2048, 8192)))

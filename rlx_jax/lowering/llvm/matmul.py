@@ -7,17 +7,20 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from rlx_jax.lowering.common import affine
+from rlx_jax.lowering.common.chains import Attached
 from rlx_jax.lowering.common.numerics import ACTIVATIONS, activation_gradient
-from rlx_jax.lowering.contract import Launch
-from rlx_jax.lowering.llvm.elementwise import Formula, on_floats
+from rlx_jax.lowering.contract import ANY_SIDES, Inlining, Launch, Lowering
+from rlx_jax.lowering.llvm import chains
+from rlx_jax.lowering.llvm.elementwise import GENERATED, Formula, on_floats
 from rlx_jax.lowering.llvm.few_rows import few_rows
 from rlx_jax.lowering.llvm.gemm import Blocking, gemm, with_adjacent_rows
 from rlx_jax.lowering.llvm.language import Index, Program, Ref, spans
 from rlx_jax.lowering.llvm.row_loops import as_rows, each_row_with_sums
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
+from rlx_jax.policy.configs import Config, grid
 
 
-def drawback(launch: Launch, x: Any, kernel: Any, *_: Any, **attrs: Any) -> str | None:
+def slower_reason(launch: Launch, x: Any, kernel: Any, *_: Any, **attrs: Any) -> str | None:
     depth = x.shape[-1]
     if not affine.is_large_for_cpu(depth, kernel.size // depth):
         return f"XLA is as fast for weights of {kernel.shape[0]} × {kernel.shape[1]}"
@@ -30,12 +33,13 @@ def _multiply(
     right: Ref,
     bias: Ref | None,
     residual: Ref | None,
+    sides: list[Ref],
     y: Ref,
     z: Ref | None,
     *,
     transposed: tuple[bool, bool],
     activation: Formula | None,
-    scale: float,
+    config: Config,
 ) -> None:
     left, right = (m.T if on else m for m, on in zip((left, right), transposed, strict=True))
 
@@ -48,16 +52,18 @@ def _multiply(
                 value += residual[row, columns]
             if z:
                 z[row, columns] = value
-            y[row, columns] = activation(value)[0] if activation else value
+            if activation:
+                (value,) = activation(value, *chains.load_sides(sides, row, columns))
+            y[row, columns] = value
 
     if len(left) <= affine.FEW_ROWS and not transposed[0]:
-        few_rows(program, left, right, finish, scale)
+        few_rows(program, left, right, finish, config)
     else:
         left = with_adjacent_rows(program, left, right.shape[1])
-        gemm(program, left, right, finish, Blocking.of(left, right, program.cores, scale))
+        gemm(program, left, right, finish, Blocking.of(left, right, program.cores, config))
 
 
-def _product(
+def _matmul(
     launch: Launch,
     left: Array,
     right: Array,
@@ -66,21 +72,23 @@ def _product(
     transposed: tuple[bool, bool],
     addends: tuple[Array | None, Array | None] = (None, None),
     activation: str | None = None,
+    epilogue: Attached | None = None,
 ) -> tuple[Array, Array | None]:
-    """The result, and what went into its activation if a backward will need that."""
+    """Returns the result, and what went into its activation if a backward will need that."""
     rows, columns = left.shape[transposed[0]], right.shape[not transposed[1]]
     if rows <= affine.FEW_ROWS and not transposed[0]:
         left = left.astype(jnp.float32)
-    y = ShapeDtypeStruct((rows, columns), dtype)
+    z = ShapeDtypeStruct((rows, columns), dtype)
+    is_saved = launch.training and affine.has_residual(activation, epilogue)
     return launch_kernel(
         launch,
         _multiply,
-        (left, right, *addends),
-        (y, y if activation and launch.training else None),
-        work=right.size * (1 + rows // 32) + y.size,
+        (left, right, *addends, chains.side_operands(epilogue)),
+        (like(z, epilogue.chain.dtype) if epilogue else z, z if is_saved else None),
+        work=right.size * (1 + rows // 32) + z.size,
         transposed=transposed,
-        activation=_activation(activation),
-        scale=launch.block_scale,
+        activation=chains.formula(epilogue) or _activation(activation),
+        config=launch.config,
     )
 
 
@@ -101,63 +109,96 @@ def forward(
     bias: Array | None,
     residual: Array | None,
     *,
-    product: affine.Matmul,
+    linear_map: affine.Matmul,
     activation: str | None,
+    epilogue: Attached | None = None,
 ) -> Any:
-    results = _product(
+    results = _matmul(
         launch,
         as_rows(x),
         as_multiplied(kernel, x),
         x.dtype,
-        transposed=(False, product.is_transposed),
+        transposed=(False, linear_map.is_transposed),
         addends=(bias, as_rows(residual)),
         activation=activation,
+        epilogue=epilogue,
     )
     y, z = (None if a is None else a.reshape(*x.shape[:-1], -1) for a in results)
-    return (y, (z,)) if activation else y
+    return (y, (z,)) if affine.has_residual(activation, epilogue) else y
 
 
 def _before_activation(
     program: Program,
     dy: Ref,
     z: Ref | None,
+    sides: list[Ref],
     dz: Ref | None,
     dbias: Ref | None,
+    dsides: list[Ref | None],
     *,
-    slope: Formula | None,
+    pull_back: Formula | None,
 ) -> None:
-    """The gradient of the product, and its sum over the rows."""
-    for row, add in each_row_with_sums(program, len(dy), dy.shape[1], [dbias]):
+    """Writes the gradient of the matmul's own result, and sums it over the rows for the bias."""
+    totals = [dbias, *chains.summed_gradients(dsides)]
+    for row, add in each_row_with_sums(program, len(dy), dy.shape[1], totals):
         for span in spans(dy.shape[1]):
-            value = dy[row, span]
-            if slope and z and dz:
-                (value,) = slope(z[row, span], value)
+            value, others = dy[row, span], []
+            if pull_back and z and dz:
+                value, *others = pull_back(
+                    value, z[row, span], *chains.load_sides(sides, row, span)
+                )
                 dz[row, span] = value
-            add(span, [value])
+                chains.store_gradients(dsides, row, span, others)
+            add(span, [value, *others])
 
 
-def backward(launch: Launch, *inputs: Any, product: affine.Matmul, activation: str | None) -> Any:
+@functools.cache
+def _activation_gradient(name: str | None) -> Formula | None:
+    return on_floats(lambda dy, z: activation_gradient(name, z, dy), 2) if name else None
+
+
+def backward(
+    launch: Launch,
+    *inputs: Any,
+    linear_map: affine.Matmul,
+    activation: str | None,
+    epilogue: Attached | None = None,
+) -> tuple[Array | None, ...]:
     x, kernel, dz = as_rows(inputs[0]), inputs[1], as_rows(inputs[-1])
-    dbias = floats(dz.shape[1]) if launch.wanted[2] else None
-    if activation or dbias is not None:
-        slope = (
-            on_floats(functools.partial(activation_gradient, activation), 2) if activation else None
-        )
-        own, dbias = launch_kernel(
+    dbias, dsides = floats(dz.shape[1]) if launch.wanted[2] else None, []
+    pull_back = chains.formula(epilogue, gradient=True) or _activation_gradient(activation)
+    if pull_back or dbias is not None:
+        z = as_rows(inputs[-2][0]) if pull_back else None
+        own, dbias, dsides = launch_kernel(
             launch,
             _before_activation,
-            (dz, as_rows(inputs[-2][0]) if activation else None),
-            (like(dz) if activation else None, dbias),
-            work=dz.size * (3 if activation else 1),
-            slope=slope,
+            (dz, z, chains.side_operands(epilogue)),
+            (like(z), dbias, chains.gradient_types(epilogue, launch.wanted[4:])),
+            work=dz.size * (3 if pull_back else 1),
+            pull_back=pull_back,
         )
-        dz = own if activation else dz
+        dz = own if pull_back else dz
     dx = dkernel = None
     if launch.wanted[0]:
-        flipped = False, not product.is_transposed
-        dx, _ = _product(launch, dz, as_multiplied(kernel, x), x.dtype, transposed=flipped)
+        flipped = False, not linear_map.is_transposed
+        dx, _ = _matmul(launch, dz, as_multiplied(kernel, x), x.dtype, transposed=flipped)
         dx = dx.reshape(inputs[0].shape)
     if launch.wanted[1]:
-        factors = (dz, x) if product.is_transposed else (x, dz)
-        dkernel, _ = _product(launch, *factors, kernel.dtype, transposed=(True, False))
-    return dx, dkernel, dbias, dz.reshape(inputs[-1].shape)
+        factors = (dz, x) if linear_map.is_transposed else (x, dz)
+        dkernel, _ = _matmul(launch, *factors, kernel.dtype, transposed=(True, False))
+    return (
+        dx,
+        dkernel,
+        dbias,
+        dz.reshape(inputs[-1].shape),
+        *chains.shape_gradients(epilogue, dsides),
+    )
+
+
+LOWERING = Lowering(
+    forward,
+    backward,
+    slower_reason=slower_reason,
+    configs=grid(slab_per_lane=(2048, 8192)) + grid(task_bytes=(2**16, 2**18)),
+    inlining=Inlining(GENERATED, backward_sides=ANY_SIDES),
+)

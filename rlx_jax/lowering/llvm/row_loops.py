@@ -25,7 +25,8 @@ _FEWEST_SUMMED_ROWS = 16  # So that the partial sums are far smaller than the ma
 _LONGEST_SUM = 2048
 _COLUMNS = 1024
 
-Add = Callable[[Span, Sequence[Value]], None]
+Add = Callable[[Span, Sequence[Value | None]], None]
+"""Adds a vector to each of some totals. A total whose vector is None is left as it is."""
 
 
 def as_rows(array: Any) -> Any:
@@ -59,9 +60,10 @@ def each_row_with_sums(
     for task in program.tasks(len(partial)):
         own, first = partial[task], task * height
 
-        def add(span: Span, values: Sequence[Value], own: Ref = own) -> None:
+        def add(span: Span, values: Sequence[Value | None], own: Ref = own) -> None:
             for place, index in enumerate(wanted):
-                own[place, Span(span.start)] += values[index]
+                if (value := values[index]) is not None:
+                    own[place, Span(span.start)] += value
 
         fill(own, 0.0)
         for row in loop(first, first + block_length(rows, first, height)):

@@ -3,20 +3,19 @@
 A row is read from memory once. Its further passes find it in the cache.
 """
 
-import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from rlx_jax.lowering.common.chains import Chain
-from rlx_jax.lowering.common.epilogue import Finished
-from rlx_jax.lowering.common.norm_variants import Adaptive, Residual
+from rlx_jax.lowering.common.chains import Attached
+from rlx_jax.lowering.common.norm_variants import with_adaptive_weights, with_residual
 from rlx_jax.lowering.common.row_norm import RowNorm, Stats
-from rlx_jax.lowering.contract import Launch
-from rlx_jax.lowering.llvm.elementwise import GENERATED, Formula, on_floats
+from rlx_jax.lowering.contract import ANY_SIDES, Inlining, Launch, Lowering
+from rlx_jax.lowering.llvm import chains
+from rlx_jax.lowering.llvm.elementwise import GENERATED, Formula
 from rlx_jax.lowering.llvm.language import (
     Index,
     Program,
@@ -24,12 +23,15 @@ from rlx_jax.lowering.llvm.language import (
     Span,
     Value,
     fma,
+    rounded,
     rsqrt,
     spans,
     sums_over,
 )
 from rlx_jax.lowering.llvm.row_loops import Add, as_rows, each_row, each_row_with_sums
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
+
+T = TypeVar("T")
 
 
 def _scaled(values: Value, scale: Ref | None, span: Span, spec: RowNorm) -> Value:
@@ -63,8 +65,29 @@ def _statistics(x: Ref, spec: RowNorm) -> list[Value]:
     return [rsqrt(abs(square - drift * drift) + spec.epsilon), rough + drift]
 
 
-def _at(sides: Sequence[Ref], row: Index, span: Span) -> list[Value]:
-    return [side[span] if len(side.shape) == 1 else side[row, span] for side in sides]
+class _Chains(NamedTuple, Generic[T]):
+    """One value for the prologue, and one for the epilogue."""
+
+    before: T
+    after: T
+
+
+def _input_row(
+    program: Program,
+    x: Ref,
+    sides: list[Ref],
+    row: Index,
+    prologue: Formula | None,
+    dtype: np.dtype,
+) -> Ref:
+    """Returns the row to normalise. A prologue's result stays in the cache, and is never stored."""
+    if not prologue:
+        return x[row]
+    line = program.private(x.shape[1])
+    for span in spans(x.shape[1]):
+        (value,) = prologue(x[row, span], *chains.load_sides(sides, row, span))
+        line[span] = rounded(value, dtype)  # So that it equals what XLA's path would normalise.
+    return line
 
 
 def _normalize(
@@ -73,28 +96,32 @@ def _normalize(
     addend: Ref | None,
     scale: Ref | None,
     bias: Ref | None,
-    sides: list[Ref],
+    sides: _Chains[list[Ref]],
     y: Ref,
     total: Ref | None,
     saved: list[Ref],
     *,
     spec: RowNorm,
-    epilogue: Formula | None,
+    formulas: _Chains[Formula | None],
+    input_dtype: np.dtype,
 ) -> None:
     rows, width = x.shape
     for row in each_row(program, rows, width):
         if addend and total:
             for span in spans(width):
                 total[row, span] = x[row, span] + addend[row, span]
-        line = (total or x)[row]
+        line = _input_row(program, total or x, sides.before, row, formulas.before, input_dtype)
         stats = _statistics(line, spec)
         for ref, stat in zip(saved, stats, strict=False):
             ref[row] = stat
         for span in spans(width):
+            # This pass reads only the cache, so the next row can arrive from memory meanwhile.
             for ref in filter(None, (x, addend)):
                 ref.prefetch(row + 1, span.start)
             value = _output(_normalized(line[span], stats), scale, bias, span, spec)
-            y[row, span] = epilogue(value, *_at(sides, row, span))[0] if epilogue else value
+            if formulas.after:
+                (value,) = formulas.after(value, *chains.load_sides(sides.after, row, span))
+            y[row, span] = value
 
 
 def _differentiate(
@@ -102,36 +129,37 @@ def _differentiate(
     x: Ref,
     scale: Ref | None,
     bias: Ref | None,
-    sides: list[Ref],
+    sides: _Chains[list[Ref]],
     saved: list[Ref],
     cotangent: Ref,
     dtotal: Ref | None,
     dx: Ref,
     dweights: list[Ref | None],
-    dsides: list[Ref],
+    dsides: _Chains[list[Ref | None]],
     *,
     spec: RowNorm,
-    pull_back: Formula | None,
+    prologue: Formula | None,
+    pull_backs: _Chains[Formula | None],
+    input_dtype: np.dtype,
 ) -> None:
+    """Makes two passes over each row: one for the means that `dx` needs, and one for `dx`."""
     rows, width = x.shape
-    summed = [*dweights, *(ref if len(ref.shape) == 1 else None for ref in dsides)]
+    summed = [*dweights, *chains.summed_gradients([*dsides.after, *dsides.before])]
 
     def differentiate_row(row: Index, add: Add) -> None:
         stats = [ref[row] for ref in saved]
-        dy = program.private(width) if pull_back else cotangent[row]
+        line = _input_row(program, x, sides.before, row, prologue, input_dtype)
+        dy = program.private(width) if pull_backs.after else cotangent[row]
 
         def terms(span: Span) -> list[Value]:
-            x_hat = _normalized(x[row, span], stats)
-            if pull_back:
+            x_hat = _normalized(line[span], stats)
+            own, others = cotangent[row, span], []
+            if pull_backs.after:
                 y = _output(x_hat, scale, bias, span, spec)
-                own, *others = pull_back(cotangent[row, span], y, *_at(sides, row, span))
+                own, *others = pull_backs.after(own, y, *chains.load_sides(sides.after, row, span))
                 dy[span] = own
-                for ref, gradient in zip(dsides, others, strict=True):
-                    if len(ref.shape) > 1:
-                        ref[row, span] = gradient
-            else:
-                own, others = dy[span], []
-            add(span, [own * x_hat, own, *others])
+                chains.store_gradients(dsides.after, row, span, others)
+            add(span, [own * x_hat, own, *others, *[None] * len(dsides.before)])
             d_hat = _scaled(own, scale, span, spec)
             return [d_hat * x_hat, d_hat][: len(stats)]
 
@@ -139,17 +167,18 @@ def _differentiate(
         for span in spans(width):
             for ref in filter(None, (x, cotangent, dtotal)):
                 ref.prefetch(row + 1, span.start)
-            x_hat = _normalized(x[row, span], stats)
+            x_hat = _normalized(line[span], stats)
             gradient = fma(x_hat, -means[0], _scaled(dy[span], scale, span, spec))
             gradient = _normalized(gradient, [stats[0], *means[1:]])
+            if pull_backs.before:
+                inputs = x[row, span], *chains.load_sides(sides.before, row, span)
+                gradient, *others = pull_backs.before(gradient, *inputs)
+                chains.store_gradients(dsides.before, row, span, others)
+                add(span, [*[None] * (len(summed) - len(others)), *others])
             dx[row, span] = gradient + dtotal[row, span] if dtotal else gradient
 
     for row, add in each_row_with_sums(program, rows, width, summed):
         differentiate_row(row, add)
-
-
-def _sides_as_rows(sides: Sequence[Array]) -> list[Array]:
-    return [side if side.ndim == 1 else as_rows(side) for side in sides]
 
 
 def forward(
@@ -160,23 +189,24 @@ def forward(
     *,
     spec: RowNorm,
     addend: Array | None = None,
-    epilogue: Chain | None = None,
-    sides: Sequence[Array] = (),
-) -> tuple[Any, Stats]:
+    prologue: Attached | None = None,
+    epilogue: Attached | None = None,
+) -> tuple[Array | tuple[Array, Array], Stats]:
     """With an `addend` it normalises the sum, and returns that beside the result."""
-    rows = as_rows(x)
+    rows, ends = as_rows(x), (prologue, epilogue)
     y, total, stats = launch_kernel(
         launch,
         _normalize,
-        (rows, as_rows(addend), scale, bias, _sides_as_rows(sides)),
+        (rows, as_rows(addend), scale, bias, _Chains(*map(chains.side_operands, ends))),
         (
-            like(rows, epilogue.dtype if epilogue else spec.dtype),
+            like(rows, epilogue.chain.dtype if epilogue else spec.dtype),
             None if addend is None else like(rows, jnp.result_type(x, addend)),
             [floats(len(rows))] * (launch.training * (1 + spec.center)),
         ),
         work=x.size,
         spec=spec,
-        epilogue=epilogue and _epilogue(epilogue, 1 + len(sides)),
+        formulas=_Chains(*map(chains.formula, ends)),
+        input_dtype=prologue.chain.dtype if prologue else x.dtype,
     )
     y, stats = y.reshape(x.shape), tuple(stat.reshape(x.shape[:-1]) for stat in stats)
     return y if total is None else (y, total.reshape(x.shape)), stats
@@ -192,62 +222,35 @@ def backward(
     *,
     spec: RowNorm,
     dtotal: Array | None = None,
-    pull_back: Formula | None = None,
-    sides: Sequence[Array] = (),
+    prologue: Attached | None = None,
+    epilogue: Attached | None = None,
 ) -> tuple[Array | None, ...]:
-    """`dtotal` is added to the input's gradient. With `pull_back`, `dy` is an epilogue's."""
-    rows, flat_sides = as_rows(x), _sides_as_rows(sides)
+    """`dtotal` is the cotangent of a residual sum, which is added to the input's gradient."""
+    rows, ends = as_rows(x), (prologue, epilogue)
+    sides = _Chains(*map(chains.side_operands, ends))
+    split = 3 + len(sides.before)
+    wanted = launch.wanted[3:split], launch.wanted[split:]
     dx, dweights, dsides = launch_kernel(
         launch,
         _differentiate,
-        (rows, scale, bias, flat_sides, [s.ravel() for s in stats], as_rows(dy), as_rows(dtotal)),
+        (rows, scale, bias, sides, [s.ravel() for s in stats], as_rows(dy), as_rows(dtotal)),
         (
             like(rows),
             [floats(x.shape[-1]) if is_wanted else None for is_wanted in launch.wanted[1:3]],
-            [like(side, jnp.float32 if side.ndim == 1 else None) for side in flat_sides],
+            _Chains(*map(chains.gradient_types, ends, wanted)),
         ),
         work=2 * x.size,
         spec=spec,
-        pull_back=pull_back,
+        prologue=chains.formula(prologue),
+        pull_backs=_Chains(*(chains.formula(end, gradient=True) for end in ends)),
+        input_dtype=prologue.chain.dtype if prologue else x.dtype,
     )
-    dsides = [gradient.reshape(side.shape) for gradient, side in zip(dsides, sides, strict=True)]
-    return dx.reshape(x.shape), *dweights, *dsides
+    before, after = map(chains.shape_gradients, ends, dsides)
+    return dx.reshape(x.shape), *dweights, *before, *after
 
 
-@functools.lru_cache(maxsize=256)
-def _epilogue(chain: Chain, inputs: int) -> Formula:
-    return on_floats(chain.on_chip, inputs)
-
-
-@functools.lru_cache(maxsize=256)
-def _pull_back(chain: Chain, *dtypes: Any) -> Formula | None:
-    """From the cotangent and the chain's inputs to their gradients, if that can be generated.
-
-    It differentiates the user's own steps, since `on_chip` leaves out their `stop_gradient`s.
-    """
-    formula = Formula.of(lambda dy, *inputs: jax.vjp(chain, *inputs)[1](dy), chain.dtype, *dtypes)
-    return None if formula.lacking else formula
-
-
-class _Finished(Finished):
-    """Its backward also runs the epilogue's derivative inside the kernel."""
-
-    def remark(self, launch: Launch, *operands: Any, chain: Chain, **attrs: Any) -> str | None:
-        if not launch.wanted:
-            return super().remark(launch, chain=chain)
-        if _pull_back(chain, attrs["spec"].dtype, *(side.dtype for side in operands[3:])):
-            return None
-        return "XLA differentiates the epilogue, as the kernel lacks a step of that"
-
-    def backward(self, *arguments: Any, spec: RowNorm, chain: Chain, **_: Any) -> tuple[Any, ...]:
-        launch, x, scale, bias, *sides, stats, dy = arguments
-        if formula := _pull_back(chain, spec.dtype, *(side.dtype for side in sides)):
-            return backward(
-                launch, x, scale, bias, stats, dy, spec=spec, pull_back=formula, sides=sides
-            )
-        return super().backward(*arguments, spec=spec, chain=chain)
-
-
-RESIDUAL = Residual(forward, backward, fuses=True)
-ADAPTIVE = Adaptive(forward, backward, divides_cores=False)
-FINISHED = _Finished(forward, backward, GENERATED)
+LOWERING = Lowering(
+    forward, backward, inlining=Inlining(GENERATED, backward_sides=ANY_SIDES, takes_prologue=True)
+)
+RESIDUAL = with_residual(LOWERING, adds=True)
+ADAPTIVE = with_adaptive_weights(LOWERING, divides_cores=False)

@@ -13,7 +13,7 @@ from jax import Array
 
 from rlx_jax.lowering.common.recurrences import selective_scan as common
 from rlx_jax.lowering.common.recurrences.chunks import chunking
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.llvm import machine as machines
 from rlx_jax.lowering.llvm.language import (
     Index,
@@ -50,7 +50,7 @@ class Sequences(NamedTuple):
     restarts: Any
 
 
-def drawback(launch: Launch, x: Any, *_: Any) -> str | None:
+def slower_reason(launch: Launch, x: Any, *_: Any) -> str | None:
     is_one_step = x.shape[1] == 1 and not launch.training
     return "for one step, transposing the state costs more than it saves" if is_one_step else None
 
@@ -271,3 +271,6 @@ def backward(launch: Launch, *inputs: Any) -> Any:
         return dstate, da.sum(0), [dx, ddt, db.sum(1), dc.sum(1)]
 
     return common.backward_with(scan, *inputs)
+
+
+LOWERING = Lowering(forward, backward, slower_reason=slower_reason)

@@ -10,18 +10,19 @@ from jax import Array, ShapeDtypeStruct
 
 from rlx_jax.lowering.common import group_norm
 from rlx_jax.lowering.common.group_norm import Formula, GroupNorm, Terms, flatten
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Inlining, Launch, Lowering
 from rlx_jax.lowering.mosaic_gpu import strips
 from rlx_jax.lowering.mosaic_gpu.strips import Slabs, Strip
 from rlx_jax.lowering.pallas import like
+from rlx_jax.policy.configs import grid
 
 _WIDEST = 1024  # The backward holds five vectors beside two images.
 
 
-def refusal(launch: Launch, *operands: Any, spec: GroupNorm) -> str | None:
+def unsupported_reason(launch: Launch, *operands: Any, spec: GroupNorm) -> str | None:
     if spec.activation == "relu" and launch.target.compute_capability < 80:
         return f"{launch.target.device_kind} lacks the instruction that Mosaic uses for relu"
-    return strips.refusal(launch, *operands, spec=spec)
+    return strips.unsupported_reason(launch, *operands, spec=spec)
 
 
 class _Cut:
@@ -95,3 +96,12 @@ def forward(launch: Launch, *operands: Any, **attrs: Any) -> Any:
 
 def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Any:
     return group_norm.backward_with(_Passes(launch), *inputs, **attrs)
+
+
+LOWERING = Lowering(
+    forward,
+    backward,
+    unsupported_reason=unsupported_reason,
+    configs=grid(programs_per_core=(2, 8)),
+    inlining=Inlining(frozenset()),
+)

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from rlx_jax.lowering.common import row_norm as formulas
-from rlx_jax.lowering.common.epilogue import Finished
-from rlx_jax.lowering.common.norm_variants import Residual
+from rlx_jax.lowering.common.norm_variants import with_residual
 from rlx_jax.lowering.common.row_norm import Gradients, RowNorm, Stats
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Inlining, Launch, Lowering
 from rlx_jax.lowering.mosaic_gpu import strips
-from rlx_jax.lowering.mosaic_gpu.strips import Slabs, Strip, as_rows, refusal, unpadded
+from rlx_jax.lowering.mosaic_gpu.strips import Slabs, Strip, as_rows, unpadded, unsupported_reason
 from rlx_jax.lowering.pallas import like
+from rlx_jax.policy.configs import grid
 
 # The widest rows that compile without spilling registers.
 _WIDEST_FORWARD = 4096
@@ -157,5 +157,11 @@ def backward(
     return unpadded(dx, x.shape), dscale, dbias
 
 
-RESIDUAL = Residual(forward, backward, fuses=True, refusal=refusal)
-FINISHED = Finished(forward, backward, frozenset(), refusal=refusal)
+LOWERING = Lowering(
+    forward,
+    backward,
+    unsupported_reason=unsupported_reason,
+    configs=grid(programs_per_core=(2, 8)),
+    inlining=Inlining(frozenset()),
+)
+RESIDUAL = with_residual(LOWERING, adds=True)

@@ -1,5 +1,6 @@
 """Passes along rows, a row a program, and the native that needs no more."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,11 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from rlx_jax.lowering.common import cross_entropy
-from rlx_jax.lowering.common.rows import Formula, OnRows
+from rlx_jax.lowering.common.rows import Formula, on_rows
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.mosaic_gpu import strips
 from rlx_jax.lowering.mosaic_gpu.strips import Strip
+from rlx_jax.policy.configs import grid
 
 _WIDEST = 2048
 
@@ -20,7 +22,11 @@ class StripRows:
     """See `common.rows.FoldingRows`. A piece is a strip of one row, and a column is a scalar."""
 
     def __init__(self, launch: Launch, name: str) -> None:
-        self.launch, self.name, self.widest = launch, name, launch.scaled(_WIDEST)
+        self.launch, self.name, self.widest = (
+            launch,
+            name,
+            launch.config.size("strip_width", _WIDEST),
+        )
 
     def fold(
         self,
@@ -90,9 +96,13 @@ def _highest(top: Array, logits: Array) -> Array:
     return jnp.where(best > top, best, top)
 
 
-class _CrossEntropy(OnRows):
-    def forward(self, launch: Launch, *operands: Any, **attrs: Any) -> Any:
-        return super().forward(launch, *operands, highest=_highest)
+def _cross_entropy_forward(launch: Launch, *operands: Array) -> tuple[Array, tuple[Array, ...]]:
+    rows = StripRows(launch, "cross_entropy")
+    return cross_entropy.forward_with(rows, *operands, highest=_highest)
 
 
-CROSS_ENTROPY = _CrossEntropy(cross_entropy, StripRows, "cross_entropy", refusal=strips.refusal)
+CROSS_ENTROPY = dataclasses.replace(
+    on_rows(cross_entropy, StripRows, "cross_entropy", grid(strip_width=(1024, 4096))),
+    forward=_cross_entropy_forward,
+    unsupported_reason=strips.unsupported_reason,
+)

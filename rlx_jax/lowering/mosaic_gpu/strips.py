@@ -28,7 +28,7 @@ _PROGRAMS_PER_CORE = 4
 _interpreted = contextvars.ContextVar("interpreted", default=False)
 
 
-def refusal(launch: Launch, *operands: Any, **attrs: Any) -> str | None:
+def unsupported_reason(launch: Launch, *operands: Any, **attrs: Any) -> str | None:
     dtypes = [operand.dtype for operand in operands if operand is not None]
     dtypes += [attrs["spec"].dtype] if "spec" in attrs else []
     if launch.target.compute_capability < 80 and jnp.bfloat16 in dtypes:

@@ -21,17 +21,18 @@ from rlx_jax.lowering.common.attention.operands import (
     unpadded,
 )
 from rlx_jax.lowering.common.attention.tile import Saved, Softmax, Tile
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.mosaic_tpu import attention_grid, blocks
 from rlx_jax.lowering.mosaic_tpu.attention_grid import Grid, as_column
+from rlx_jax.policy.configs import grid
 
 
-def refusal(launch: Launch, *operands: Any, options: Options) -> str | None:
+def unsupported_reason(launch: Launch, *operands: Any, options: Options) -> str | None:
     call = Operands(*operands)
     return call.too_wide() or attention_grid.too_many_lines(call)
 
 
-def drawback(launch: Launch, *operands: Any, options: Options) -> str | None:
+def slower_reason(launch: Launch, *operands: Any, options: Options) -> str | None:
     call = Operands(*operands)
     if call.sizes["t"] <= FEW_QUERIES or math.prod(call.sizes[d] for d in "ts") <= 256**2:
         return "with so few scores to a head, moving the heads apart costs more than it saves"
@@ -116,3 +117,12 @@ def _differentiate(
 
 def backward(launch: Launch, *inputs: Any, options: Options) -> Any:
     return passes.backward_with(functools.partial(_differentiate, launch), *inputs, options=options)
+
+
+LOWERING = Lowering(
+    forward,
+    backward,
+    unsupported_reason=unsupported_reason,
+    slower_reason=slower_reason,
+    configs=grid(side=(256, 1024)),
+)

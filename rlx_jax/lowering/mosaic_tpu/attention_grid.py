@@ -58,7 +58,9 @@ class Grid:
         self, launch: Launch, call: Operands, options: Options, along: Literal["s", "t", "bias"]
     ) -> None:
         self.launch, self.call, self.options, self.along = launch, call, options, along
-        self.block = {dim: _block(call.sizes[dim], launch.scaled(_SIDE)) for dim in "ts"}
+        self.block = {
+            dim: _block(call.sizes[dim], launch.config.size("side", _SIDE)) for dim in "ts"
+        }
         self.counts = call.sizes | {d: pl.cdiv(call.sizes[d], n) for d, n in self.block.items()}
         live = masking.live_tiles(call, options, *self.block.values())
         skip_gaps = along != "bias" and call.mask is not None and live.size <= _TABLE_ENTRIES

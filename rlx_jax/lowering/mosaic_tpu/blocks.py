@@ -13,11 +13,14 @@ from jax.experimental.pallas import tpu as pltpu
 
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.pallas import call_with_optionals
+from rlx_jax.policy.configs import grid
 
 LANES = 128
 SUBLANES = 16  # Of a 16-bit tile, and so a multiple of float32's 8.
 
 _BLOCK_BYTES = 2**20  # In float32. Long enough for a copy to reach the memory's bandwidth.
+ROW_CONFIGS = grid(block_bytes=(2**19, 2**21))
+"""For the natives that size their blocks with `block_rows`."""
 _BLOCKS_IN_VMEM = 12  # Three arrays, each buffered twice, and as much again for temporaries.
 _DEFAULT_VMEM_BYTES = 16 * 2**20
 
@@ -37,7 +40,9 @@ def _padded_bytes(*shape: int) -> int:
 
 def block_rows(launch: Launch, rows: int, width: int) -> int:
     """How many rows of `[rows, width]` make a block."""
-    fitting = launch.scaled(_BLOCK_BYTES) // _padded_bytes(SUBLANES, width) * SUBLANES
+    fitting = (
+        launch.config.size("block_bytes", _BLOCK_BYTES) // _padded_bytes(SUBLANES, width) * SUBLANES
+    )
     return min(rows, max(fitting, SUBLANES))
 
 

@@ -10,7 +10,8 @@ from jax.experimental import pallas as pl
 
 from rlx_jax.lowering.common import group_norm
 from rlx_jax.lowering.common.group_norm import Formula, Terms, flatten
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.common.tile_functions import ARITHMETIC
+from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.mosaic_tpu import blocks
 from rlx_jax.lowering.mosaic_tpu.blocks import Blocked, load
 
@@ -70,11 +71,11 @@ class _Passes:
         return result.reshape(images[0].shape)
 
 
-def refusal(launch: Launch, x: Any, *weights: Any, **attrs: Any) -> str | None:
+def unsupported_reason(launch: Launch, x: Any, *weights: Any, **attrs: Any) -> str | None:
     return blocks.too_wide(launch, x.shape[-1])
 
 
-def drawback(launch: Launch, x: Any, *weights: Any, **attrs: Any) -> str | None:
+def slower_reason(launch: Launch, x: Any, *weights: Any, **attrs: Any) -> str | None:
     if x.shape[-1] < blocks.LANES:
         return f"{x.shape[-1]} channels fill only part of the {blocks.LANES} lanes"
     return blocks.costly_dtype(x) or blocks.costly_size(
@@ -88,3 +89,13 @@ def forward(launch: Launch, *operands: Any, **attrs: Any) -> Any:
 
 def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Any:
     return group_norm.backward_with(_Passes(launch), *inputs, **attrs)
+
+
+LOWERING = Lowering(
+    forward,
+    backward,
+    unsupported_reason=unsupported_reason,
+    slower_reason=slower_reason,
+    configs=blocks.ROW_CONFIGS,
+    inlining=group_norm.inlining(ARITHMETIC),
+)

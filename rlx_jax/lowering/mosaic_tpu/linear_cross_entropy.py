@@ -9,9 +9,10 @@ from jax.experimental import pallas as pl
 
 from rlx_jax.lowering.common import linear_cross_entropy as common
 from rlx_jax.lowering.common.linear_cross_entropy import Logits, Piece, Summary, Tokens
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.mosaic_tpu import blocks
 from rlx_jax.lowering.mosaic_tpu.blocks import Blocked
+from rlx_jax.policy.configs import grid
 
 # The kernel is read again for each block of tokens, so those are as tall as will fit.
 _BLOCKS = ((1024, 512), (512, 512), (256, 256), (128, 128))
@@ -25,13 +26,15 @@ def _block(launch: Launch, depth: int) -> tuple[int, int] | None:
     return next((b for b in _BLOCKS if needed(*b) <= 0.8 * launch.target.scratch_bytes), None)
 
 
-def refusal(launch: Launch, hidden: Any, *others: Any, **attrs: Any) -> str | None:
+def unsupported_reason(launch: Launch, hidden: Any, *others: Any, **attrs: Any) -> str | None:
     if _block(launch, hidden.shape[-1]) is None:
         return f"no block of depth {hidden.shape[-1]:,} fits in VMEM"
     return None
 
 
-def drawback(launch: Launch, hidden: Any, kernel: Any, *others: Any, **attrs: Any) -> str | None:
+def slower_reason(
+    launch: Launch, hidden: Any, kernel: Any, *others: Any, **attrs: Any
+) -> str | None:
     return blocks.costly_dtype(hidden) or blocks.costly_size(
         "a vocabulary", kernel.shape[1], blocks.LANES
     )
@@ -46,7 +49,7 @@ class _Grid:
         self.launch, self.softcap, depth = launch, softcap, hidden.shape[1]
         self.shape = (hidden.shape[0], kernel.shape[1])
         rows, columns = _block(launch, depth) or _BLOCKS[-1]
-        self.block = tuple(map(min, (launch.scaled(rows), columns), self.shape))
+        self.block = tuple(map(min, (launch.config.size("rows", rows), columns), self.shape))
         self.precision = blocks.dot_precision(launch, hidden)
         self.flops = 2 * hidden.size * kernel.shape[1]
         self.inputs = [
@@ -121,3 +124,12 @@ def forward(launch: Launch, *operands: Any, **attrs: Any) -> Any:
 
 def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Any:
     return common.backward_with(functools.partial(_logit_gradient, launch), *inputs, **attrs)
+
+
+LOWERING = Lowering(
+    forward,
+    backward,
+    unsupported_reason=unsupported_reason,
+    slower_reason=slower_reason,
+    configs=grid(rows=(256, 512, 2048)),
+)

@@ -13,14 +13,14 @@ from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.mosaic_tpu import blocks
 from rlx_jax.lowering.mosaic_tpu.blocks import LANES, Blocked
 
 _LONGEST_RUN = 512
 
 
-def drawback(launch: Launch, x: Any) -> str | None:
+def slower_reason(launch: Launch, x: Any) -> str | None:
     return blocks.costly_dtype(x)
 
 
@@ -77,3 +77,6 @@ def backward(launch: Launch, dy: Array) -> Array:
 
     *batch, height, width, channels = dy.shape
     return _run(launch, kernel, dy, (*batch, height // 2, width // 2, channels))
+
+
+LOWERING = Lowering(forward, backward, slower_reason=slower_reason, configs=blocks.ROW_CONFIGS)

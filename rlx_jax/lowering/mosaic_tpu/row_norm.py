@@ -1,6 +1,6 @@
 """RMS and layer norm on blocks of whole rows."""
 
-from collections.abc import Sequence
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,11 +8,11 @@ from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 
 from rlx_jax.lowering.common import row_norm as formulas
-from rlx_jax.lowering.common.chains import ARITHMETIC, Chain
-from rlx_jax.lowering.common.epilogue import Finished
-from rlx_jax.lowering.common.norm_variants import Adaptive, Residual
+from rlx_jax.lowering.common.chains import Attached
+from rlx_jax.lowering.common.norm_variants import with_adaptive_weights, with_residual
 from rlx_jax.lowering.common.row_norm import Gradients, RowNorm, Stats
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.common.tile_functions import ARITHMETIC
+from rlx_jax.lowering.contract import Inlining, Launch, Lowering
 from rlx_jax.lowering.mosaic_tpu import blocks
 from rlx_jax.lowering.mosaic_tpu.blocks import Blocked, load
 
@@ -55,11 +55,11 @@ class _Rows:
         return Blocked(array, (None, *array.shape[1:]), lambda i: (i, 0, 0))
 
 
-def refusal(launch: Launch, x: Any, *others: Any, **attrs: Any) -> str | None:
+def unsupported_reason(launch: Launch, x: Any, *others: Any, **attrs: Any) -> str | None:
     return blocks.too_wide(launch, x.shape[-1])
 
 
-def drawback(launch: Launch, x: Any, *others: Any, **attrs: Any) -> str | None:
+def slower_reason(launch: Launch, x: Any, *others: Any, **attrs: Any) -> str | None:
     return blocks.costly_dtype(x) or blocks.costly_size("a width", x.shape[-1], blocks.LANES)
 
 
@@ -71,13 +71,13 @@ def forward(
     *,
     spec: RowNorm,
     addend: Array | None = None,
-    epilogue: Chain | None = None,
-    sides: Sequence[Array] = (),
+    epilogue: Attached | None = None,
 ) -> tuple[Any, Stats]:
     """With an `addend`, it normalises `x + addend` and returns that sum as a second output.
 
-    An `epilogue` takes the result and the `sides`, which are vectors or of the shape of `x`.
+    An `epilogue` runs on the result before that is stored.
     """
+    chain, sides = epilogue or (None, ())
 
     def kernel(x_ref: Any, addend_ref: Any, scale_ref: Any, bias_ref: Any, *refs: Any) -> None:
         side_refs, y_ref, total_ref, stat_refs = refs
@@ -87,8 +87,8 @@ def forward(
             x = total.astype(jnp.float32)
         stats = formulas.statistics(lambda f: f(x).mean(1, keepdims=True), spec)
         y = formulas.output(x, stats, load(scale_ref), load(bias_ref), spec)
-        if epilogue is not None:
-            y = epilogue.on_chip(y, *map(load, side_refs))
+        if chain is not None:
+            y = chain.on_tiles(y, *(ref[...].astype(jnp.float32) for ref in side_refs))
         y_ref[...] = y.astype(y_ref.dtype)
         for ref, stat in zip(stat_refs, stats, strict=False):
             ref[...] = stat.T
@@ -105,7 +105,7 @@ def forward(
             [rows.matrix(side) if side.ndim > 1 else rows.weight(side) for side in sides],
         ],
         [
-            rows.new_matrix((epilogue or spec).dtype),
+            rows.new_matrix((chain or spec).dtype),
             None if addend is None else rows.new_matrix(jnp.result_type(x, addend)),
             [rows.new_stat()] * (1 + spec.center) * launch.training,
         ],
@@ -164,12 +164,21 @@ def backward(
     return dx.reshape(x.shape), dscale, dbias
 
 
-def _adaptive_drawback(
+def _adaptive_slower_reason(
     launch: Launch, x: Any, scale: Any, *others: Any, **attrs: Any
 ) -> str | None:
-    return drawback(launch, x) or blocks.costly_size("a row count", x.size // scale.size, 8)
+    return slower_reason(launch, x) or blocks.costly_size("a row count", x.size // scale.size, 8)
 
 
-RESIDUAL = Residual(forward, backward, fuses=True, refusal=refusal, drawback=drawback)
-ADAPTIVE = Adaptive(forward, backward, refusal=refusal, drawback=_adaptive_drawback)
-FINISHED = Finished(forward, backward, ARITHMETIC, refusal=refusal, drawback=drawback)
+LOWERING = Lowering(
+    forward,
+    backward,
+    unsupported_reason=unsupported_reason,
+    slower_reason=slower_reason,
+    configs=blocks.ROW_CONFIGS,
+    inlining=Inlining(ARITHMETIC),
+)
+RESIDUAL = with_residual(LOWERING, adds=True)
+ADAPTIVE = dataclasses.replace(
+    with_adaptive_weights(LOWERING), slower_reason=_adaptive_slower_reason
+)

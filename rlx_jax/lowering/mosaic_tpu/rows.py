@@ -1,5 +1,6 @@
 """Passes along rows, a block at a time, and the natives that need no more."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 
 from rlx_jax.lowering.common import cross_entropy, reduction
-from rlx_jax.lowering.common.rows import Formula, OnRows
+from rlx_jax.lowering.common.rows import Formula, on_rows
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.mosaic_tpu import blocks
 from rlx_jax.lowering.mosaic_tpu.blocks import Blocked
@@ -105,5 +106,11 @@ def _costly_logits(launch: Launch, logits: Any, labels: Any) -> str | None:
     return blocks.costly_dtype(logits)
 
 
-CROSS_ENTROPY = OnRows(cross_entropy, BlockedRows, "cross_entropy", _costly_logits)
-REDUCE = OnRows(reduction, BlockedRows, "reduce", reduction.drawback)
+CROSS_ENTROPY = dataclasses.replace(
+    on_rows(cross_entropy, BlockedRows, "cross_entropy", blocks.ROW_CONFIGS),
+    slower_reason=_costly_logits,
+)
+REDUCE = dataclasses.replace(
+    on_rows(reduction, BlockedRows, "reduce", blocks.ROW_CONFIGS),
+    slower_reason=reduction.slower_reason,
+)

@@ -15,15 +15,16 @@ from rlx_jax.lowering.common.numerics import pad_last
 from rlx_jax.lowering.common.recurrences import selective_scan
 from rlx_jax.lowering.common.recurrences.chunks import chunking, padded
 from rlx_jax.lowering.common.recurrences.selective_scan import CHUNK, Step
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.mosaic_tpu import blocks
 from rlx_jax.lowering.mosaic_tpu.blocks import Blocked
+from rlx_jax.policy.configs import grid
 
 _WIDEST = 512
 _LARGEST_STATE = 128
 
 
-def refusal(launch: Launch, x: Any, dt: Any, a: Any, *others: Any) -> str | None:
+def unsupported_reason(launch: Launch, x: Any, dt: Any, a: Any, *others: Any) -> str | None:
     if a.shape[1] > _LARGEST_STATE:
         return f"a chunk's states of {a.shape[1]} do not fit in VMEM; the most is {_LARGEST_STATE}"
     return None
@@ -35,7 +36,7 @@ class _Grid:
     def __init__(self, launch: Launch, x: Array, a: Array, *, backwards: bool) -> None:
         (self.batch, self.steps, self.channels), self.size = x.shape, len(a)
         self.count, self.length = chunking(self.steps, CHUNK)
-        widest = launch.scaled(_WIDEST if self.size <= 32 else blocks.LANES)
+        widest = launch.config.size("channels", _WIDEST if self.size <= 32 else blocks.LANES)
         self.width = min(self.channels, max(widest, blocks.LANES))
         self.shape = (self.batch, pl.cdiv(self.channels, self.width), self.count)
         self.chunk = (lambda k: self.count - 1 - k) if backwards else (lambda k: k)
@@ -190,3 +191,8 @@ def forward(launch: Launch, *operands: Any) -> Any:
 
 def backward(launch: Launch, *inputs: Any) -> Any:
     return selective_scan.backward_with(functools.partial(_scan_back, launch), *inputs)
+
+
+LOWERING = Lowering(
+    forward, backward, unsupported_reason=unsupported_reason, configs=grid(channels=(256, 1024))
+)

@@ -15,17 +15,18 @@ from rlx_jax.lowering.common.attention.loops import FEW_QUERIES
 from rlx_jax.lowering.common.attention.masking import Schedule
 from rlx_jax.lowering.common.attention.operands import OUTPUT, ROWS, Operands, Options
 from rlx_jax.lowering.common.attention.tile import Saved, Softmax
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.pallas import like, unravel
 from rlx_jax.lowering.triton import tiles
 from rlx_jax.lowering.triton.attention_tiles import Blocks, Place, View, choose_blocks
+from rlx_jax.policy.configs import grid
 
 
-def refusal(launch: Launch, *operands: Any, options: Options) -> str | None:
+def unsupported_reason(launch: Launch, *operands: Any, options: Options) -> str | None:
     return Operands(*operands).too_wide()
 
 
-def drawback(launch: Launch, *operands: Any, options: Options) -> str | None:
+def slower_reason(launch: Launch, *operands: Any, options: Options) -> str | None:
     call = Operands(*operands)
     if call.sizes["t"] <= FEW_QUERIES:
         return f"{FEW_QUERIES} queries or fewer fill no tile, and XLA reads the keys only once"
@@ -205,3 +206,12 @@ def _differentiate(
 
 def backward(launch: Launch, *inputs: Any, options: Options) -> Any:
     return passes.backward_with(functools.partial(_differentiate, launch), *inputs, options=options)
+
+
+LOWERING = Lowering(
+    forward,
+    backward,
+    unsupported_reason=unsupported_reason,
+    slower_reason=slower_reason,
+    configs=grid(step=(16, 32, 64, 128)),
+)

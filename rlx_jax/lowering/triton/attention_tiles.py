@@ -62,7 +62,7 @@ def choose_blocks(launch: Launch, call: Operands, kernel: Kernel) -> Blocks:
     per_score = sum(array.dtype.itemsize for array in (call.bias, call.mask) if array is not None)
     if per_score and kernel != "bias":  # Their tiles take registers too.
         kept, step = (kept, step // 2) if step > _LEAST_SIDE else (min(kept, 32), step)
-    step = max(launch.scaled(step), _LEAST_SIDE)
+    step = max(launch.config.size("step", step), _LEAST_SIDE)
     resident = kept * head * itemsize * (1 if kernel == "forward" else 2) + 4 * kept * step
     stage = 2 * step * head * itemsize + per_score * kept * step
     stages = 1 if kernel == "bias" else (launch.target.scratch_bytes - resident) // stage

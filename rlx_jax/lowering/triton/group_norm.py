@@ -10,9 +10,10 @@ from jax.experimental import pallas as pl
 
 from rlx_jax.lowering.common import group_norm
 from rlx_jax.lowering.common.group_norm import Formula, Terms, flatten
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.triton import tiles
 from rlx_jax.lowering.triton.tiles import Tile, span
+from rlx_jax.policy.configs import grid
 
 _TILE_ELEMENTS = 2048  # Half the usual tile: the backward holds five vectors beside it.
 _PROGRAMS_PER_CORE = 8
@@ -25,7 +26,9 @@ class _Passes:
     def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Array:
         flat_images, flat_vectors = flatten(images, vectors)
         samples, pixels, channels = flat_images[0].shape
-        height, width = tiles.image_tile(pixels, channels, self.launch.scaled(_TILE_ELEMENTS))
+        height, width = tiles.image_tile(
+            pixels, channels, self.launch.config.size("tile_elements", _TILE_ELEMENTS)
+        )
         blocks, strips = pl.cdiv(pixels, height), pl.cdiv(channels, width)
         wanted = pl.cdiv(self.launch.resident_programs(_PROGRAMS_PER_CORE), samples * strips)
         steps = pl.cdiv(blocks, wanted)
@@ -62,7 +65,9 @@ class _Passes:
     ) -> Array:
         flat_images, flat_vectors = flatten(images, vectors)
         samples, pixels, channels = shape = flat_images[0].shape
-        height, width = tiles.image_tile(pixels, channels, self.launch.scaled(2 * _TILE_ELEMENTS))
+        height, width = tiles.image_tile(
+            pixels, channels, 2 * self.launch.config.size("tile_elements", _TILE_ELEMENTS)
+        )
         blocks, strips = pl.cdiv(pixels, height), pl.cdiv(channels, width)
 
         def kernel(image_refs: Any, vector_refs: Any, result_ref: Any) -> None:
@@ -94,3 +99,11 @@ def forward(launch: Launch, *operands: Any, **attrs: Any) -> Any:
 
 def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Any:
     return group_norm.backward_with(_Passes(launch), *inputs, **attrs)
+
+
+LOWERING = Lowering(
+    forward,
+    backward,
+    configs=grid(tile_elements=(1024, 4096), programs_per_core=(4, 16)),
+    inlining=group_norm.inlining(tiles.GENERATED),
+)

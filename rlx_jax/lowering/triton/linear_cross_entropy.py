@@ -9,16 +9,19 @@ from jax.experimental import pallas as pl
 
 from rlx_jax.lowering.common import linear_cross_entropy as common
 from rlx_jax.lowering.common.linear_cross_entropy import Logits, Piece, Summary, Tokens
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.triton import tiles
 from rlx_jax.lowering.triton.tiles import Tile, span
+from rlx_jax.policy.configs import grid
 
 _ROWS = _COLUMNS = 128
 _STAGES = 3
 _PARTS = 16  # Of the vocabulary. Programs that run together then share their inputs in L2.
 
 
-def drawback(launch: Launch, hidden: Any, kernel: Any, *others: Any, **attrs: Any) -> str | None:
+def slower_reason(
+    launch: Launch, hidden: Any, kernel: Any, *others: Any, **attrs: Any
+) -> str | None:
     return tiles.costly_product(launch, hidden, kernel)
 
 
@@ -98,3 +101,8 @@ def forward(launch: Launch, *operands: Any, **attrs: Any) -> Any:
 
 def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Any:
     return common.backward_with(functools.partial(_logit_gradient, launch), *inputs, **attrs)
+
+
+LOWERING = Lowering(
+    forward, backward, slower_reason=slower_reason, configs=grid(programs_per_core=(1, 4))
+)

@@ -7,14 +7,15 @@ from typing import Any
 from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.triton import tiles
 from rlx_jax.lowering.triton.tiles import Tile, span
+from rlx_jax.policy.configs import grid
 
 _TILE_ELEMENTS = 2048
 
 
-def drawback(launch: Launch, x: Any) -> str:
+def slower_reason(launch: Launch, x: Any) -> str:
     return tiles.XLA_IS_MINIMAL
 
 
@@ -28,7 +29,9 @@ def _run(
     """Calls `move(small_tile, large_tiles, source_ref, result_ref)` for each tile."""
     channels, line = shape[-1], min(shape[-2], source.shape[-2])
     pixels = min(source.size, math.prod(shape)) // channels
-    height, width = tiles.image_tile(pixels, channels, launch.scaled(_TILE_ELEMENTS))
+    height, width = tiles.image_tile(
+        pixels, channels, launch.config.size("tile_elements", _TILE_ELEMENTS)
+    )
     blocks, strips = pl.cdiv(pixels, height), pl.cdiv(channels, width)
 
     def kernel(source_ref: Any, result_ref: Any) -> None:
@@ -67,3 +70,8 @@ def backward(launch: Launch, dy: Array) -> Array:
 
     *batch, height, width, channels = dy.shape
     return _run(launch, "resize_backward", add, dy, (*batch, height // 2, width // 2, channels))
+
+
+LOWERING = Lowering(
+    forward, backward, slower_reason=slower_reason, configs=grid(tile_elements=(1024, 4096))
+)

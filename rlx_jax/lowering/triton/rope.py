@@ -8,22 +8,23 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 
 from rlx_jax.lowering.common import rope
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.triton import tiles
 from rlx_jax.lowering.triton.tiles import Tile, span
+from rlx_jax.policy.configs import grid
 
 _TILE_ELEMENTS = 1024
 
 
-def drawback(launch: Launch, *operands: Any, interleaved: bool) -> str:
+def slower_reason(launch: Launch, *operands: Any, interleaved: bool) -> str:
     return tiles.XLA_IS_MINIMAL
 
 
 def forward(launch: Launch, x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
     (heads, size), count = x.shape[-2:], cos.shape[-1]
     flat = x.reshape(-1, size)
-    width = min(pl.next_power_of_2(size), launch.scaled(_TILE_ELEMENTS))
-    height = launch.scaled(_TILE_ELEMENTS) // width
+    width = min(pl.next_power_of_2(size), launch.config.size("tile_elements", _TILE_ELEMENTS))
+    height = launch.config.size("tile_elements", _TILE_ELEMENTS) // width
     blocks, pieces = pl.cdiv(len(flat), height), pl.cdiv(size, width)
 
     def kernel(x_ref: Any, cos_ref: Any, sin_ref: Any, y_ref: Any) -> None:
@@ -56,3 +57,8 @@ def forward(launch: Launch, x: Array, cos: Array, sin: Array, *, interleaved: bo
 
 def backward(launch: Launch, *inputs: Any, interleaved: bool) -> Any:
     return rope.backward_with(functools.partial(forward, launch), *inputs, interleaved=interleaved)
+
+
+LOWERING = Lowering(
+    forward, backward, slower_reason=slower_reason, configs=grid(tile_elements=(512, 2048))
+)

@@ -1,7 +1,7 @@
 """RMS and layer norm. A row that fits in registers is read once; a wider one is read in pieces."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,13 +9,13 @@ from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 
 from rlx_jax.lowering.common import row_norm as formulas
-from rlx_jax.lowering.common.chains import ARITHMETIC, Chain
-from rlx_jax.lowering.common.epilogue import Finished
-from rlx_jax.lowering.common.norm_variants import Adaptive, Residual
+from rlx_jax.lowering.common.chains import Attached
+from rlx_jax.lowering.common.norm_variants import with_adaptive_weights, with_residual
 from rlx_jax.lowering.common.row_norm import Gradients, RowNorm, Stats
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Inlining, Launch, Lowering, no_reason
 from rlx_jax.lowering.triton import tiles
 from rlx_jax.lowering.triton.tiles import TILE_ELEMENTS, Tile, span
+from rlx_jax.policy.configs import grid
 
 # The widest rows that compile without spilling registers.
 _WIDEST_FORWARD = 16384
@@ -35,7 +35,7 @@ class _Tiling:
         rows, features = x.shape
         width = pl.next_power_of_2(features) if features <= widest else TILE_ELEMENTS
         share = pl.next_power_of_2(pl.cdiv(rows, launch.resident_programs(2)))
-        height = max(1, min(launch.scaled(TILE_ELEMENTS) // width, share))
+        height = max(1, min(launch.config.size("tile_elements", TILE_ELEMENTS) // width, share))
         return cls(height, width, pl.cdiv(rows, height), pl.cdiv(features, width))
 
     @property
@@ -58,7 +58,7 @@ def _per_row(refs: Any, tile: Tile) -> list[Array]:
     return [tiles.load_line(ref, tile.rows)[:, None] for ref in refs]
 
 
-def drawback(launch: Launch, x: Any, *weights: Any, spec: RowNorm, **attrs: Any) -> str | None:
+def slower_reason(launch: Launch, x: Any, *weights: Any, spec: RowNorm, **attrs: Any) -> str | None:
     if not launch.training and not spec.center and x.shape[-1] <= _WIDEST_FORWARD:
         return "without a backward, XLA's RMS norm is already one kernel that reads x once"
     return None
@@ -72,13 +72,13 @@ def forward(
     *,
     spec: RowNorm,
     addend: Array | None = None,
-    epilogue: Chain | None = None,
-    sides: Sequence[Array] = (),
+    epilogue: Attached | None = None,
 ) -> tuple[Any, Stats]:
     """With an `addend`, it normalises `x + addend` and returns that sum as a second output.
 
-    An `epilogue` takes the result and the `sides`, which are vectors or of the shape of `x`.
+    An `epilogue` runs on the result before that is stored.
     """
+    chain, sides = epilogue or (None, ())
     flat = x.reshape(-1, x.shape[-1])
     rows, features = flat.shape
     tiling = _Tiling.of(launch, flat, _WIDEST_FORWARD if epilogue is None else TILE_ELEMENTS)
@@ -109,9 +109,11 @@ def forward(
             tile = tiling.tile(block, piece)
             values, weights = read(tile), (_weight(ref, tile) for ref in weight_refs)
             y = formulas.output(values, stats, *weights, spec=spec)
-            if epilogue is not None:
-                others = (tile.load(r) if r.ndim > 1 else _weight(r, tile) for r in side_refs)
-                y = epilogue.on_chip(y, *others)
+            if chain is not None:
+                others = (
+                    tile.load(r) if r.ndim > 1 else tile.load_for_columns(r) for r in side_refs
+                )
+                y = chain.on_tiles(y, *others)
             tile.store(y_ref, y)
             if total_ref is not None:
                 tile.store(total_ref, values)
@@ -129,7 +131,7 @@ def forward(
         launch,
         kernel,
         [flat, _as_rows(addend), [scale, bias], [_as_rows(s) if s.ndim > 1 else s for s in sides]],
-        [ShapeDtypeStruct(flat.shape, (epilogue or spec).dtype), total_type, stat_types],
+        [ShapeDtypeStruct(flat.shape, (chain or spec).dtype), total_type, stat_types],
         name=f"{spec.name}_forward",
         programs=tiling.blocks,
         warps=tiling.warps,
@@ -227,7 +229,14 @@ def backward(
     return dx.reshape(x.shape), dscale, dbias
 
 
-RESIDUAL = Residual(forward, backward, fuses=True)
-ADAPTIVE = Adaptive(forward, backward)
-_HAS = ARITHMETIC | {"expm1", "sin", "cos", "rounding to float16"}
-FINISHED = Finished(forward, backward, _HAS, drawback=drawback)
+LOWERING = Lowering(
+    forward,
+    backward,
+    slower_reason=slower_reason,
+    configs=grid(tile_elements=(2048, 8192), programs_per_core=(1, 4)),
+    inlining=Inlining(tiles.GENERATED),
+)
+# XLA's kernel for a plain RMS norm is no rival to these, so they have no `slower_reason`.
+_ALWAYS_FASTER = dataclasses.replace(LOWERING, slower_reason=no_reason)
+RESIDUAL = with_residual(_ALWAYS_FASTER, adds=True)
+ADAPTIVE = with_adaptive_weights(_ALWAYS_FASTER)

@@ -1,5 +1,6 @@
 """Passes along rows, a tile at a time, and the natives that need no more."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +9,12 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 
-from rlx_jax.lowering.common import cross_entropy, reduction, swiglu
-from rlx_jax.lowering.common.rows import Formula, OnRows
+from rlx_jax.lowering.common import cross_entropy, gate, reduction, swiglu
+from rlx_jax.lowering.common.rows import Formula, on_rows
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.triton import tiles
 from rlx_jax.lowering.triton.tiles import TILE_ELEMENTS, Tile, span
+from rlx_jax.policy.configs import grid
 
 
 class TiledRows:
@@ -90,8 +92,10 @@ def _cut(
     """The inputs with their leading axes merged, the matrices' shape, and a tile's."""
     flat = [matrix.reshape(-1, matrix.shape[-1]) for matrix in matrices]
     count, length = flat[0].shape
-    width = min(pl.next_power_of_2(length), launch.scaled(TILE_ELEMENTS))
-    height = min(pl.next_power_of_2(count), launch.scaled(TILE_ELEMENTS) // width, 128)
+    width = min(pl.next_power_of_2(length), launch.config.size("tile_elements", TILE_ELEMENTS))
+    height = min(
+        pl.next_power_of_2(count), launch.config.size("tile_elements", TILE_ELEMENTS) // width, 128
+    )
     return [flat, [column.ravel() for column in columns]], (count, length), (height, width)
 
 
@@ -100,6 +104,22 @@ def _load(tile: Tile, matrix_refs: Any, column_refs: Any) -> list[Array]:
     return [tile.columns[None, :], *map(tile.load, matrix_refs), *columns]
 
 
-CROSS_ENTROPY = OnRows(cross_entropy, TiledRows, "cross_entropy")
-REDUCE = OnRows(reduction, TiledRows, "reduce", reduction.drawback)
-SWIGLU = OnRows(swiglu, TiledRows, "swiglu", lambda *_: tiles.XLA_IS_MINIMAL)
+def _xla_is_minimal(launch: Launch, *operands: object, **attrs: object) -> str:
+    return tiles.XLA_IS_MINIMAL
+
+
+_CONFIGS = grid(tile_elements=(2048, 8192))
+CROSS_ENTROPY = on_rows(cross_entropy, TiledRows, "cross_entropy", _CONFIGS)
+REDUCE = dataclasses.replace(
+    on_rows(reduction, TiledRows, "reduce", _CONFIGS), slower_reason=reduction.slower_reason
+)
+SWIGLU = dataclasses.replace(
+    on_rows(swiglu, TiledRows, "swiglu", _CONFIGS),
+    slower_reason=_xla_is_minimal,
+    inlining=swiglu.inlining(tiles.GENERATED),
+)
+GATE = dataclasses.replace(
+    on_rows(gate, TiledRows, "gate", _CONFIGS),
+    unsupported_reason=gate.needing_only(tiles.GENERATED),
+    slower_reason=_xla_is_minimal,
+)

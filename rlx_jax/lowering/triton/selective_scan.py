@@ -14,10 +14,11 @@ from jax.experimental import pallas as pl
 from rlx_jax.lowering.common.recurrences import selective_scan
 from rlx_jax.lowering.common.recurrences.chunks import chunking
 from rlx_jax.lowering.common.recurrences.selective_scan import CHUNK, Step
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.pallas import like
 from rlx_jax.lowering.triton import tiles
 from rlx_jax.lowering.triton.tiles import Tile, span
+from rlx_jax.policy.configs import grid
 
 _WIDEST = 32
 _TILE = 512  # Two elements of the state for each of 256 threads. More would spill.
@@ -25,7 +26,7 @@ _BURST = 4  # Unrolled, so that its loads are in flight together.
 _LARGEST_STATE = 64
 
 
-def refusal(launch: Launch, x: Any, dt: Any, a: Any, *others: Any) -> str | None:
+def unsupported_reason(launch: Launch, x: Any, dt: Any, a: Any, *others: Any) -> str | None:
     if a.shape[1] > _LARGEST_STATE:
         return f"a state of {a.shape[1]} does not fit in registers; the most is {_LARGEST_STATE}"
     return None
@@ -34,7 +35,7 @@ def refusal(launch: Launch, x: Any, dt: Any, a: Any, *others: Any) -> str | None
 def _cut(launch: Launch, a: Any) -> tuple[int, int, int]:
     """For `[N, D]`: the height and width of a program's state, and how many of those cover it."""
     height = pl.next_power_of_2(a.shape[0])
-    width = launch.scaled(min(_WIDEST, _TILE // height))
+    width = launch.config.size("channels", min(_WIDEST, _TILE // height))
     return height, width, pl.cdiv(a.shape[1], width)
 
 
@@ -182,3 +183,8 @@ def forward(launch: Launch, *operands: Any) -> Any:
 
 def backward(launch: Launch, *inputs: Any) -> Any:
     return selective_scan.backward_with(functools.partial(_scan_back, launch), *inputs)
+
+
+LOWERING = Lowering(
+    forward, backward, unsupported_reason=unsupported_reason, configs=grid(channels=(8, 16, 32, 64))
+)

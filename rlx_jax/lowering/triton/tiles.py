@@ -15,10 +15,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt  # pyright: ignore[reportAttributeAccessIssue]
 
+from rlx_jax.lowering.common.tile_functions import ARITHMETIC
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.pallas import call_with_optionals, unravel
 
 TILE_ELEMENTS = 4096
+GENERATED = ARITHMETIC | {"expm1", "sin", "cos", "rounding to float16"}
+"""The steps of a chain that Triton can run."""
 XLA_IS_MINIMAL = (
     "XLA's version is already one kernel at minimum traffic, and fuses with its neighbours"
 )

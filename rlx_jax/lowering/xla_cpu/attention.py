@@ -16,8 +16,9 @@ from rlx_jax.lowering.common.attention.loops import Loops
 from rlx_jax.lowering.common.attention.operands import Operands, Options, arrange
 from rlx_jax.lowering.common.attention.tile import Tile
 from rlx_jax.lowering.common.numerics import even_piece, largest_divisor
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.xla_cpu import whole_rows
+from rlx_jax.policy.configs import grid
 
 _ELEMENTS_PER_CORE = 2**18
 _SIDE = 256
@@ -32,7 +33,7 @@ def _sees_all(call: Operands, options: Options) -> bool:
 
 def _is_short(launch: Launch, call: Operands, options: Options) -> bool:
     """Whether keeping the scores beats computing them twice. Skipping tiles pays sooner."""
-    queries, keys, side = call.sizes["t"], call.sizes["s"], launch.scaled(_SIDE)
+    queries, keys, side = call.sizes["t"], call.sizes["s"], launch.config.size("side", _SIDE)
     if _sees_all(call, options) and call.query.dtype.itemsize > 2:  # Else stock's are half ours.
         return min(queries, keys) <= 2 * side
     return queries * keys <= side**2 and max(queries, keys) <= 2 * side
@@ -41,23 +42,25 @@ def _is_short(launch: Launch, call: Operands, options: Options) -> bool:
 def _whole_rows_tiling(launch: Launch, call: Operands) -> loops.Tiling:
     """XLA's fused kernel holds a tile's scores, though its memory analysis does not show them."""
     sizes = call.sizes
-    rows = launch.scaled(_INFERRED_SCORES) // (sizes["g"] * sizes["s"])
-    height = even_piece(sizes["t"], max(rows, launch.scaled(_SIDE) // 4))
+    rows = launch.config.size("inferred_scores", _INFERRED_SCORES) // (sizes["g"] * sizes["s"])
+    height = even_piece(sizes["t"], max(rows, launch.config.size("side", _SIDE) // 4))
     key_heads = largest_divisor(sizes["k"], rows // height)
     batch = largest_divisor(sizes["b"], rows // (height * key_heads))
     return {"b": batch, "k": key_heads, "t": height}
 
 
 def _tiling(launch: Launch, call: Operands) -> loops.Tiling:
+    # This is an area, so a scale from an old tuning file applies to it twice.
+    per_core = int(launch.config.get("elements_per_core", _ELEMENTS_PER_CORE) * launch.config.scale)
     sizes, budget = (
         call.sizes,
-        launch.scaled(launch.scaled(_ELEMENTS_PER_CORE)) * launch.target.cores,
+        per_core * launch.target.cores,
     )
     few_heads = sizes["b"] * sizes["k"] * sizes["g"] * _SIDE**2 * 2 <= budget
     side = _SIDE * (2 if few_heads else 1)
     if not CPU_BATCHES_PRODUCTS_WELL and min(sizes["t"], sizes["s"]) >= 4 * _SIDE:
         side, budget = 2 * _SIDE, budget // 2
-    height, width = (even_piece(sizes[dim], launch.scaled(side)) for dim in "ts")
+    height, width = (even_piece(sizes[dim], launch.config.size("side", side)) for dim in "ts")
     # With few queries, the keys and values are most of a tile.
     heads = budget // (width * max(sizes["g"] * height, sizes["h"]))
     key_heads = largest_divisor(sizes["k"], heads)
@@ -121,3 +124,11 @@ def backward(launch: Launch, *inputs: Any, options: Options) -> Any:
     if _is_short(launch, Operands(*inputs[: len(Operands._fields)]), options):
         return passes.backward_with(whole_rows.differentiate, *inputs, options=options)
     return loops.backward(*inputs, options=options, tiling=functools.partial(_tiling, launch))
+
+
+LOWERING = Lowering(
+    forward,
+    backward,
+    configs=grid(side=(128, 512), elements_per_core=(2**16, 2**20))
+    + grid(inferred_scores=(2**23, 2**25)),
+)

@@ -26,7 +26,11 @@ def in_chunks(
     """
     length = arrays[0].shape[axis]
     size = max(
-        8, launch.scaled(_ELEMENTS_PER_CORE) * launch.target.cores * length // arrays[0].size
+        8,
+        launch.config.size("elements_per_core", _ELEMENTS_PER_CORE)
+        * launch.target.cores
+        * length
+        // arrays[0].size,
     )
     count = length // size
     if count < _LEAST_PIECES:

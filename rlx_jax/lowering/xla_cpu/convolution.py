@@ -13,18 +13,21 @@ from jax import Array, lax
 
 from rlx_jax.lowering.common import affine
 from rlx_jax.lowering.common.affine import Convolution
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.xla_cpu import winograd
+from rlx_jax.policy.configs import grid
 
 _FEWEST_CHANNELS = 48
 _FEWEST_PIXELS = 256  # With fewer, transforming the kernel costs more than Winograd saves.
 
 
-def drawback(launch: Launch, x: Any, kernel: Any, *_: Any, product: Convolution, **__: Any) -> Any:
+def slower_reason(
+    launch: Launch, x: Any, kernel: Any, *_: Any, linear_map: Convolution, **__: Any
+) -> Any:
     is_pointwise, channels = kernel.shape[:2] == (1, 1), min(kernel.shape[2:])
-    if product.groups > 1 or is_pointwise or _suits_winograd(product, x, kernel):
+    if linear_map.groups > 1 or is_pointwise or _suits_winograd(linear_map, x, kernel):
         return None
-    if channels < _FEWEST_CHANNELS * (2 if product.strides == (1, 1) else 1):
+    if channels < _FEWEST_CHANNELS * (2 if linear_map.strides == (1, 1) else 1):
         return f"with {channels} channels XLA's own gradient is as fast"
     return None
 
@@ -38,15 +41,15 @@ def _suits_winograd(conv: Convolution, x: Any, kernel: Any) -> bool:
 
 
 def backward(
-    launch: Launch, *inputs: Any, product: Convolution, activation: str | None
+    launch: Launch, *inputs: Any, linear_map: Convolution, activation: str | None
 ) -> tuple[Array, ...]:
-    dz = affine.product_gradient(inputs, activation)
+    dz = affine.preactivation_gradient(inputs, activation)
     x, kernel, wide = (a.astype(jnp.float32) for a in (inputs[0], inputs[1].astype(dz.dtype), dz))
-    if _suits_winograd(product, x, kernel):
-        dx, dkernel = _by_winograd(launch, product, x, kernel, wide)
+    if _suits_winograd(linear_map, x, kernel):
+        dx, dkernel = _by_winograd(launch, linear_map, x, kernel, wide)
     else:
-        dx = affine.input_gradient(product, x, kernel, wide)
-        dkernel = _by_taps(product, x, kernel, wide)
+        dx = affine.input_gradient(linear_map, x, kernel, wide)
+        dkernel = _by_taps(linear_map, x, kernel, wide)
     return dx, dkernel, _column_sums(wide), dz
 
 
@@ -85,3 +88,10 @@ def _by_taps(conv: Convolution, x: Array, kernel: Array, dz: Array) -> Array:
         return jnp.einsum("pgi,pgo->igo", rows.reshape(len(columns), conv.groups, -1), columns)
 
     return lax.map(tap, jnp.arange(math.prod(kernel.shape[:2]))).reshape(kernel.shape)
+
+
+LOWERING = Lowering(
+    backward=backward,
+    slower_reason=slower_reason,
+    configs=grid(strip_elements=(2**16, 2**18, 2**20)),
+)

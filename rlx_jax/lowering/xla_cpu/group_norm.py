@@ -12,7 +12,7 @@ from jax import Array, lax
 from rlx_jax.lowering.common import group_norm
 from rlx_jax.lowering.common.group_norm import Formula, GroupNorm, PlainPasses, Terms, flatten
 from rlx_jax.lowering.common.row_norm import Gradients, Stats
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.xla_cpu.fusion import disguised, precomputed
 
 
@@ -53,3 +53,6 @@ def backward(
         dy = lax.optimization_barrier(_Passes().map(formula, [x, dy], vectors, stats[0].dtype))
     plain = dataclasses.replace(spec, activation=None)
     return group_norm.backward_with(_Passes(), x, scale, bias, stats, dy, spec=plain)
+
+
+LOWERING = Lowering(forward, backward)

@@ -4,7 +4,9 @@ from jax import Array
 
 from rlx_jax.lowering.common import resize
 from rlx_jax.lowering.common.numerics import accumulator
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import FLOAT8, FLOATS, Launch, Lowering
+
+_INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
 
 
 def forward(launch: Launch, x: Array) -> Array:
@@ -15,3 +17,6 @@ def backward(launch: Launch, dy: Array) -> Array:
     blocks = resize.as_blocks(dy)
     a, b, c, d = (blocks[..., i, :, j, :].astype(accumulator(dy)) for i in (0, 1) for j in (0, 1))
     return ((a + b) + (c + d)).astype(dy.dtype)
+
+
+LOWERING = Lowering(forward, backward, dtypes=(*FLOATS, *FLOAT8, *_INTEGERS))

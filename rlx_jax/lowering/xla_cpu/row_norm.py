@@ -4,13 +4,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.lowering.common import row_norm as formulas
-from rlx_jax.lowering.common.epilogue import Finished
-from rlx_jax.lowering.common.norm_variants import Adaptive, Residual
+from rlx_jax.lowering.common.norm_variants import with_adaptive_weights, with_residual
 from rlx_jax.lowering.common.numerics import moments
 from rlx_jax.lowering.common.row_norm import Gradients, RowNorm, Stats
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.xla_cpu.chunks import in_chunks
 from rlx_jax.lowering.xla_cpu.fusion import disguised
+from rlx_jax.policy.configs import grid
 
 _WIDEST_ONE_PASS = 8192  # At worst, a one-pass variance magnifies rounding by half the width.
 
@@ -79,6 +79,6 @@ def backward(
     return dx, None if scale is None else dscale, None if bias is None else dbias
 
 
-RESIDUAL = Residual(forward, backward)
-ADAPTIVE = Adaptive(forward, backward)
-FINISHED = Finished(forward, backward)
+LOWERING = Lowering(forward, backward, configs=grid(elements_per_core=(2**14, 2**16)))
+RESIDUAL = with_residual(LOWERING, adds=False)
+ADAPTIVE = with_adaptive_weights(LOWERING)

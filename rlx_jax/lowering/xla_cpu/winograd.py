@@ -73,7 +73,11 @@ def gradients(
     depth = max(
         channels, dz.shape[-1]
     )  # Each strip reads the whole kernel, so deep ones are larger.
-    fitting = max(launch.scaled(max(_STRIP_ELEMENTS, 2 * depth**2)) // (columns * depth), 2)
+    fitting = max(
+        launch.config.size("strip_elements", max(_STRIP_ELEMENTS, 2 * depth**2))
+        // (columns * depth),
+        2,
+    )
     strips = -(-height // fitting)
     rows = 2 * -(-height // (2 * strips))
     images = largest_divisor(batch, fitting // rows)

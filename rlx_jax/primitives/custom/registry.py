@@ -14,8 +14,7 @@ from jax.typing import ArrayLike
 from rlx_jax.ir.kinds import OpCaps
 from rlx_jax.policy.backends import BACKENDS
 from rlx_jax.primitives.custom import results
-from rlx_jax.primitives.custom.declaration import CustomKernel, CustomOp, Native, Options, declare
-from rlx_jax.primitives.factory import apply, define
+from rlx_jax.primitives.custom.kernel import CustomKernel, CustomOp, Native, Options, declare
 
 _registered: dict[str, CustomKernel] = {}
 
@@ -76,8 +75,7 @@ def register_op(
     if name in _registered:
         warnings.warn(f"The custom op {name!r} is registered again, and replaced.", stacklevel=2)
     op = CustomOp(name, int(num_inputs), common, infer_shape, vjp, dict(native or {}), caps)
-    _registered[name] = kernel = declare(op)
-    define(kernel, listed=False)
+    _registered[name] = declare(op)
 
 
 def custom_op(name: str, /, *inputs: ArrayLike, **attrs: Any) -> Any:
@@ -119,7 +117,7 @@ def _call(name: str, inputs: tuple[Any, ...], attrs: dict[str, Any], packed: Any
     arrays = [jnp.asarray(x) for x in inputs]
     options = Options(items, tuple(jax.typeof(x).weak_type for x in arrays), packed)
     tree = jax.tree.structure(kernel.op.output_types(arrays, options))
-    return tree.unflatten(jax.tree.leaves(apply(kernel, *arrays, options=options)))
+    return tree.unflatten(jax.tree.leaves(kernel(*arrays, options=options)))
 
 
 def _is_static(value: Any) -> bool:

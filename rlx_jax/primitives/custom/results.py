@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from rlx_jax.primitives.checks import can_broadcast
+from rlx_jax.core.checks import can_broadcast
 
 
 def _text(tree: Any) -> str:

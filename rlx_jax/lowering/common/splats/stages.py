@@ -4,7 +4,6 @@ The backward runs the same passes again, near to far. What lies behind a Gaussia
 pixel less what has been blended so far, so it needs nothing saved but the image and the order.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -16,7 +15,7 @@ from jax import Array
 from rlx_jax.lowering.common.splats import dense, projection
 from rlx_jax.lowering.common.splats.binning import Bins, Tiling, depth_order, in_passes, take
 from rlx_jax.lowering.common.splats.footprints import CHANNELS, Footprint, Moments
-from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.contract import Launch, Lowering
 
 Image = tuple[Array, Array, Array]
 """Colour, alpha and depth."""
@@ -120,23 +119,26 @@ class Render(Rasterize):
         )
 
 
-@dataclasses.dataclass(frozen=True)
-class Blended:
-    """One of those kernels, on a backend's blender."""
+def with_blender(
+    kernel: Rasterize,
+    blender: Callable[[Launch], Blender],
+    limit: Callable[[Launch, Tiling, int], str | None],
+) -> Lowering:
+    """Returns the lowering that runs one of those kernels on a backend's blender.
 
-    kernel: Rasterize
-    blender: Callable[[Launch], Blender]
-    limit: Callable[[Launch, Tiling, Any], str | None]
-    """Why the blender cannot take that many Gaussians on that tiling, if it cannot."""
+    `limit` says why the blender cannot take that many Gaussians on that tiling, if it cannot.
+    """
 
-    def forward(self, launch: Launch, *operands: Array, **view: Any) -> Any:
-        return self.kernel.forward(self.blender(launch), *operands, **view)
+    def forward(launch: Launch, *operands: Array, **view: Any) -> Any:
+        return kernel.forward(blender(launch), *operands, **view)
 
-    def backward(self, launch: Launch, *inputs: Any, **view: Any) -> Any:
-        return self.kernel.backward(self.blender(launch), *inputs, **view)
+    def backward(launch: Launch, *inputs: Any, **view: Any) -> Any:
+        return kernel.backward(blender(launch), *inputs, **view)
 
-    def refusal(self, launch: Launch, first: Any, *others: Any, **view: Any) -> str | None:
-        return self.limit(launch, _tiling(self.blender(launch), view), first.shape[0])
+    def unsupported_reason(launch: Launch, first: Any, *others: Any, **view: Any) -> str | None:
+        return limit(launch, _tiling(blender(launch), view), first.shape[0])
+
+    return Lowering(forward, backward, unsupported_reason=unsupported_reason)
 
 
 def _tiling(blender: Blender, view: dict[str, Any]) -> Tiling:

@@ -45,6 +45,7 @@ from rlx_jax.lowering.llvm.language import (
 from rlx_jax.lowering.llvm.row_loops import each_row
 from rlx_jax.lowering.llvm.runtime.launch import launch_kernel, like
 from rlx_jax.lowering.llvm.tiles import ROW_MULTIPLE, Tile, adding, storing
+from rlx_jax.policy.configs import Config
 
 _KEYS = 128
 _BLOCK_ROWS = 96
@@ -212,14 +213,14 @@ def _differentiate(
     dbias: Ref | None,
     *,
     options: Options,
-    scale: float,
+    config: Config,
     source: Any,
 ) -> None:
     sizes = call.sizes
     heads, rows, keys = (sizes["b"], sizes["k"]), sizes["t"] * sizes["g"], sizes["s"]
     # Heads that share a bias add to one gradient, so one task takes them in turn.
     apart = dbias.shape[:2] if dbias else heads
-    tile = keys_in_a_tile(call, _KEYS * scale)
+    tile = keys_in_a_tile(call, config.size("keys", _KEYS))
     wanted = ceil_div(2 * program.slots, math.prod(apart))
     parts = min(2 ** (wanted - 1).bit_length(), program.slots, _MOST_PARTS, ceil_div(keys, tile))
     shape = parts, round_up(rows, ROW_MULTIPLE), Tile.fitting(rows, sizes["h"]).padded(sizes["h"])
@@ -274,7 +275,7 @@ def backward(launch: Launch, *inputs: Any, options: Options) -> Any:
         (*map(like, call[:3]), like(call.bias, jnp.float32) if has_dbias else None),
         work=3 * work_of(call),
         options=options,
-        scale=launch.block_scale,
+        config=launch.config,
         source=launch.source,
     )
     if launch.wanted[3] and not has_dbias:

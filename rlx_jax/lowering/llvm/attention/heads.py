@@ -33,10 +33,10 @@ def work_of(call: Operands) -> int:
     return (call.key.size + call.value.size) * (1 + sizes["t"] * sizes["g"] // 16)
 
 
-def keys_in_a_tile(call: Operands, wanted: float) -> int:
+def keys_in_a_tile(call: Operands, wanted: int) -> int:
     """Wide heads get half as many, so that the packed tile stays in the second-level cache."""
     sizes = call.sizes
-    return round_up(min(int(wanted) // (1 + (sizes["h"] + sizes["e"] > 256)), sizes["s"]), 16)
+    return round_up(min(wanted // (1 + (sizes["h"] + sizes["e"] > 256)), sizes["s"]), 16)
 
 
 class Head:

@@ -48,6 +48,7 @@ from rlx_jax.lowering.llvm.language import (
 )
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
 from rlx_jax.lowering.llvm.tiles import ROW_MULTIPLE, Tile, storing
+from rlx_jax.policy.configs import Config
 
 _KEYS = 256
 _BLOCK_ROWS = 48
@@ -225,7 +226,7 @@ def _write(
 
 
 def _attend(
-    program: Program, call: Operands, *results: Any, options: Options, scale: float, source: Any
+    program: Program, call: Operands, *results: Any, options: Options, config: Config, source: Any
 ) -> None:
     sizes = call.sizes
     heads, rows, keys = (sizes["b"], sizes["k"]), sizes["t"] * sizes["g"], sizes["s"]
@@ -234,7 +235,7 @@ def _attend(
     )
     height = min(round_up(ceil_div(rows, pieces), ROW_MULTIPLE), rows)
     pieces, room = ceil_div(rows, height), round_up(height, ROW_MULTIPLE)
-    tile = keys_in_a_tile(call, _KEYS * scale)
+    tile = keys_in_a_tile(call, config.size("keys", _KEYS))
     size = Tile.fitting(min(height, _BLOCK_ROWS), sizes["e"]).padded(sizes["e"])
     is_split = rows <= _FEW_ROWS and math.prod(heads) < _ENOUGH_HEADS
     length = round_up(max(_SPLIT_KEYS, ceil_div(keys, _MOST_SPLITS)), tile) if is_split else keys
@@ -283,7 +284,7 @@ def forward(launch: Launch, *operands: Any, options: Options) -> Any:
         (output, rows, rows),
         work=work_of(call),
         options=options,
-        scale=launch.block_scale,
+        config=launch.config,
         source=launch.source,
     )
     return passes.forward_results(options, attended)

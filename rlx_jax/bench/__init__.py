@@ -1,0 +1,1 @@
+"""Measuring kernels, and compiling them for devices that are absent."""

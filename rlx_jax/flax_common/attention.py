@@ -1,0 +1,133 @@
+"""Flax's attention functions, on `rlx.dot_product_attention`."""
+
+import contextlib
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax.linen import dtypes
+from jax import Array, lax
+
+from rlx_jax.core.checks import can_broadcast
+from rlx_jax.ir.kinds import OpKind
+from rlx_jax.lowering.common.attention.passes import JAX_FILL
+from rlx_jax.lowering.common.sources.attention import PlainAttention
+from rlx_jax.passes.marks import handed_over
+from rlx_jax.policy.options import is_static_number
+from rlx_jax.primitives.attention import attention_for
+
+Function = Callable[..., Array]
+
+_UNDERSTOOD = frozenset(
+    ("query", "key", "value", "bias", "mask", "is_causal", "dtype", "promote_dtype", "precision")
+) | {"dropout_rate", "dropout_rng", "broadcast_dropout", "deterministic", "force_fp32_for_softmax"}
+
+
+def is_stock(attention_fn: Any, stock: Function) -> bool:
+    """Whether a layer's function is Flax's own, perhaps with some arguments bound."""
+    is_partial = type(attention_fn) is functools.partial and not attention_fn.args
+    return (attention_fn.func if is_partial else attention_fn) is stock
+
+
+def marked_if_custom(attention_fn: Any, stock: Function) -> contextlib.AbstractContextManager[Any]:
+    """Tells `explain` of a layer whose function we cannot replace."""
+    if is_stock(attention_fn, stock):
+        return contextlib.nullcontext()
+    return handed_over(OpKind.ATTENTION, "attention_fn is not the default")
+
+
+def replacement(attention_fn: Function) -> Function:
+    """Ours for Flax's. It has the same signature, as Linen passes only the arguments named."""
+    signature = inspect.signature(attention_fn)
+
+    @functools.wraps(attention_fn)
+    def attend(*args: Any, **kwargs: Any) -> Array:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        given = bound.arguments
+        operands = given["query"], given["key"], given["value"]
+        if promote := given.get("promote_dtype"):
+            operands = promote(operands, dtype=given["dtype"])
+        else:
+            operands = dtypes.promote_dtype(*operands, dtype=given["dtype"])
+        if reason := _uncovered_options(given) or _uncovered_arrays(given, *operands):
+            with handed_over(OpKind.ATTENTION, reason):
+                return attention_fn(*args, **kwargs)
+        return _attend(given, *operands)
+
+    return attend
+
+
+def _uncovered_options(given: dict[str, Any]) -> str | None:
+    rate = given["dropout_rate"]
+    if given["deterministic"] is not True and not (is_static_number(rate) and rate == 0):
+        return "attention dropout is on"
+    if given["module"] is not None:
+        return "the weights are sown"
+    if not isinstance(given["precision"], str | lax.Precision | None):
+        return "precision is not a name or a lax.Precision"
+    others = [name for name in given if name not in _UNDERSTOOD and given[name] is not None]
+    return f"{others[0]} is set" if others else None
+
+
+def _uncovered_arrays(given: dict[str, Any], query: Array, key: Array, value: Array) -> str | None:
+    arrays = [query, *(jnp.asarray(a) for a in [given["bias"]] if a is not None)]
+    if not all(jnp.issubdtype(array.dtype, jnp.floating) for array in arrays):
+        return "the values are not real floating-point numbers"
+    agree = (
+        query.ndim == key.ndim >= 3
+        and key.shape[:-1] == value.shape[:-1]
+        and (query.shape[:-3], query.shape[-1]) == (key.shape[:-3], key.shape[-1])
+        and query.shape[-2] % key.shape[-2] == 0
+    )
+    if not agree:
+        return "the shapes of the query, key and value do not agree"
+    if any(jax.typeof(query).sharding.spec.partitions[1:-3]):
+        return "a batch axis other than the first is sharded"
+    scores = (*query.shape[:-3], query.shape[-2], query.shape[-3], key.shape[-3])
+    for name in ("bias", "mask"):
+        if given[name] is not None and not can_broadcast(jnp.shape(given[name]), scores):
+            return f"the {name} does not broadcast to the scores"
+    return None
+
+
+def _attend(given: dict[str, Any], query: Array, key: Array, value: Array) -> Array:
+    batch = query.shape[:-3]
+
+    def with_one_batch_axis(array: Any) -> Any:
+        if array is None or len(batch) <= 1 or jnp.ndim(array) <= 3:
+            return array
+        rest = array.shape[-3:]
+        if all(size == 1 for size in array.shape[:-3]):
+            return array.reshape(rest)
+        return jnp.broadcast_to(array, (*batch, *rest)).reshape(math.prod(batch), *rest)
+
+    mask = None if given["mask"] is None else jnp.asarray(given["mask"]).astype(bool)
+    operands = map(with_one_batch_axis, (query, key, value, given["bias"], mask))
+    with contextlib.ExitStack() as stack:
+        if (precision := given["precision"]) is not None:
+            stack.enter_context(jax.default_matmul_precision(_name(precision)))
+        source = PlainAttention(_fill(given, query))
+        output = attention_for(source, *operands, is_causal=bool(given.get("is_causal")))
+    output = output.reshape(*query.shape[:-1], value.shape[-1])
+    if given.get("force_fp32_for_softmax"):
+        return output.astype(jnp.promote_types(output.dtype, jnp.float32))
+    return output
+
+
+def _fill(given: dict[str, Any], query: Array) -> float:
+    """The score that Flax gives a masked key. With no dropout, NNX leaves that to `jax.nn`."""
+    rate = given["dropout_rate"]
+    if "promote_dtype" in given and is_static_number(rate) and rate == 0:
+        return JAX_FILL
+    return float(jnp.finfo(query.dtype).min)
+
+
+def _name(precision: str | lax.Precision) -> str:
+    if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:
+        return precision
+    return lax.Precision(precision).name.lower()

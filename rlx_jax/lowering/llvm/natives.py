@@ -1,0 +1,80 @@
+"""The natives of the `llvm` backend, each of which is imported on first use."""
+
+from rlx_jax.lowering.contract import Lowering, lazy
+
+
+@lazy("llvm")
+def adaptive_norm() -> Lowering:
+    from rlx_jax.lowering.llvm.row_norm import ADAPTIVE
+
+    return ADAPTIVE
+
+
+@lazy("llvm")
+def attention() -> Lowering:
+    from rlx_jax.lowering.llvm.attention import LOWERING
+
+    return LOWERING
+
+
+@lazy("llvm")
+def cross_entropy() -> Lowering:
+    from rlx_jax.lowering.llvm.cross_entropy import LOWERING
+
+    return LOWERING
+
+
+@lazy("llvm")
+def gate() -> Lowering:
+    from rlx_jax.lowering.llvm.rows import GATE
+
+    return GATE
+
+
+@lazy("llvm")
+def group_norm() -> Lowering:
+    from rlx_jax.lowering.llvm.group_norm import LOWERING
+
+    return LOWERING
+
+
+@lazy("llvm")
+def linear_cross_entropy() -> Lowering:
+    from rlx_jax.lowering.llvm.linear_cross_entropy import LOWERING
+
+    return LOWERING
+
+
+@lazy("llvm")
+def matmul() -> Lowering:
+    from rlx_jax.lowering.llvm.matmul import LOWERING
+
+    return LOWERING
+
+
+@lazy("llvm")
+def residual_norm() -> Lowering:
+    from rlx_jax.lowering.llvm.row_norm import RESIDUAL
+
+    return RESIDUAL
+
+
+@lazy("llvm")
+def row_norm() -> Lowering:
+    from rlx_jax.lowering.llvm.row_norm import LOWERING
+
+    return LOWERING
+
+
+@lazy("llvm")
+def selective_scan() -> Lowering:
+    from rlx_jax.lowering.llvm.selective_scan import LOWERING
+
+    return LOWERING
+
+
+@lazy("llvm")
+def swiglu() -> Lowering:
+    from rlx_jax.lowering.llvm.rows import SWIGLU
+
+    return SWIGLU

@@ -1,0 +1,194 @@
+"""Values that are known while tracing, worked out in NumPy when someone asks.
+
+JAX would compile a program for each.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jax.extend.core import JaxprEqn
+
+from rlx_jax.ir.shapes import has_elements
+from rlx_jax.passes.matcher import tables
+from rlx_jax.passes.matcher.tables import Table
+
+_FEW_VALUES, _KEPT_VALUES = 2**12, 2**24
+
+
+def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
+    if a.dtype.kind == "f":
+        return a / b
+    return (a - np.fmod(a, b)) // b if b.all() else None  # XLA rounds towards zero.
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("exp", "log", "log1p", "sqrt", "square", "abs")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tanh", "floor", "ceil", "sign")},
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "rem": lambda a, b: np.fmod(a, b) if b.all() else None,
+    "pow": np.power,
+    "neg": np.negative,
+    "max": np.maximum,
+    "min": np.minimum,
+    "rsqrt": lambda a: 1 / np.sqrt(a),
+    "logistic": lambda a: 1 / (1 + np.exp(-a)),
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "not": np.invert,
+    "select_n": lambda which, *cases: np.choose(which.astype(np.intp), cases),
+    "pvary": lambda a: a,
+    "stop_gradient": lambda a: a,
+}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+# The one parameter that each of these depends on, beside its result's type.
+_PARAMETERS = {
+    "iota": "dimension",
+    "integer_pow": "y",
+    "broadcast_in_dim": "broadcast_dimensions",
+    "transpose": "permutation",
+    "reshape": "dimensions",
+    "squeeze": None,
+    "convert_element_type": None,
+}
+
+
+@dataclasses.dataclass(eq=False)
+class Known:
+    """A constant. Within one `Constants`, equal expressions are one object."""
+
+    shape: tuple[int, ...]
+    is_uniform: bool
+    compute: Callable[..., Table | None]
+    """From the tables of its operands."""
+    operands: Sequence["Known"] = ()
+    facts: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    """For patterns to remember what they found out about it."""
+
+    @property
+    def table(self) -> Table | None:
+        """None if it is too large, or NumPy and XLA could disagree."""
+        pending: list[Known] = [self]  # An expression may be deeper than Python's stack.
+        while pending:
+            known = pending[-1]
+            if "table" in known.facts:
+                pending.pop()
+            elif missing := [each for each in known.operands if "table" not in each.facts]:
+                pending += missing
+            else:
+                given = [each.facts["table"] for each in known.operands]
+                with np.errstate(all="ignore"):
+                    known.facts["table"] = known.compute(*given) if all(given) else None
+        return self.facts["table"]
+
+    @property
+    def array(self) -> np.ndarray | None:
+        """It broadcasts to `shape`."""
+        return table.array if (table := self.table) else None
+
+
+def _is_plain(aval: Any) -> bool:
+    dtype = getattr(aval, "dtype", None)
+    is_real = isinstance(dtype, np.dtype) and (dtype.kind in "biuf" or dtype == jnp.bfloat16)
+    return is_real and has_elements(aval)
+
+
+class Constants:
+    """The constants of one program."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Any, Known] = {}
+        self._room = _KEPT_VALUES
+
+    def given(self, value: Any, aval: Any) -> Known | None:
+        """For a literal or a captured array. Float arrays are data, and are not fetched."""
+        if isinstance(value, Tracer) or not _is_plain(aval):
+            return None
+        if aval.size > 1 and isinstance(value, jax.Array) and aval.dtype.kind not in "biu":
+            return None
+        if not getattr(value, "is_fully_addressable", True):
+            return None
+        is_cheap = not aval.shape and not isinstance(value, jax.Array)
+        key = (np.asarray(value).tobytes(), type(value), aval.dtype) if is_cheap else (id(value),)
+
+        def fetch() -> Table:
+            return Table.of(np.asarray(value).astype(aval.dtype, copy=False), aval.shape)
+
+        return self._seen.setdefault(key, Known(aval.shape, aval.size == 1, fetch))
+
+    def derived(self, eqn: JaxprEqn, operands: Sequence[Known]) -> Known | None:
+        """For the result of an equation whose operands are all constants."""
+        name = eqn.primitive.name
+        if name not in _FUNCTIONS and name not in _PARAMETERS:
+            return None
+        aval: Any = eqn.outvars[0].aval
+        if not _is_plain(aval) or eqn.params.get("out_dtype") not in (None, aval.dtype):
+            return None
+        option = eqn.params.get(_PARAMETERS.get(name) or "")
+        key = (name, option, aval.shape, aval.dtype, *operands)
+        if key not in self._seen:
+            is_uniform = aval.size == 1 or (name != "iota" and all(o.is_uniform for o in operands))
+            compute = functools.partial(self._kept, name, option, aval.shape, aval.dtype)
+            self._seen[key] = Known(aval.shape, is_uniform, compute, operands)
+        return self._seen[key]
+
+    def _kept(self, *arguments: Any) -> Table | None:
+        """Every table is kept, so large ones are given up once there are too many."""
+        table = _evaluate(*arguments)
+        if table is None or len(table.values) <= _FEW_VALUES:
+            return table
+        is_view = any(isinstance(a, Table) and a.values is table.values for a in arguments)
+        self._room -= 0 if is_view else len(table.values)
+        return table if self._room >= 0 else None
+
+
+def _evaluate(
+    name: str, option: Any, shape: tuple[int, ...], dtype: np.dtype, *operands: Table
+) -> Table | None:
+    if name == "iota":
+        if shape[option] > tables.LARGEST:
+            return None
+        line = Table.of(np.arange(shape[option]).astype(dtype), (shape[option],))
+        return line.placed(shape, [option])
+    if name == "broadcast_in_dim":
+        return operands[0].placed(shape, option)
+    if name in ("transpose", "reshape", "squeeze"):
+        (table,) = operands
+        if option is not None:  # Both options are an order of the axes.
+            reordered = tuple(table.shape[axis] for axis in option)
+            table = table.placed(reordered, np.argsort(option).tolist())
+        return table.reshaped(shape)
+
+    rank = len(shape)
+    given = [table.placed(shape, range(rank - len(table.shape), rank)) for table in operands]
+    is_linear = name in ("add", "sub", *_COMPARISONS) and all(any(t.steps) for t in given)
+    if is_linear and (total := tables.combined(given[0], given[1], 1 if name == "add" else -1)):
+        values = _FUNCTIONS[name](total.values, 0)  # `a < b` is `a - b < 0`.
+        return dataclasses.replace(total, values=values.astype(dtype))
+    return tables.mapped(functools.partial(_elementwise, name, option, dtype), given)
+
+
+def _elementwise(name: str, option: Any, dtype: np.dtype, *arrays: np.ndarray) -> np.ndarray | None:
+    is_float = [jnp.issubdtype(array.dtype, jnp.floating) for array in arrays]
+    wide = [a.astype(np.float64) if f else a for a, f in zip(arrays, is_float, strict=True)]
+    if name == "convert_element_type":
+        limits = np.iinfo(dtype) if is_float[0] and dtype.kind in "iu" else None
+        fits = not limits or ((wide[0] > limits.min - 1) & (wide[0] < limits.max)).all()
+        result = wide[0] if fits else None
+    else:
+        result = wide[0] ** option if name == "integer_pow" else _FUNCTIONS[name](*wide)
+    return None if result is None else np.asarray(result).astype(dtype)

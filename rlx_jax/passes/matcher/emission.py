@@ -1,0 +1,97 @@
+"""Writing a graph out as a jaxpr again, with its rewrites made."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from rlx_jax.ir.compat import AnyJaxpr, with_equations
+from rlx_jax.ir.equations import KernelPrimitive
+from rlx_jax.passes.cleanup import drop_dead_code
+from rlx_jax.passes.marks import Mark, add_mark, marks_of, with_mark
+from rlx_jax.passes.matcher.graph import Graph, Node, Value
+from rlx_jax.passes.matcher.rewrites import Rewrite, leaves
+
+
+def hiding(value: Value) -> list[Node]:
+    """The calls that have to be inlined before a value has a name."""
+    calls = value.node.ancestors if value.node else []
+    return list(itertools.takewhile(lambda call: value not in call.outputs, calls))
+
+
+def write_jaxpr(
+    graph: Graph, rewrites: Sequence[tuple[Rewrite, AnyJaxpr]], misses: dict[Node, Mark]
+) -> AnyJaxpr:
+    """The graph's jaxpr, with each rewrite's root replaced by its jaxpr, and the misses marked."""
+    misses = {
+        (node.ancestors or [node])[0]: mark
+        for node, mark in misses.items()
+        if not any(_is_explained(each) for each in (*node.ancestors, node))
+    }
+    if not rewrites and not misses:
+        return graph.jaxpr
+    writer = _Writer(rewrites, misses)
+    writer.write(graph.top)
+    return drop_dead_code(with_equations(graph.jaxpr, writer.eqns, map(writer.name, graph.results)))
+
+
+def _is_explained(node: Node) -> bool:
+    return any(mark.sort in ("near_miss", "left_to_flax") for mark in marks_of(node.eqn))
+
+
+class _Writer:
+    def __init__(
+        self, rewrites: Sequence[tuple[Rewrite, AnyJaxpr]], misses: dict[Node, Mark]
+    ) -> None:
+        self.rewrites = {rewrite.root: (rewrite, jaxpr) for rewrite, jaxpr in rewrites}
+        self.inlined = {call for root in self.rewrites for call in root.ancestors}
+        for rewrite, _ in rewrites:
+            self.inlined.update(*map(hiding, leaves(rewrite.operands)))
+        self.misses = misses
+        self.names: dict[Value, Any] = {}
+        self.eqns: list[JaxprEqn] = []
+
+    def name(self, value: Value) -> Any:
+        return self.names[value] if value.node else value.atom
+
+    def write(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            if node in self.rewrites:
+                self._replace(*self.rewrites[node])
+            elif node in self.inlined:
+                self.write(node.body or ())
+            else:
+                self._copy(node)
+
+    def _copy(self, node: Node) -> None:
+        eqn, inputs = node.eqn, list(map(self.name, node.inputs))
+        if node.parent:
+            outputs = [Var(var.aval) for var in eqn.outvars]
+            eqn = eqn.replace(invars=inputs, outvars=outputs, source_info=node.source_info)
+        elif any(a is not b for a, b in zip(inputs, eqn.invars, strict=True)):
+            eqn = eqn.replace(invars=inputs)
+        for value, var in zip(node.outputs, eqn.outvars, strict=True):
+            self.names.setdefault(value, var)
+        self.eqns.append(add_mark(eqn, self.misses[node]) if node in self.misses else eqn)
+
+    def _replace(self, rewrite: Rewrite, replacement: AnyJaxpr) -> None:
+        inputs = map(self.name, leaves(rewrite.operands))
+        names = dict(zip(replacement.jaxpr.invars, inputs, strict=True))
+
+        def renamed(atom: Any) -> Any:
+            return atom if isinstance(atom, Literal) else names[atom]
+
+        source = (rewrite.host or rewrite.source or rewrite.root).source_info
+        noted = with_mark(source, rewrite.mark) if rewrite.mark else source
+        for eqn in replacement.jaxpr.eqns:
+            names.update((var, Var(var.aval)) for var in eqn.outvars)
+            self.eqns.append(
+                eqn.replace(
+                    invars=list(map(renamed, eqn.invars)),
+                    outvars=list(map(renamed, eqn.outvars)),
+                    source_info=noted if isinstance(eqn.primitive, KernelPrimitive) else source,
+                )
+            )
+        results = map(renamed, replacement.jaxpr.outvars)
+        self.names.update(zip((*rewrite.root.outputs, *rewrite.also), results, strict=True))

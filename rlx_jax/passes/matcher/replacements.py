@@ -1,0 +1,107 @@
+"""Tracing the code that takes the place of a match."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from rlx_jax.ir.compat import AnyJaxpr
+from rlx_jax.lowering.common.numerics import retyped
+from rlx_jax.passes.matcher import layouts
+from rlx_jax.passes.matcher.rewrites import Operand, Rewrite, leaves
+from rlx_jax.policy.config import current_scope, in_scope
+
+Traces = dict[Any, AnyJaxpr]
+"""What one sweep has traced. Even a hit in JAX's own cache costs a millisecond."""
+
+
+def traced(rewrite: Rewrite, traces: Traces, *, any_sharding: bool = False) -> AnyJaxpr:
+    """A jaxpr with no constants, from the rewrite's leaves to the values that it replaces.
+
+    With `any_sharding`, XLA and not the types decide how the arrays inside it are sharded.
+    """
+    wanted = tuple(value.aval for value in (*rewrite.root.outputs, *rewrite.also))
+    is_double = getattr(wanted[0], "dtype", None) == np.float64
+
+    def view(operand: Any) -> Any:
+        if not isinstance(operand, Operand):
+            return None if operand is None else ()
+        is_widened = is_double and jnp.issubdtype(operand.term.dtype, jnp.floating)
+        dtype = wanted[0].dtype if is_widened else operand.dtype or operand.term.dtype
+        return operand.term.layout, tuple(operand.shape), dtype
+
+    options = tuple(rewrite.options.items())
+    views = tuple(map(view, rewrite.operands))
+    function = _function(rewrite.build, options, views, wanted, any_sharding and bool(views))
+    call = rewrite.host and rewrite.host.eqn.params["call"]
+    scope = call.scope if call else dataclasses.replace(current_scope(), implicit=True)
+    context, precision = rewrite.root.eqn.ctx, call.precision if call else None
+    avals = tuple(value.aval for value in leaves(rewrite.operands))
+    if (key := (function, avals, context, scope, precision)) not in traces:
+        with (
+            context.manager,
+            in_scope(scope),
+            jax.default_matmul_precision(precision),
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+        ):
+            closed = jax.make_jaxpr(function)(*avals)
+            # A body cannot gain constants, but a call in it can hold them.
+            traces[key] = jax.make_jaxpr(jax.jit(function))(*avals) if closed.consts else closed
+    return traces[key]
+
+
+@functools.lru_cache(maxsize=1024)
+def _function(
+    build: Callable[..., Any], options: Any, views: Any, wanted: Any, any_sharding: bool
+) -> Callable[..., list[Array]]:
+    """One object for equal rewrites, so that JAX's cache of traces serves them."""
+
+    def replacement(*arrays: Array) -> list[Array]:
+        given = iter(arrays)
+        operands = [None if view is None else _operand(next(given), *view) for view in views]
+        results = jax.tree.leaves(build(*operands, **dict(options)))
+        return [_conformed(*pair) for pair in zip(results, wanted, strict=True)]
+
+    mesh = wanted[0].sharding.mesh
+    if not (any_sharding and mesh.explicit_axes):
+        return replacement
+
+    def on_auto_axes(*arrays: Array) -> list[Array]:
+        def unplaced(*arrays: Array) -> list[Array]:
+            results = jax.tree.leaves(build(*arrays, **dict(options)))
+            return [
+                r.reshape(a.shape).astype(a.dtype) for r, a in zip(results, wanted, strict=True)
+            ]
+
+        specs = [aval.sharding.spec for aval in wanted]
+        with jax.sharding.use_abstract_mesh(mesh):
+            run: Any = jax.sharding.auto_axes(unplaced, axes=mesh.explicit_axes, out_sharding=specs)
+            return run(*arrays)
+
+    return on_auto_axes
+
+
+def _operand(array: Array, *view: Any) -> Array:
+    if not view:
+        return array
+    layout, shape, dtype = view
+    return layouts.arrange(jnp.asarray(array).astype(dtype), layout, shape)
+
+
+def _conformed(result: Any, aval: Any) -> Array:
+    if jnp.shape(result) != aval.shape:
+        result = lax.reshape(result, aval.shape)
+    own = jax.typeof(result)
+    if (own.dtype, own.weak_type) != (aval.dtype, aval.weak_type):
+        result = retyped(result, aval.dtype, weak=aval.weak_type)
+    if missing := aval.mat.varying - own.mat.varying:
+        result = lax.pcast(result, tuple(sorted(missing)), to="varying")
+    if aval.sharding.mesh.explicit_axes and own.sharding.spec != aval.sharding.spec:
+        result = jax.reshard(result, aval.sharding)
+    return result

@@ -1,0 +1,124 @@
+"""Constant arrays, kept as a line of values and a step along it for each axis.
+
+A broadcast is a step of 0. A mask that depends only on `key - query` has the steps -1 and 1, so its
+`[T, S]` elements take `T + S - 1` values, and arithmetic on it never forms the whole.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from rlx_jax.passes.matcher import layouts
+from rlx_jax.passes.matcher.layouts import Layout, Shape
+
+LARGEST = 2**22
+"""The most values that are ever computed for one constant."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table:
+    """The element at `index` is `values[origin + index · steps]`."""
+
+    values: np.ndarray
+    shape: Shape
+    steps: tuple[int, ...]
+    """0 along an axis of size 1."""
+
+    @classmethod
+    def of(cls, array: np.ndarray, shape: Shape) -> "Table":
+        """From an array that broadcasts to `shape`."""
+        own = (1,) * (len(shape) - array.ndim) + array.shape
+        plane = array.squeeze()
+        if plane.ndim == 2 and (line := diagonals(plane)) is not None:
+            signs = iter((-1, 1))
+            return cls(line, shape, tuple(next(signs) if size > 1 else 0 for size in own))
+        steps = tuple(step * (size > 1) for size, step in layouts.axes_of(own))
+        return cls(array.ravel(), shape, steps)
+
+    @property
+    def origin(self) -> int:
+        return sum(max(-step, 0) * (n - 1) for n, step in zip(self.shape, self.steps, strict=True))
+
+    @property
+    def layout(self) -> Layout:
+        return layouts.canonical(zip(self.shape, self.steps, strict=True))
+
+    @property
+    def array(self) -> np.ndarray:
+        """A view, with size 1 along the axes on which it repeats."""
+        pairs = zip(self.shape, self.steps, strict=True)
+        return self.view([(size if step else 1, step) for size, step in pairs])
+
+    def view(self, digits: Sequence[layouts.Digit]) -> np.ndarray:
+        """An array with an axis for each digit of a layout over the values."""
+        sizes, strides = [d[0] for d in digits], [d[1] * self.values.strides[0] for d in digits]
+        start = self.values[self.origin :]
+        return np.lib.stride_tricks.as_strided(start, sizes, strides, writeable=False)
+
+    def placed(self, shape: Shape, axes: Sequence[int]) -> "Table":
+        """In a larger or reordered shape, in which its own axes are `axes`."""
+        steps = dict(zip(axes, self.steps, strict=True))
+        return Table(self.values, shape, tuple(steps.get(axis, 0) for axis in range(len(shape))))
+
+    def reshaped(self, shape: Shape) -> "Table | None":
+        try:
+            runs = [layouts.compose([axis], self.layout) for axis in layouts.axes_of(shape)]
+            if all(len(run) < 2 for run in runs):
+                return Table(self.values, shape, tuple(run[0][1] if run else 0 for run in runs))
+        except layouts.Unaligned:
+            pass
+        if math.prod(shape) > LARGEST:
+            return None
+        return Table.of(np.broadcast_to(self.array, self.shape).reshape(shape), shape)
+
+    def progression(self) -> tuple[int, list[int]] | None:
+        """If it is linear in its index, and in integers: its first element and its slopes."""
+        values = self.values.astype(np.float64)
+        slope = values[1] - values[0] if len(values) > 1 else 0.0
+        is_whole = (abs(values) < 2**52).all() and (values == np.floor(values)).all()
+        if not is_whole or (np.diff(values) != slope).any():
+            return None
+        return int(values[self.origin]), [int(slope) * step for step in self.steps]
+
+
+def diagonals(plane: np.ndarray) -> np.ndarray | None:
+    """If each diagonal of a matrix holds one value: those, starting at the bottom left."""
+    if plane.strides[0] != -plane.strides[1]:
+        height = max(2**18 // plane.shape[1], 1)  # So that the comparisons take little memory.
+        for top in range(0, len(plane) - 1, height):
+            rows = plane[top : top + height + 1]
+            if not np.array_equal(rows[1:, 1:], rows[:-1, :-1]):
+                return None
+    return np.concatenate([plane[::-1, 0], plane[0, 1:]])
+
+
+def mapped(f: Callable[..., np.ndarray | None], tables: Sequence[Table]) -> Table | None:
+    """An elementwise function of tables of one shape."""
+    shape, steps = tables[0].shape, {table.steps for table in tables if any(table.steps)}
+    is_aligned = len(steps) < 2
+    arrays = [table.values if is_aligned else table.array for table in tables]
+    if math.prod(np.broadcast_shapes(*(array.shape for array in arrays))) > LARGEST:
+        return None
+    if (result := f(*arrays)) is None:
+        return None
+    if is_aligned:
+        return Table(result, shape, steps.pop() if steps else tables[0].steps)
+    return Table.of(result, shape)
+
+
+def combined(a: Table, b: Table, sign: int) -> Table | None:
+    """`a + sign · b` in int64, if both are linear functions of the index."""
+    if max(len(a.values), len(b.values)) > LARGEST:
+        return None
+    if (first := a.progression()) is None or (second := b.progression()) is None:
+        return None
+    slopes = [p + sign * q for p, q in zip(first[1], second[1], strict=True)]
+    unit = math.gcd(*slopes) or 1
+    steps = tuple(slope // unit for slope in slopes)
+    count = 1 + sum(abs(step) * (size - 1) for size, step in zip(a.shape, steps, strict=True))
+    if count > LARGEST:
+        return None
+    origin = Table(a.values, a.shape, steps).origin
+    return Table(first[0] + sign * second[0] + unit * (np.arange(count) - origin), a.shape, steps)

@@ -1,0 +1,199 @@
+"""Softmax cross-entropy, as optax writes it and as people do with `log_softmax`."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from rlx_jax.ir.kinds import OpCaps, OpKind
+from rlx_jax.lowering.common.cross_entropy import ELSEWHERE
+from rlx_jax.lowering.common.numerics import wide_index
+from rlx_jax.lowering.common.sources.losses import BEFORE_FIRST, PAST_LAST, PlainLoss
+from rlx_jax.passes.marks import Mark
+from rlx_jax.passes.matcher import layouts
+from rlx_jax.passes.matcher.graph import Node, Value, has_plain_derivative
+from rlx_jax.passes.matcher.rewrites import Miss, Operand, Rewrite, attempt
+from rlx_jax.passes.matcher.table import pattern
+from rlx_jax.passes.matcher.terms import Reduction, Term, is_float, term
+from rlx_jax.passes.patterns.softmax import Softmax, log_softmax, logsumexp
+from rlx_jax.primitives.losses import INTEGER_LOSS, SOFT_LOSS
+
+_INTEGER = Mark(
+    "raised", OpKind.SOFTMAX_CROSS_ENTROPY_WITH_LOGITS, "raised from a plain cross-entropy"
+)
+_SOFT = _INTEGER._replace(kind=OpKind.SOFTMAX_CROSS_ENTROPY)
+
+
+@pattern(starts_from=OpCaps.REDUCTION)
+def match(node: Node) -> Iterator[Rewrite | Miss | None]:
+    if node.op not in ("sub", "gather", "reduce_sum") or not is_float(node.outputs[0]):
+        return
+    if node.op == "sub":
+        first, second = term(node.outputs[0]).args_if("sub") or (None, None)
+        if first and second:
+            yield attempt(_difference, node, first, second, 1)
+            yield attempt(_difference, node, second, first, -1)
+    elif is_float(node.inputs[0]):
+        yield attempt(_picked if node.op == "gather" else _weighted, node)
+
+
+def _labels(gather: Node) -> Term | None:
+    """The column of each row, if a gather takes one entry from each, in order."""
+    numbers, shape = gather.eqn.params["dimension_numbers"], gather.inputs[0].aval.shape
+    index, rows = gather.inputs[1], math.prod(shape[:-1])
+    if any(size != 1 for size in gather.eqn.params["slice_sizes"]):
+        return None
+    if len(shape) > 1 and tuple(numbers.start_index_map) == tuple(range(len(shape))):
+        return _beside_every_row(index, shape[:-1])
+    batch, own = list(numbers.operand_batching_dims), list(numbers.start_indices_batching_dims)
+    is_along_axis = (
+        tuple(numbers.start_index_map) == (len(shape) - 1,)
+        and all(size == 1 or axis in batch for axis, size in enumerate(shape[:-1]))
+        and (batch, own) == (sorted(batch), sorted(own))
+        and index.aval.size == rows
+    )
+    return term(index) if is_along_axis else None
+
+
+def _beside_every_row(index: Value, rows: tuple[int, ...]) -> Term | None:
+    """The `labels` of `logits[arange(rows), labels]`, with an `arange` for each leading axis."""
+    node = index.node
+    if not node or node.op != "concatenate" or len(node.inputs) != len(rows) + 1:
+        return None
+    if any(part.aval.shape != (*rows, 1) for part in node.inputs):
+        return None
+    for part, places in zip(node.inputs, np.indices(rows, sparse=True), strict=False):
+        array = part.known.array if part.known else None
+        if array is None or not (array == places[..., None]).all():
+            return None
+    return term(node.inputs[-1])
+
+
+def _source(found: Softmax) -> PlainLoss:
+    """`jax.nn.logsumexp` subtracts the largest logit only if that is finite. Since JAX 0.12 its
+    derivative is a softmax, which subtracts it in any case."""
+    if found.shift is None:
+        return PlainLoss("itself")
+    if found.shift.op != "select_n":
+        return PlainLoss("loss")
+    is_custom = any(has_plain_derivative(call.eqn) for call in found.shift.node.ancestors)
+    return PlainLoss("gradient" if is_custom else "itself")
+
+
+def _check_classes(found: Softmax, shape: tuple[int, ...], anchor: Node, mark: Any) -> None:
+    if found.sums.groups != layouts.reduced(shape, [len(shape) - 1]):
+        raise Miss(mark.kind, anchor, "its softmax is not over the last axis")
+
+
+def _difference(root: Node, total: Term, picked: Term, sign: int) -> Rewrite | None:
+    """`logsumexp(logits) - logits[label]`."""
+    gather = picked.node
+    if picked.op != "gather" or not is_float(gather.inputs[0]):
+        return None
+    shape = gather.inputs[0].aval.shape
+    if picked.inner.layout != layouts.whole(picked.size) or picked.size != math.prod(shape[:-1]):
+        return None
+    found = logsumexp(total.along(layouts.reduced(shape, [len(shape) - 1])))
+    if found is None or found.logits != term(gather.inputs[0]):
+        return None
+    return _indexed(root, gather, found, sign)
+
+
+def _picked(gather: Node) -> Rewrite | None:
+    """`log_softmax(logits)[label]`."""
+    found = log_softmax(term(gather.inputs[0]))
+    return found and _indexed(gather, gather, found, -1)
+
+
+def _indexed(root: Node, gather: Node, found: Softmax, sign: int) -> Rewrite | None:
+    """The labels are the gather's own indices, so a negative one has wrapped as it did before."""
+    if (labels := _labels(gather)) is None:
+        return None
+    shape, params = gather.inputs[0].aval.shape, gather.eqn.params
+    _check_classes(found, shape, root, _INTEGER)
+    fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    if fills and not math.isnan(params["fill_value"]):
+        raise Miss(OpKind.SOFTMAX_CROSS_ENTROPY_WITH_LOGITS, root, "its gather has a fill value")
+    operands = [Operand(found.logits, shape), Operand(labels, shape[:-1])]
+    options = {
+        "sign": sign,
+        "mode": params["mode"],
+        "picks_last": root is gather,
+        "source": _source(found),
+    }
+    return Rewrite(
+        root, _with_indices, operands, options, _INTEGER, shifts=found.shifts, anchor=root
+    )
+
+
+def _with_indices(
+    logits: Array, labels: Array, *, sign: int, mode: Any, picks_last: bool, source: PlainLoss
+) -> Array:
+    """A gather fills or clamps for an index out of range. Unless its mode is to clip, its transpose
+    drops the cotangent: all of it after a `log_softmax`, and else that of the label's logit."""
+    labels, fills = wide_index(labels), mode == lax.GatherScatterMode.FILL_OR_DROP
+    nearest = jnp.clip(labels, 0, logits.shape[-1] - 1)
+    exists, codes = nearest == labels, nearest.astype(jnp.int32)
+    drops = mode != lax.GatherScatterMode.CLIP
+    if drops and not picks_last:
+        outside = ELSEWHERE if fills else jnp.where(labels < 0, BEFORE_FIRST, PAST_LAST)
+        codes = jnp.where(exists, codes, outside).astype(jnp.int32)
+        source = dataclasses.replace(source, has_ends=not fills)
+    loss = INTEGER_LOSS.in_place_of(source)(logits, codes)
+    if drops and picks_last:
+        loss = jnp.where(exists, loss, lax.stop_gradient(loss))
+    if fills:
+        loss += jnp.where(exists, 0, jnp.nan).astype(loss.dtype)
+    return loss if sign == 1 else -loss
+
+
+def _weighted(root: Node) -> Rewrite | None:
+    """`sum(labels * log_softmax(logits))`."""
+    sums = Reduction.of(root)
+    shape = sums.shape
+    for labels, logarithms in sums.operand.either_way("mul"):
+        if (found := log_softmax(logarithms)) and len(shape) - 1 in sums.axes:
+            _check_classes(found, shape, root, _SOFT)
+            classes = _one_hot(labels, shape)
+            target = Operand(classes, shape[:-1]) if classes else Operand(labels, shape)
+            return Rewrite(
+                root,
+                _with_weights,
+                [Operand(found.logits, shape), target],
+                {"axes": sums.axes[:-1], "source": _source(found)},
+                _INTEGER if classes else _SOFT,
+                shifts=found.shifts,
+                anchor=root,
+            )
+    return None
+
+
+def _one_hot(labels: Term, shape: tuple[int, ...]) -> Term | None:
+    """The class of each row, if the labels compare it with an `arange`."""
+    rows, classes = (math.prod(shape[:-1]), shape[-1]), (shape[-1], 1)
+    for test in labels.args_if("convert_element_type"):
+        for index, steps in test.either_way("eq"):
+            if steps.op != "iota" or steps.layout != layouts.broadcast(shape[-1:], shape):
+                continue
+            is_arange = steps.value.aval.shape[steps.node.eqn.params["dimension"]] == shape[-1]
+            is_integer = jnp.issubdtype(index.dtype, jnp.integer)
+            fits = is_integer and shape[-1] - 1 <= jnp.iinfo(index.dtype).max  # Or it would wrap.
+            if is_arange and fits and not index.varies(classes):
+                return index.along([rows])
+    return None
+
+
+def _with_weights(
+    logits: Array, labels: Array, *, axes: tuple[int, ...], source: PlainLoss
+) -> Array:
+    if labels.ndim == logits.ndim:
+        return -SOFT_LOSS.in_place_of(source)(logits, labels).sum(axes)
+    # `one_hot` gives a row of zeros for a class that does not exist.
+    labels = wide_index(labels)
+    exists = (labels >= 0) & (labels < logits.shape[-1])
+    loss = INTEGER_LOSS.in_place_of(source)(logits, jnp.where(exists, labels, 0).astype(jnp.int32))
+    return -jnp.where(exists, loss, 0).sum(axes)

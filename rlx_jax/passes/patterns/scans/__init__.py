@@ -1,0 +1,3 @@
+"""Mamba's recurrence, written as a `lax.scan` over single steps."""
+
+from rlx_jax.passes.patterns.scans.pattern import match as match

@@ -1,0 +1,115 @@
+"""The sum `y = Σ c · h`, in a scan's body or over the states that the scan has stacked."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from rlx_jax.ir.kinds import OpKind
+from rlx_jax.passes.matcher import layouts, matmuls
+from rlx_jax.passes.matcher.graph import Node, Value
+from rlx_jax.passes.matcher.layouts import Layout
+from rlx_jax.passes.matcher.rewrites import Miss
+from rlx_jax.passes.matcher.terms import Reduction, Term, as_view, is_cast, is_float, term
+from rlx_jax.passes.patterns.scans.loops import Loop
+
+_TOO_EARLY = "y is read from the state before its update"
+_NO_SUM = "its result is not a sum of c · h over the state axis"
+
+
+@dataclasses.dataclass(frozen=True)
+class Readout:
+    root: Node
+    """The scan, or the sum after it. Its last output is `y`."""
+    total: Value
+    """The result of the sum itself."""
+    c: list[Term]
+    """The factors beside the state, in the frame of the stacked states."""
+    groups: Layout
+    """Which of the sums each element of the stacked states goes to."""
+    view: Layout
+    """Where each element of `y` lies among the sums."""
+    skip: list[Term]
+    """The factors of what the body adds to the sum, in the frame of `y`."""
+
+
+def miss(loop: Loop, reason: str) -> Miss:
+    return Miss(OpKind.SELECTIVE_SCAN, loop.node, reason)
+
+
+def inverse(layout: Layout) -> Layout:
+    """Returns the layout that undoes one which repeats nothing."""
+    places = layouts.axes_of([size for size, _ in layout])
+    order = sorted(range(len(layout)), key=lambda digit: -layout[digit][1])
+    return layouts.canonical(places[digit] for digit in order)
+
+
+def readout(loop: Loop, state: Term) -> Readout:
+    """Finds how a scan with one stacked result reads its new state, or raises a `Miss`."""
+    result = loop.each_step(term(loop.stacked[0]))
+    if loop.is_carry(result):
+        raise miss(loop, _TOO_EARLY)
+    if result.inner.value is state.value:
+        return _after_the_scan(loop, state, result.inner)
+    addends = loop.args(result) if result.op == "add" else []
+    for total, *skip in (addends, addends[::-1]) if addends else ([result],):
+        if not loop.is_inside(total) or not (found := _sum(total.node)):
+            continue
+        parts, groups = found
+        for factor, c in loop.among(list(map(loop.each_step, parts))):
+            if loop.is_carry(factor):
+                raise miss(loop, _TOO_EARLY)
+            if factor.inner.value is state.value:
+                frame = _frame(loop, state, loop.over_time(factor.inner))
+                value = total.inner.value
+                groups = layouts.canonical([(loop.length, value.aval.size), *groups])
+                c, groups = [t.along(frame) for t in c], layouts.compose(frame, groups)
+                return Readout(loop.node, value, c, groups, loop.over_time(total.inner), skip)
+    raise miss(loop, _NO_SUM)
+
+
+def _after_the_scan(loop: Loop, state: Term, stacked: Term) -> Readout:
+    last, states = loop.node.outputs
+    for node in _readers(states):
+        parts, groups = _sum(node) or ([], ())
+        for factor, c in loop.among(parts):
+            if factor.inner.value is not states:
+                continue
+            if any(user.position < node.position for user in last.users):
+                raise miss(loop, "the last state is read before y is formed")
+            frame = _frame(
+                loop, state, layouts.compose(factor.inner.layout, loop.over_time(stacked))
+            )
+            c, groups = [t.along(frame) for t in c], layouts.compose(frame, groups)
+            total = node.outputs[0]
+            return Readout(node, total, c, groups, layouts.whole(total.aval.size), [])
+    raise miss(loop, _NO_SUM)
+
+
+def _readers(value: Value, depth: int = 8) -> Iterator[Node]:
+    """Yields the nodes that read a value, or read a view or a multiple of it."""
+    for user in value.users:
+        yield user
+        is_factor = user.op in ("mul", "stop_gradient") or as_view(user) or is_cast(user)
+        if depth and is_factor:
+            yield from _readers(user.outputs[0], depth - 1)
+
+
+def _sum(node: Node | None) -> tuple[list[Term], Layout] | None:
+    """Returns the factors of what a node sums, and which result each product goes to."""
+    if not node or node.op not in ("reduce_sum", "dot_general"):
+        return None
+    if not all(map(is_float, (*node.inputs, *node.outputs))):
+        return None
+    if node.op == "reduce_sum":
+        reduction = Reduction.of(node)
+        return [reduction.operand], reduction.groups
+    left, right = matmuls.operands(term(node.outputs[0]))
+    return [left.term, right.term], layouts.canonical(
+        [(node.outputs[0].aval.size, 1), (left.size, 0)]
+    )
+
+
+def _frame(loop: Loop, state: Term, read: Layout) -> Layout:
+    """Returns where each stacked state lies among the products, which `read` them so."""
+    if layouts.repeats(read):
+        raise miss(loop, "each state is read into more than one y")
+    return layouts.compose(loop.over_time(state), inverse(read))

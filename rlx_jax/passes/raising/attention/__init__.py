@@ -1,3 +1,0 @@
-"""Attention: a product of values and the softmax of a product of queries and keys."""
-
-from rlx_jax.passes.raising.attention.pattern import match as match

@@ -1,0 +1,88 @@
+"""`linear_cross_entropy` with a kernel that is split over the vocabulary.
+
+Each device takes the loss over its own classes, and only a number for each token crosses the mesh.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from rlx_jax.core.sharding import Axes, mesh_axes
+from rlx_jax.lowering.common.cross_entropy import ELSEWHERE, INVALID
+from rlx_jax.lowering.common.numerics import capped
+
+
+def splitting_axes(hidden: Array, kernel: Array) -> Axes:
+    """The explicit mesh axes that split the classes, unless they split the tokens too."""
+    axes = mesh_axes(jax.typeof(kernel).sharding.spec[1])
+    of_tokens = {
+        name for entry in jax.typeof(hidden).sharding.spec[:-1] for name in mesh_axes(entry)
+    }
+    return axes if of_tokens.isdisjoint(axes) else ()
+
+
+def named_axes(op: str, axis_name: Any) -> Axes:
+    axes = mesh_axes(axis_name)
+    try:
+        lax.axis_size(axes)
+    except (NameError, TypeError):
+        raise ValueError(
+            f"{op}: axis_name must name axes of an enclosing shard_map, but got {axis_name!r}. "
+            "Outside one, leave it out and shard the kernel as usual."
+        ) from None
+    return axes
+
+
+def loss_across(
+    loss: Callable[..., Array],
+    hidden: Array,
+    kernel: Array,
+    bias: Any,
+    labels: Array,
+    *,
+    softcap: float | None,
+    axes: Axes,
+) -> Array:
+    """From one device's columns of the kernel, where the others lie along these manual axes."""
+    width = kernel.shape[1]
+    own, classes = labels - lax.axis_index(axes) * width, lax.axis_size(axes) * width
+    exists = (labels >= 0) & ((labels < classes) | (labels == ELSEWHERE))
+    is_here = exists & (own >= 0) & (own < width)
+    codes = jnp.where(is_here, own, jnp.where(exists, ELSEWHERE, labels))
+    part = loss(
+        hidden, kernel, bias, jnp.where(exists | (labels < 0), codes, INVALID), softcap=softcap
+    )
+
+    # The other devices have a log-sum-exp, from which the label's logit is still to be taken.
+    own = jnp.where(is_here, own, 0)
+    rows = jnp.where(is_here[..., None], hidden, 0).astype(part.dtype)
+    logit = (rows * kernel.T[own].astype(hidden.dtype).astype(part.dtype)).sum(-1)
+    logit = logit if bias is None else logit + bias[own].astype(part.dtype)
+    logit = lax.psum(jnp.where(is_here, capped(logit, softcap), 0), axes)
+    term = jnp.where(exists, jnp.where(is_here, part, part - logit), 0)
+    top = lax.pmax(lax.stop_gradient(jnp.where(jnp.isfinite(term), term, 0)), axes)
+    total = top + jnp.log(lax.psum(jnp.exp(term - top), axes))
+    return jnp.where(exists, total, lax.psum(jnp.where(exists, 0, part), axes))
+
+
+def split_loss(
+    loss: Callable[..., Array], hidden: Array, kernel: Array, bias: Any, labels: Array, softcap: Any
+) -> Array:
+    """From a whole kernel that has `splitting_axes`."""
+    axes = splitting_axes(hidden, kernel)
+    local = functools.partial(loss_across, loss, softcap=softcap, axes=axes)
+    mesh, tokens = jax.typeof(kernel).sharding.mesh, jax.typeof(hidden).sharding.spec[:-1]
+    specs = P(*tokens), P(None, axes), None if bias is None else P(axes), P(*tokens)
+    with jax.sharding.use_abstract_mesh(mesh):
+        shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+        operands = jax.reshard((hidden, kernel, bias, labels), shardings)
+        manual = set(mesh.explicit_axes)
+        return jax.shard_map(local, in_specs=specs, out_specs=P(*tokens), axis_names=manual)(
+            *operands
+        )
