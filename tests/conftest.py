@@ -1,5 +1,12 @@
+"""The settings that every test runs under, and the tier that each belongs to.
+
+The default tier covers every op and every CPU backend. Two more are deselected unless asked for:
+`interpreter` has the tests of GPU and TPU backends, and `extended` has further combinations.
+"""
+
 import gc
 import os
+import re
 import tempfile
 
 # The tests state their own policies, and several workers may share one GPU.
@@ -9,6 +16,15 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 _nothing_tuned = tempfile.TemporaryDirectory()
 os.environ["RLX_TUNING_FILE"] = os.path.join(_nothing_tuned.name, "tuning.json")
 
+# Most of the tests' time goes into compiling small programs for the CPU. XLA's older loop emitters,
+# writing one LLVM module, do that in half the time, and the HLO passes are the same. JAX 0.12 has
+# only the newer emitters and ignores the option, so CI also tests the code that users get. An extra
+# option is used because XLA aborts on a flag that it does not know. The user's flags come last.
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "
+    f"--xla_cpu_parallel_codegen_split_count=1 {os.environ.get('XLA_FLAGS', '')}"
+)
+
 import jax  # noqa: E402
 import pytest  # noqa: E402
 
@@ -17,6 +33,8 @@ from rlx_jax.ir.compat import has_pallas_triton  # noqa: E402
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(100_000)  # Tracing makes many objects, and JAX's caches keep them.
 pytest.register_assert_rewrite("support")
+
+_DEVICE_BACKEND = re.compile("triton|mosaic|cudnn")
 
 
 @pytest.fixture(autouse=True)
@@ -28,8 +46,8 @@ def _on_the_host():
 
 @pytest.fixture(autouse=True)
 def _quickly_compiled(request):
-    """LLVM's optimisations take a quarter of the time. Splats run long enough to need them."""
-    is_quick = jax.default_backend() == "cpu" and "splat" not in request.node.nodeid
+    """Skips LLVM's optimisations, which take longer than all but the largest programs run."""
+    is_quick = jax.default_backend() == "cpu" and not request.node.get_closest_marker("optimized")
     jax.config.update("jax_disable_most_optimizations", is_quick)
 
 
@@ -37,8 +55,11 @@ def pytest_unconfigure():
     _nothing_tuned.cleanup()
 
 
+@pytest.hookimpl(tryfirst=True)  # The markers must be there before `-m` deselects by them.
 def pytest_collection_modifyitems(items):
     skip = pytest.mark.skipif(not has_pallas_triton(), reason="this JAX has no Pallas Triton")
     for item in items:
+        if _DEVICE_BACKEND.search(item.nodeid):
+            item.add_marker(pytest.mark.interpreter)
         if "triton" in item.name.partition("[")[2] or item.get_closest_marker("triton"):
             item.add_marker(skip)

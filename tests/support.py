@@ -21,7 +21,7 @@ ALL_BACKENDS = ("common", "llvm", "xla_cpu", "triton", "mosaic_tpu")
 CPU_NATIVE = "xla_cpu" if unavailable_reason() else "llvm"
 """The backend that a norm or attention gets on this CPU."""
 INTERPRETER = "triton" if has_pallas_triton() else "mosaic_tpu"
-"""For tests of what all natives share."""
+"""Any one Pallas backend. A test that runs it needs it in its id, or the `interpreter` marker."""
 
 # A 16-bit result is rounded once, so it is held to one unit in its last place.
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -180,7 +180,10 @@ def assert_same_even_if_not_finite(got, want, tolerance, note=""):
         pairs.append([np.where(np.isfinite(array), array, np.nan) for array in pair])
     for index, (a, b) in enumerate(pairs):
         largest = abs(b[np.isfinite(b)]).max(initial=1e-3)
-        np.testing.assert_allclose(a, b, 0, tolerance * largest, err_msg=f"array {index} {note}")
+        bound = tolerance * largest
+        # A test comes here hundreds of times, and `allclose` is the quicker way to pass.
+        if a.shape != b.shape or not np.allclose(a, b, 0, bound, equal_nan=True):
+            np.testing.assert_allclose(a, b, 0, bound, err_msg=f"array {index} {note}")
 
 
 def assert_same_function(got, want, *args, tolerance=None, spoil=0, **options):

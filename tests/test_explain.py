@@ -69,6 +69,7 @@ def test_every_fallback_has_its_reason(f, shape, dtype, device, reason):
     assert reason in entry.reason
 
 
+@pytest.mark.interpreter
 @pytest.mark.parametrize(("device", "kind"), [("t4", "Tesla T4"), ("l4", "NVIDIA L4")])
 def test_explain_agrees_with_the_lowering(device, kind):
     mesh = AbstractMesh((), (), abstract_device=AbstractDevice(kind, None, "gpu"))

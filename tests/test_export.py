@@ -25,29 +25,34 @@ for blob, (cotangent, *operands) in pickle.load(sys.stdin.buffer):
 pickle.dump(results, sys.stdout.buffer)
 """
 SOME = ["group_norm", "linear_cross_entropy"]
+ALL_BUT_SPLATS = [kind for kind in DIFFERENTIABLE if "splat" not in kind]
 
 
-def serialised(kind, symbolic):
+def serialised(kind, symbolic, platforms):
     ours, operands = CASES[kind][0].functions(kind)[0], CASES[kind][0].operands()
     batch = jax.export.symbolic_shape("b")
     types = [
         jax.ShapeDtypeStruct((*batch, *o.shape[1:]), o.dtype) if symbolic and o.ndim > 1 else o
         for o in operands
     ]
-    blob = jax.export.export(jax.jit(ours), platforms=PLATFORMS)(*types).serialize(vjp_order=1)
+    blob = jax.export.export(jax.jit(ours), platforms=platforms)(*types).serialize(vjp_order=1)
     return blob, (like(jax.eval_shape(ours, *operands)), *operands)
 
 
 @pytest.mark.parametrize(
-    ("kinds", "symbolic"),
+    ("kinds", "symbolic", "platforms"),
     [
-        (SOME, False),
-        param([kind for kind in DIFFERENTIABLE if "splat" not in kind], True, extended=True),
-        param(["gaussian_splat_render"], True, extended=True),
+        pytest.param(SOME, False, ["cpu"], id="for a CPU"),
+        pytest.param(
+            SOME, False, PLATFORMS, marks=pytest.mark.interpreter, id="for every platform"
+        ),
+        # With a symbolic batch, every platform gets the common body.
+        param(ALL_BUT_SPLATS, True, PLATFORMS, extended=True, id="symbolic"),
+        param(["gaussian_splat_render"], True, PLATFORMS, extended=True, id="symbolic splats"),
     ],
 )
-def test_a_process_without_the_library_runs_and_differentiates_them(kinds, symbolic):
-    jobs = [serialised(kind, symbolic) for kind in kinds]
+def test_a_process_without_the_library_runs_and_differentiates_them(kinds, symbolic, platforms):
+    jobs = [serialised(kind, symbolic, platforms) for kind in kinds]
     output = subprocess.check_output([sys.executable, "-c", WITHOUT_US], input=pickle.dumps(jobs))
     for kind, (_, args), got in zip(kinds, jobs, pickle.loads(output), strict=True):
         case = CASES[kind][0]

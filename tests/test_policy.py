@@ -113,17 +113,19 @@ def lowered(monkeypatch, capsys):
     return lambda: [line.split(": ")[2].split()[0] for line in capsys.readouterr().err.splitlines()]
 
 
-@pytest.mark.triton
-def test_a_jitted_function_follows_the_policy(lowered):
+@pytest.mark.parametrize(
+    ("options", "backend"), [({"exportable": True}, "xla_cpu"), ({"interpret": "triton"}, "triton")]
+)
+def test_a_jitted_function_follows_the_policy(options, backend, lowered):
     f = jax.jit(lambda x: jax.jit(rlx.rms_norm, inline=False)(x[:3]))
     f(X)
     with rlx.dispatch("force_common"):
         f(X)
-        with rlx.dispatch("prefer_native", interpret="triton"):
+        with rlx.dispatch("prefer_native", **options):
             f(X)
         f(X)
     f(X)
-    assert lowered() == [CPU_NATIVE, "common", "triton"]
+    assert lowered() == [CPU_NATIVE, "common", backend]
 
 
 def test_a_backward_traced_later_keeps_its_forwards_policy(lowered):
@@ -143,14 +145,15 @@ def test_overrides_and_nesting():
             assert [e.path for e in rlx.explain(f, X)] == ["native", "common"]
 
 
-def test_a_backward_can_be_forced_apart():
+@pytest.mark.parametrize("interpret", [None, "mosaic_tpu"])
+def test_a_backward_can_be_forced_apart(interpret):
     def loss(x):
         return (rlx.layer_norm(x) * X[::-1]).sum()
 
     want = jax.grad(loss)(X)
-    with rlx.dispatch(force_common=["layer_norm_backward_input"], interpret="mosaic_tpu"):
+    with rlx.dispatch(force_common=["layer_norm_backward_input"], interpret=interpret):
         assert backends_used(jax.grad(loss), X) == [
-            ("forward", "mosaic_tpu"),
+            ("forward", interpret or CPU_NATIVE),
             ("backward", "common"),
         ]
         np.testing.assert_allclose(jax.grad(loss)(X), want, atol=1e-5)

@@ -74,12 +74,22 @@ def compare(f, args, rounds=15):
         assert_same_even_if_not_finite(*run(*spoilt(arrays, seed)), 1e-4, f"with seed {seed}")
 
 
+# The backend that a CPU gets takes every program. The others take the rest as extended tests.
+USUAL_ATTENTION = {
+    "llvm": list(ATTENTION),
+    "common": ["left padding"],
+    "xla_cpu": ["a bias alone"],
+    "triton": ["added, finite"],
+    "mosaic_tpu": ["empty rows of -inf"],
+}
+
+
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
-        param(name, backend, extended=backend != "llvm" and index != 2 * turn)
-        for turn, backend in enumerate(ALL_BACKENDS)
-        for index, name in enumerate(ATTENTION)
+        param(name, backend, extended=name not in USUAL_ATTENTION[backend])
+        for backend in ALL_BACKENDS
+        for name in ATTENTION
     ],
 )
 def test_attention(name, backend):
@@ -135,16 +145,21 @@ LOSSES = {
     "logsumexp": lambda read, x: jax.nn.logsumexp(x, -1) - read(x),
     "unshifted": lambda read, x: read(x) - jnp.log(jnp.exp(x).sum(-1)),
 }
+# Each CPU backend gets every loss and every way to read, but not every pair of them.
+USUAL_PAIRS = {
+    "llvm": [("log_softmax", "index"), ("logsumexp", "clip"), ("unshifted", "fill")],
+    "common": [("log_softmax", "fill"), ("logsumexp", "index"), ("unshifted", "clip")],
+}
 
 
 @pytest.mark.parametrize("projects", [False, True])
 @pytest.mark.parametrize(
     ("loss", "read", "backend"),
     [
-        param(loss, read, backend, extended=(i + j) % 3 != turn or turn > 1)
-        for i, loss in enumerate(LOSSES)
-        for j, read in enumerate(READS)
-        for turn, backend in enumerate(["llvm", "common", "triton", "mosaic_tpu"])
+        param(loss, read, backend, extended=(loss, read) not in USUAL_PAIRS.get(backend, []))
+        for loss in LOSSES
+        for read in READS
+        for backend in ("llvm", "common", "triton", "mosaic_tpu")
     ],
 )
 def test_labels_out_of_range(loss, read, backend, projects):

@@ -184,6 +184,8 @@ RAISED = {
     "an unread sequence": with_an_unread_sequence,
     "fused twice": rlx.fuse(stepwise()),
 }
+LAYOUTS = ["in the body", "minimal", "from the stacked states", "vmap", "channels last"]
+USUAL = [*LAYOUTS, "skip", "indexed by step"]
 
 
 def assert_raised(f, *args):
@@ -194,14 +196,14 @@ def assert_raised(f, *args):
     assert_same_function(rlx.fuse(f), f, *args)
 
 
-@pytest.mark.parametrize("name", [param(name, extended=i > 6) for i, name in enumerate(RAISED)])
+@pytest.mark.parametrize("name", [param(name, extended=name not in USUAL) for name in RAISED])
 def test_raised(name):
     assert_raised(RAISED[name], *UNEVEN)
 
 
 @pytest.mark.extended
 @pytest.mark.parametrize("sizes", [(3, 3, 3, 3), (1, 40, 2, 2)])
-@pytest.mark.parametrize("name", list(RAISED)[:5])
+@pytest.mark.parametrize("name", LAYOUTS)
 def test_sizes_do_not_decide_the_axes(name, sizes):
     assert_raised(RAISED[name], *operands(*sizes))
 

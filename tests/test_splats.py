@@ -101,6 +101,7 @@ def test_no_gaussians():
 
 
 @pytest.mark.extended
+@pytest.mark.optimized
 def test_a_garden_with_points_behind_the_camera():
     garden, size = np.load(real_file("test_garden.npz")), {"width": 648, "height": 420}
     _, quats, scales, opacities, _ = random_scene(len(garden["means3d"]), size=0.01)

@@ -29,12 +29,14 @@ INTERPRETED = [
 ]
 GATHERED_BY_XLA = ("grouped_matmul", "fft", "partitioned_conv")  # On an Auto mesh.
 USUAL = ("rms_norm", "group_norm", "dot_product_attention", "softmax_cross_entropy")
+# With `interpret=None`, a call gets this CPU's native.
 every_native = pytest.mark.parametrize(
     ("kind", "interpret"),
     [param(kind, INTERPRETER, extended=kind not in USUAL) for kind in INTERPRETED]
-    + [("layer_norm", None)]
+    + [(kind, None) for kind in (*USUAL, "layer_norm")]
     + [("layer_norm", "mosaic_tpu")] * (INTERPRETER == "triton"),
 )
+two_natives = pytest.mark.parametrize("interpret", [None, INTERPRETER])
 
 
 def make_mesh(shape, *types):
@@ -94,23 +96,25 @@ def test_shard_map_stays_native(kind, interpret):
 
 
 @pytest.mark.parametrize(
-    ("kind", "mesh"),
-    [
-        param(kind, mesh, extended=mesh != "explicit" or "attention" not in kind)
+    ("kind", "mesh", "interpret"),
+    [("fused_attention_block", "explicit", None)]
+    + [
+        param(kind, mesh, INTERPRETER, extended=mesh != "explicit" or "attention" not in kind)
         for kind in DIFFERENTIABLE
         if kind not in INTERPRETED and not is_splat(kind)
         for mesh in ("explicit", "auto", "manual")
     ],
 )
-def test_every_other_kernel(kind, mesh):
+def test_every_other_kernel(kind, mesh, interpret):
     wrap = {"wrap": manual} if mesh == "manual" else {}
-    with rlx.dispatch(interpret=INTERPRETER):
+    with rlx.dispatch(interpret=interpret):
         _, hlo = run(kind, make_mesh((4,), EXPLICIT if mesh == "explicit" else AUTO), **wrap)
     assert "all-gather" not in hlo or (mesh == "auto" and kind in GATHERED_BY_XLA)
 
 
-def test_partly_manual_mesh_stays_native():
-    with rlx.dispatch(interpret=INTERPRETER):
+@two_natives
+def test_partly_manual_mesh_stays_native(interpret):
+    with rlx.dispatch(interpret=interpret):
         report, _ = run("group_norm", make_mesh((2, 2), EXPLICIT, EXPLICIT), wrap=manual)
     assert paths(report) == ["native"] * 2
 
@@ -121,16 +125,18 @@ def test_partly_manual_mesh_stays_native():
     + [("group_norm", (EXPLICIT, AUTO))],
 )
 def test_auto_mesh_goes_common(kind, types):
-    with rlx.dispatch(interpret=INTERPRETER):
+    # No native runs here, but one must be on offer for the mesh to be the reason that is given.
+    with rlx.dispatch(interpret=None if kind in USUAL else INTERPRETER):
         report, hlo = run(kind, make_mesh((2, 2), *types))
     assert paths(report) == ["common"] * 2
     assert all("Auto" in entry.reason for entry in report)
     assert "all-gather" not in hlo or KERNELS[kind].maps_in_a_loop
 
 
+@two_natives
 @pytest.mark.parametrize(("shape", "types"), [((1,), [AUTO]), ((4, 1), [EXPLICIT, AUTO])])
-def test_an_auto_axis_of_size_one_is_no_sharding(shape, types):
-    with rlx.dispatch(interpret=INTERPRETER):
+def test_an_auto_axis_of_size_one_is_no_sharding(shape, types, interpret):
+    with rlx.dispatch(interpret=interpret):
         report, _ = run("group_norm", make_mesh(shape, *types))
     assert paths(report) == ["native"] * 2
 
@@ -170,6 +176,7 @@ def test_attention_splits_over_heads(key_heads):
 
 
 @pytest.mark.extended
+@pytest.mark.interpreter
 @pytest.mark.parametrize("kind", ["selective_scan", "mamba2", "gated_delta_net"])
 def test_scans_split_over_heads_or_channels(kind):
     ours, reference = (with_gradients(getattr(module, kind)) for module in (rlx, references))
@@ -305,8 +312,9 @@ def test_operands_that_are_sharded_in_other_ways(name, places):
     assert_close(got, want)
 
 
-def test_resize_splits_over_rows():
-    with rlx.dispatch(interpret=INTERPRETER):
+@two_natives
+def test_resize_splits_over_rows(interpret):
+    with rlx.dispatch(interpret=interpret):
         report, hlo = run(
             "resize_nearest_2x", make_mesh((2, 2), EXPLICIT, EXPLICIT), ("data", "model")
         )

@@ -157,6 +157,7 @@ def test_the_backward_is_forced_common_apart_from_the_forward(native):
 
 
 @pytest.mark.extended
+@pytest.mark.interpreter
 def test_hessian_vector_products():
     def products(module):
         def gradient(*scene):
@@ -171,6 +172,7 @@ def test_hessian_vector_products():
     assert_close_overall(got, in_float64(products(reference), *args), 1e-4)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     "name", ["plant.splat", param("guitar.compressed.ply", extended=True, id="guitar")]
 )

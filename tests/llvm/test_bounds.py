@@ -102,20 +102,41 @@ def check(kind, case, lanes, dtype):
     return got, in_float64(with_gradients(reference), *args)
 
 
+# The lanes and the dtype with which each case of `RAGGED` is in the default tier.
+USUAL = {
+    "rms_norm-37 wide": (4, "float32"),
+    "residual_layer_norm-75 wide": (8, "float16"),
+    "ada_layer_norm-19 wide": (16, "bfloat16"),
+    "group_norm-75 channels": (4, "bfloat16"),
+    "softmax_cross_entropy-83 classes": (8, "float32"),
+    "softmax_cross_entropy_with_integer_labels-83 classes": (16, "float16"),
+    "linear_cross_entropy-three rounds": (4, "float16"),
+    "selective_scan-67 wide": (8, "bfloat16"),
+    "fused_matmul_bias_act-3 rows": (16, "float32"),
+    "fused_matmul_bias_act-two slabs": (4, "float32"),
+    "fused_matmul_bias_act-transposed once": (8, "float16"),
+    "dot_product_attention-a window in a batch of lengths": (16, "bfloat16"),
+    "dot_product_attention-a cache with holes": (4, "bfloat16"),
+}
+
+
 def combinations():
-    """Each case takes one width in the usual run, and the widths share the dtypes among them."""
-    return [
-        param(
-            *(kind, case, lanes, DTYPES[(index + turn + index // 3) % 3]),
-            extended=index >= len(RAGGED) or turn != index % 3,
-            id=f"{kind}-{case.name}-{lanes}",
-        )
-        for index, (kind, case) in enumerate(RAGGED + MORE)
-        for turn, lanes in enumerate(WIDTHS)
-    ]
+    """Yields each case at every width, with another dtype at each."""
+    for kind, case in RAGGED + MORE:
+        name = f"{kind}-{case.name}"
+        usual_lanes, usual_dtype = USUAL.get(name, (None, None))
+        if usual_lanes:
+            shift = DTYPES.index(usual_dtype) - WIDTHS.index(usual_lanes)
+        else:
+            shift = zlib.crc32(name.encode())
+        for turn, lanes in enumerate(WIDTHS):
+            dtype = DTYPES[(shift + turn) % len(DTYPES)]
+            yield param(
+                kind, case, lanes, dtype, extended=lanes != usual_lanes, id=f"{name}-{lanes}"
+            )
 
 
-@pytest.mark.parametrize(("kind", "case", "lanes", "dtype"), combinations())
+@pytest.mark.parametrize(("kind", "case", "lanes", "dtype"), list(combinations()))
 def test_ragged_sizes(kind, case, lanes, dtype):
     got, want = check(kind, case, lanes, dtype)
     if kind == ATTENTION and dtype != "float32":

@@ -137,9 +137,10 @@ TRANSFORMS = {
         lambda w, x: jax.linear_transpose(jax.linearize(functools.partial(f, w), x)[1], x)(x @ w)
     ),
 }
+USUAL_TRANSFORMS = ("a gradient for each sample", "hessian")
 
 
-@pytest.mark.parametrize("name", [param(n, extended=i % 2) for i, n in enumerate(TRANSFORMS)])
+@pytest.mark.parametrize("name", [param(n, extended=n not in USUAL_TRANSFORMS) for n in TRANSFORMS])
 def test_transforms(name):
     args, transform = (W, normal(3, 6, 150)), TRANSFORMS[name]
     assert ("backward", "llvm") in backends_used(transform(rlx.fuse(mlp)), *args)
