@@ -70,7 +70,7 @@ def own_softmax(scores):
 
 def pre_norm(x, y, w):
     x = x + y
-    return x + jnp.sin(rms(x) * w @ jnp.eye(16))
+    return x + (rms(x) * w).cumsum(-1)
 
 
 def picked(logits, labels=LABELS, **options):
@@ -147,6 +147,9 @@ RAISED = {
     "swiglu": ("fused_swiglu", lambda a, b: jax.nn.silu(a) * b, (X, X[::-1])),
     "swiglu, reversed": ("fused_swiglu", lambda a, b: b * a * jax.nn.sigmoid(a), (X, X[::-1])),
     "swiglu, exp": ("fused_swiglu", lambda a, b: a / (1 + jnp.exp(-a)) * b, (X, X[::-1])),
+    "GLU": ("elementwise_region", lambda a, b: a * jax.nn.sigmoid(b) * 2, (X, X[::-1])),
+    "GeGLU": ("elementwise_region", lambda x: x[..., :8] * jax.nn.gelu(x[..., 8:]), (X,)),
+    "prologue": ("rms_norm", lambda x, w: rms(jnp.tanh(x * w)), (X, W)),
     "repeat": ("resize_nearest_2x", doubled, (IMAGE,)),
     "repeat, NCHW": ("resize_nearest_2x", lambda x: x.repeat(2, 3).repeat(2, 2), (IMAGE,)),
     "image.resize": (
@@ -287,7 +290,9 @@ LEFT_ALONE = {
         *linen(nn.GroupNorm(2, use_fast_variance=False), X, mask=X > -1),
     ),
     "groups of some pixels": ("axes [1, 4]", *linen(nn.GroupNorm(2, reduction_axes=(1, 3)), IMAGE)),
-    "another's sigmoid": (None, lambda a, b: a * jax.nn.sigmoid(b) * 2, (X, X[::-1])),
+    "an affine gate": (None, lambda a, b: (2 * a + 1) * b, (X, X[::-1])),
+    "an activation of both": (None, lambda a, b: jnp.tanh(a + b) * b, (X, X[::-1])),
+    "a gate for each row": (None, lambda a, b: jnp.tanh(a) * b, (X[..., :1], X)),
     "stopped gate": ("stop_gradient", lambda a: a * stop_gradient(nn.sigmoid(a)) * a[::-1], (X,)),
     "plain chain": (None, lambda x: jnp.tanh(x * 2 + 1) * x, (X,)),
     "tile": (None, lambda x: jnp.tile(x, (1, 2, 2, 1)), (IMAGE,)),

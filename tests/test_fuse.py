@@ -211,9 +211,14 @@ def test_direct_calls_fuse_too_unless_they_are_forced():
 
 def test_force_native_does_not_refuse_plain_code():
     _, f, args = RAISED["swiglu"]
-    with rlx.dispatch("force_native"):
+    args = [arg.astype(np.float64) for arg in args]
+    with jax.enable_x64(True), rlx.dispatch("force_native"):
         assert [entry.path for entry in rlx.explain(rlx.fuse(f), *args)] == ["common"]
-    with rlx.dispatch(force_native="fused_swiglu"), pytest.raises(rlx.LegalizeError):
+    with (
+        jax.enable_x64(True),
+        rlx.dispatch(force_native="fused_swiglu"),
+        pytest.raises(rlx.LegalizeError),
+    ):
         rlx.explain(rlx.fuse(f), *args)
 
 
@@ -221,8 +226,11 @@ def test_nothing_crosses_a_boundary():
     def f(x, y):
         return jnp.sin(layer((x + y) @ jnp.eye(16)) @ jnp.eye(16))
 
-    (fusion,) = rlx.explain(rlx.fuse(f), X, X).fusions
-    assert fusion.reason == "raised from a plain layer norm"
+    reasons = [fusion.reason for fusion in rlx.explain(rlx.fuse(f), X, X).fusions]
+    assert reasons == [
+        "raised from a plain layer norm",
+        "raised from a matmul; fused with an epilogue of sin",
+    ]
 
 
 @pytest.mark.parametrize("backend", ["common", "llvm", "xla_cpu", "triton", "mosaic_tpu"])

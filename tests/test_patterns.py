@@ -62,7 +62,7 @@ def test_a_constant_band_needs_no_mask(mask, window):
     )
     options = call.attrs["options"]
     assert (options.before, options.after) == (window or (None, None))
-    assert sum(call.present) == (3 if window else 4)
+    assert sum(call.given_operands) == (3 if window else 4)
     assert_same_function(rlx.fuse(f), f, Q, K, V)
 
 

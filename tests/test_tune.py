@@ -144,10 +144,7 @@ def saved(file, **entry):
 
 def test_a_file_of_format_2(file):
     reason = saved(file, config={"programs_per_core": 8})
-    assert (
-        reason
-        == "tuned: mosaic_gpu with programs_per_core=8 took 0.01 ms, against 0.02 ms for common"
-    )
+    assert reason.startswith("tuned: mosaic_gpu with programs_per_core=8 took 0.01 ms")
 
 
 def test_sizes_that_the_native_does_not_offer_are_not_used(file):

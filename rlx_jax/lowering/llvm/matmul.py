@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct
 from rlx_jax.lowering.common import affine
 from rlx_jax.lowering.common.chains import Attached
 from rlx_jax.lowering.common.numerics import ACTIVATIONS, activation_gradient
-from rlx_jax.lowering.contract import ANY_SIDES, Inlining, Launch, Lowering
+from rlx_jax.lowering.contract import ANY_SIDES, FLOAT8, FLOATS, Inlining, Launch, Lowering
 from rlx_jax.lowering.llvm import chains
 from rlx_jax.lowering.llvm.elementwise import GENERATED, Formula, on_floats
 from rlx_jax.lowering.llvm.few_rows import few_rows
@@ -18,6 +18,12 @@ from rlx_jax.lowering.llvm.language import Index, Program, Ref, spans
 from rlx_jax.lowering.llvm.row_loops import as_rows, each_row_with_sums
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
 from rlx_jax.policy.configs import Config, grid
+
+
+def unsupported_reason(
+    launch: Launch, x: ShapeDtypeStruct, *others: object, **attrs: object
+) -> str | None:
+    return "takes float8 weights, but no float8 rows" if x.dtype.name in FLOAT8 else None
 
 
 def slower_reason(launch: Launch, x: Any, kernel: Any, *_: Any, **attrs: Any) -> str | None:
@@ -99,7 +105,9 @@ def _activation(name: str | None) -> Formula | None:
 
 def as_multiplied(kernel: Array, x: Array) -> Array:
     """The product is in the dtype of `x`. A kernel is converted only if that changes its values."""
-    return kernel if x.dtype == jnp.float32 else kernel.astype(x.dtype)
+    return (
+        kernel if x.dtype == jnp.float32 or kernel.dtype.name in FLOAT8 else kernel.astype(x.dtype)
+    )
 
 
 def forward(
@@ -185,7 +193,9 @@ def backward(
         dx = dx.reshape(inputs[0].shape)
     if launch.wanted[1]:
         factors = (dz, x) if linear_map.is_transposed else (x, dz)
-        dkernel, _ = _matmul(launch, *factors, kernel.dtype, transposed=(True, False))
+        # The language cannot round to float8, so that is left to the core.
+        dtype = jnp.float32 if kernel.dtype.name in FLOAT8 else kernel.dtype
+        dkernel, _ = _matmul(launch, *factors, dtype, transposed=(True, False))
     return (
         dx,
         dkernel,
@@ -198,7 +208,9 @@ def backward(
 LOWERING = Lowering(
     forward,
     backward,
+    unsupported_reason=unsupported_reason,
     slower_reason=slower_reason,
+    dtypes=(*FLOATS, *FLOAT8),
     configs=grid(slab_per_lane=(2048, 8192)) + grid(task_bytes=(2**16, 2**18)),
     inlining=Inlining(GENERATED, backward_sides=ANY_SIDES),
 )

@@ -33,15 +33,25 @@ PADDING = 16
 
 _STORED = {"float32": FLOAT, "bfloat16": "i16", "float16": "half", "bool": "i8"}
 _STORED |= {"int32": INT32, "int64": INT64, "uint64": POINTER}
+_STORED |= {"float8_e4m3fn": "i8", "float8_e5m2": "i8"}  # These can be loaded, but not stored.
 _LONGEST_RUN = 256  # Of additions into one lane, before a sum starts afresh.
 
 
-def _widened(stored: Value) -> Value:
-    if stored.kind == "i16":
+def _widened(stored: Value, dtype: np.dtype) -> Value:
+    """Returns the float32, integer or boolean value of what was loaded from an array of `dtype`."""
+    if dtype.name == "bfloat16":  # It is the upper half of a float32.
         return (stored.cast("zext", INT32) << 16).cast("bitcast", FLOAT)
-    if stored.kind == "half":
+    if dtype.name == "float16":
         return stored.cast("fpext", FLOAT)
-    return stored.differs(0) if stored.kind == "i8" else stored
+    if dtype.name == "float8_e5m2":  # It is the upper half of a float16.
+        return (stored.cast("zext", "i16") << 8).cast("bitcast", "half").cast("fpext", FLOAT)
+    if dtype.name == "float8_e4m3fn":
+        # The shift of the sign-extended byte lines its fields up with a float16's, and the mask
+        # clears the copy of the sign that lands in the exponent. The biases then differ by 8.
+        bits = (stored.cast("sext", "i16") << 7) & ~0x4000
+        value = bits.cast("bitcast", "half").cast("fpext", FLOAT) * 256.0
+        return where(abs(value) > 448.0, math.nan, value)  # All ones is its only NaN.
+    return stored.differs(0) if dtype.name == "bool" else stored
 
 
 def _narrowed(x: Operand, kind: str, lanes: int) -> Value:
@@ -58,7 +68,7 @@ def _narrowed(x: Operand, kind: str, lanes: int) -> Value:
 
 def rounded(x: Value, dtype: Any) -> Value:
     """The float32 value that `x` would have after a store in `dtype`."""
-    return _widened(_narrowed(x, _STORED[np.dtype(dtype).name], x.lanes))
+    return _widened(_narrowed(x, _STORED[np.dtype(dtype).name], x.lanes), np.dtype(dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,11 +196,11 @@ class Ref:
         lanes = 1 if span is None else machine().lanes
         if span is None or span.mask is None:
             text = f"load {type_name(kind, lanes)}, {pointer}, align {self.dtype.itemsize}"
-            loaded = _widened(instruction(kind, lanes, text))
+            loaded = _widened(instruction(kind, lanes, text), self.dtype)
             return splat(loaded) if any(map(_is_span, key)) else loaded
         others = self._alignment, span.mask, Value(kind, lanes, "zeroinitializer")
         name = f"llvm.masked.load.{mangled(kind, lanes)}.p0"
-        return _widened(call(name, kind, lanes, pointer, *others))
+        return _widened(call(name, kind, lanes, pointer, *others), self.dtype)
 
     def __setitem__(self, key: Any, x: Operand) -> None:
         key = key if isinstance(key, tuple) else (key,)

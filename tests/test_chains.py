@@ -1,0 +1,288 @@
+"""Any elementwise chain runs inside the kernel beside it, and keeps its values and gradients."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax, nn
+from support import (
+    assert_close,
+    assert_same_function,
+    in_float64,
+    like,
+    native_calls,
+    normal,
+    on_backend,
+    param,
+    primitives_of,
+    run_once,
+    two_devices,
+    with_gradients,
+)
+
+import rlx_jax as rlx
+
+SHAPE = (2, 5, 3, 38)  # No side is a multiple of a vector or a tile.
+X, SIDE, VECTOR = normal(*SHAPE), normal(*SHAPE, seed=1), normal(38, seed=2)
+MATRIX, FILTER = normal(38, 38) / 6, normal(3, 3, 38, 38) / 18
+
+rlx.register_op(
+    "clipped_softsign",
+    num_inputs=1,
+    common=lambda x: x / (1 + abs(x)),
+    vjp=lambda inputs, y, dy: jnp.clip(dy, -0.5, 0.5) * (1 - abs(y)) ** 2,  # It is not linear.
+    caps=rlx.OpCaps.ELEMENTWISE,
+)
+
+CHAINS = {
+    "quick-GELU": lambda y, side, vector: y * nn.sigmoid(1.702 * y),
+    "squared ReLU": lambda y, side, vector: nn.relu(y) ** 2,
+    "GeGLU": lambda y, side, vector: nn.gelu(y) * side,
+    "Mish": lambda y, side, vector: nn.mish(y),
+    "linear": lambda y, side, vector: 0.5 * y - side,
+    "NaN at 0": lambda y, side, vector: jnp.tanh(y / lax.stop_gradient(abs(y)) * y),
+    "custom op": lambda y, side, vector: rlx.custom_op("clipped_softsign", y) * 3,
+    "everything": lambda y, side, vector: (
+        rlx.custom_op("clipped_softsign", jnp.tanh(y) * vector) * lax.stop_gradient(y) * side
+    ),
+}
+
+
+def conv(x, kernel):
+    return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+
+
+# Name: (its kind, its function, its weight).
+HOSTS = {
+    "matmul": ("fused_matmul_bias_act", lambda x, w: x @ w, MATRIX),
+    "matmul with tanh": (
+        "fused_matmul_bias_act",
+        lambda x, w: rlx.fused_matmul_bias_act(x, w, activation="tanh"),
+        MATRIX,
+    ),
+    "convolution": ("fused_conv_bias_act", conv, FILTER),
+    "rms_norm": ("rms_norm", rlx.rms_norm, VECTOR),
+    "group_norm": ("group_norm", lambda x, w: rlx.group_norm(x, w, num_groups=2), VECTOR),
+    "residual norm": ("fused_residual_ln", lambda x, y: rlx.residual_layer_norm(x, y)[0], SIDE * 2),
+    "ada_layer_norm": (
+        "ada_layer_norm",
+        lambda x, w: rlx.ada_layer_norm(x, w, w),
+        normal(2, 1, 1, 38),
+    ),
+    "swiglu": ("fused_swiglu", rlx.swiglu, SIDE * 2),
+}
+# The backends that run a host's epilogue inside their kernel. A convolution's forward is XLA's.
+INLINING = dict.fromkeys(HOSTS, ("llvm", "triton", "mosaic_tpu")) | {
+    "matmul": ("llvm", "triton"),
+    "matmul with tanh": ("llvm", "triton"),
+    "swiglu": ("llvm", "triton"),
+    "convolution": (),
+}
+AROUND = {"convolution": "xla_cpu", "group_norm": "xla_cpu"}
+
+
+def program(host, chain, dtype="float32"):
+    _, f, weight = HOSTS[host]
+    args = [array.astype(jnp.dtype(dtype)) for array in (X, weight, SIDE, VECTOR)]
+    return lambda x, w, side, vector: CHAINS[chain](f(x, w), side, vector), args
+
+
+def assert_same_as_unfused(f, args, backend):
+    """The unfused program runs on the common bodies, which are held to float64 elsewhere."""
+
+    def fused(*args):
+        with on_backend(backend):
+            return rlx.fuse(f)(*args)
+
+    def unfused(*args):
+        with on_backend("common"):
+            return f(*args)
+
+    assert_same_function(fused, unfused, *args)
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+@pytest.mark.parametrize("host", HOSTS)
+def test_nothing_is_left_outside_the_kernel(host, chain):
+    f, args = program(host, chain)
+    # Group norm stops where a side input comes in, since its backward could not go further.
+    is_cut = host == "group_norm" and chain in ("GeGLU", "linear")
+    left = primitives_of(rlx.fuse(f), *args) - {"reshape", "squeeze", "broadcast_in_dim"}
+    assert f"rlx_{HOSTS[host][0]}" in left
+    assert (len(left) > 1) == is_cut
+
+
+def combinations():
+    for host in HOSTS:
+        for backend in ("common", AROUND.get(host), *INLINING[host]):
+            for chain in CHAINS if backend else ():
+                usual = {"group_norm": "custom op", "swiglu": "GeGLU"}.get(host, "everything")
+                is_usual = chain == usual or (host, backend) == ("matmul", "llvm")
+                is_usual |= (host, chain) == ("group_norm", "NaN at 0") and backend != "common"
+                is_usual &= backend != "common" or host in ("matmul", "residual norm")
+                yield param(host, chain, backend, extended=not is_usual)
+
+
+@pytest.mark.parametrize(("host", "chain", "backend"), list(combinations()))
+def test_values_and_gradients(host, chain, backend):
+    f, args = program(host, chain)
+    with on_backend(backend):
+        entry = rlx.explain(rlx.fuse(f), *args)[0]
+    if backend in INLINING[host]:
+        is_left = (host, chain) == ("swiglu", "everything")  # Its kernels read no vector.
+        assert (entry.backend, "XLA runs" in entry.reason) == (backend, is_left)
+    assert_same_as_unfused(f, args, backend)
+
+
+@pytest.mark.parametrize("host", [host for host in HOSTS if INLINING[host]])
+def test_on_a_cpu_the_backward_runs_a_custom_op_inside_too(host):
+    f, args = program(host, "custom op")
+    with on_backend("llvm"):
+        report = rlx.explain(jax.grad(lambda *a: rlx.fuse(f)(*a).sum()), *args)
+    assert [(e.role, e.backend, "XLA" in e.reason) for e in report] == [
+        ("forward", "llvm", False),
+        ("backward", "llvm", False),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("host", "backend"), [(h, b) for h in HOSTS for b in INLINING[h] if b != "llvm"]
+)
+def test_it_lowers_for_its_device(host, backend):
+    f, args = program(host, "custom op" if host == "group_norm" else "everything", "bfloat16")
+    assert native_calls(backend, rlx.fuse(f), *args) >= 1
+    if not host.startswith("matmul"):  # A matmul's backward is XLA's on these.
+        assert native_calls(backend, with_gradients(rlx.fuse(f)), args[0], *args) >= 2
+
+
+@pytest.mark.parametrize("host", ["matmul", "swiglu"])
+def test_bfloat16_with_a_cast_at_the_end(host):
+    f, args = program(host, "GeGLU", "bfloat16")
+    assert_same_as_unfused(lambda *a: f(*a).astype("float16") * 2, args, "llvm")
+
+
+@pytest.mark.parametrize("backend", ["common", "llvm", "xla_cpu", "triton", "mosaic_gpu"])
+def test_a_prologue_and_an_epilogue_together(backend):
+    def f(x, w, side, vector):
+        y = rlx.layer_norm(CHAINS["everything"](x, side, vector), w)
+        return jnp.tanh(y * side) * w
+
+    args = X[0, 0], -VECTOR, SIDE[0, 0], VECTOR
+    assert primitives_of(rlx.fuse(f), *args) == {"rlx_layer_norm"}
+    with on_backend(backend):
+        (entry,) = rlx.explain(rlx.fuse(f), *args)
+    assert ("XLA runs the prologue" in entry.reason) == (backend in ("triton", "mosaic_gpu"))
+    assert_same_as_unfused(f, args, backend)
+
+
+@pytest.mark.parametrize("backend", ["llvm", "xla_cpu"])
+def test_the_gradient_of_a_side_input_alone(backend):
+    def loss(side, x):
+        return jnp.sin(rlx.rms_norm(jnp.tanh(x) * side)).sum()
+
+    with on_backend(backend):
+        got = run_once(jax.grad(rlx.fuse(loss)), VECTOR, X)
+    assert_close(got, in_float64(jax.grad(loss), VECTOR, X), 1e-4)
+
+
+@pytest.mark.parametrize("backend", ["common", "llvm", "triton"])
+@pytest.mark.parametrize("chain", ["quick-GELU", "custom op"])
+def test_a_gate_takes_any_activation(chain, backend):
+    def f(x, residual):
+        a, b = jnp.split(x, 2, -1)
+        return CHAINS[chain](a, None, None) * b + residual
+
+    args = X, SIDE[..., :19]
+    with on_backend(backend):
+        (entry,) = rlx.explain(rlx.fuse(f), *args)
+    assert (entry.kind, entry.backend) == ("elementwise_region", backend)
+    assert primitives_of(rlx.fuse(f), *args) == {"split", "rlx_elementwise_region"}
+    assert_same_as_unfused(f, args, backend)
+
+
+@pytest.mark.parametrize(
+    ("step", "lacking"),
+    [(jnp.sin, "sin"), (lambda y: lax.div(y.astype("i4"), 2) * y, "div of int32")],
+)
+def test_a_step_that_the_backend_lacks_is_left_to_xla_and_named(step, lacking):
+    def f(x, w):
+        return step(x @ w)
+
+    with on_backend("llvm"):
+        (entry,) = rlx.explain(rlx.fuse(f), X, MATRIX)
+    assert f"XLA runs the epilogue, as the kernel has no {lacking}" in entry.reason
+    assert_same_as_unfused(f, (X, MATRIX), "llvm")
+
+
+def test_a_linear_chain_saves_nothing_for_its_backward():
+    def outputs(chain):
+        f, args = program("matmul", chain)
+        with on_backend("llvm"):
+            jaxpr = jax.make_jaxpr(with_gradients(rlx.fuse(f)))(X, *args)
+        return next(len(eqn.outvars) for eqn in jaxpr.eqns if "call" in eqn.params)
+
+    assert (outputs("linear"), outputs("GeGLU")) == (1, 2)
+
+
+def test_a_sum_that_is_read_before_the_chain_ends_stays_right():
+    def f(x, y):
+        normed, total = rlx.residual_rms_norm(x, y)
+        return jnp.tanh(normed) * total.cumsum(-1), total
+
+    assert len(rlx.explain(rlx.fuse(f), X, SIDE)) == 1
+    assert_same_function(rlx.fuse(f), f, X, SIDE)
+
+
+def _mapped_weights(f):
+    return lambda x, w, side, v: jax.vmap(f, (None, 0, None, 0))(
+        x, jnp.stack([w, -w]), side, jnp.stack([v, v])
+    )
+
+
+TRANSFORMS = {
+    "vmap of data": lambda f: jax.vmap(f, (0, None, 0, None)),
+    "vmap of weights": _mapped_weights,
+    "second order": lambda f: lambda *a: jax.jvp(f, a, a)[1],
+    "dots_saveable": lambda f: jax.checkpoint(f, policy=jax.checkpoint_policies.dots_saveable),
+    "dots_saveable of vmap": lambda f: TRANSFORMS["dots_saveable"](_mapped_weights(f)),
+    "fused again": rlx.fuse,
+    "decomposed": lambda f: rlx.rewrite_for_backend(f, [k for k in rlx.OpKind if not k.is_fused]),
+}
+
+
+@pytest.mark.parametrize(
+    ("host", "name"),
+    [
+        param(host, name, extended=host != "matmul")
+        for host in HOSTS
+        for name in TRANSFORMS
+        if host != "ada_layer_norm" or name != "vmap of data"
+        if host not in ("residual norm", "swiglu", "convolution") or name != "vmap of data"
+    ],
+)
+def test_transforms(host, name):
+    _, g, weight = HOSTS[host]
+
+    def f(x, w, side, vector):
+        return jnp.tanh(g(x, w) * side) * vector
+
+    def fused(*args):
+        with on_backend("xla_cpu" if host == "convolution" else "llvm"):
+            return rlx.fuse(f)(*args)
+
+    plain = f if name == "fused again" else TRANSFORMS[name](f)
+    assert_same_function(TRANSFORMS[name](fused), plain, X, weight, SIDE, VECTOR)
+
+
+@pytest.mark.parametrize("host", ["matmul", "rms_norm"])
+def test_on_a_mesh(host):
+    f, args = program(host, "everything")
+    cotangent = like(X)
+    want = run_once(with_gradients(f), cotangent, *args)
+    with jax.set_mesh(two_devices()), on_backend("llvm"):
+        placed = [
+            jax.device_put(a, jax.P("data") if a.ndim == 4 else jax.P()) for a in (cotangent, *args)
+        ]
+        assert [e.backend for e in rlx.explain(rlx.fuse(f), *placed[1:])] == ["llvm"]
+        got = run_once(with_gradients(rlx.fuse(f)), *placed)
+    assert_close(jax.tree.map(np.asarray, got), want, 1e-4)
