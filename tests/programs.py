@@ -149,6 +149,11 @@ RAISED = {
     "swiglu, exp": ("fused_swiglu", lambda a, b: a / (1 + jnp.exp(-a)) * b, (X, X[::-1])),
     "GLU": ("elementwise_region", lambda a, b: a * jax.nn.sigmoid(b) * 2, (X, X[::-1])),
     "GeGLU": ("elementwise_region", lambda x: x[..., :8] * jax.nn.gelu(x[..., 8:]), (X,)),
+    "a stopped gate, which is no swiglu": (
+        "elementwise_region",
+        lambda a: a * stop_gradient(nn.sigmoid(a)) * a[::-1],
+        (X,),
+    ),
     "prologue": ("rms_norm", lambda x, w: rms(jnp.tanh(x * w)), (X, W)),
     "repeat": ("resize_nearest_2x", doubled, (IMAGE,)),
     "repeat, NCHW": ("resize_nearest_2x", lambda x: x.repeat(2, 3).repeat(2, 2), (IMAGE,)),
@@ -267,7 +272,7 @@ LEFT_ALONE = {
     "epsilon varies": ("not a constant", lambda x, e: x / jnp.sqrt(mean(x**2) + e**2), (X, W)),
     "stopped variance": ("stop_gradient", *_rms_with(lambda x: stop_gradient(mean(x**2)) + 1)),
     "stopped rstd": ("stop_gradient", lambda x: x * stop_gradient(lax.rsqrt(mean(x**2))), (X,)),
-    "stopped and reused": ("stop_gradient", _stopped_and_reused, (X,)),
+    "stopped and reused": ("used elsewhere", _stopped_and_reused, (X,)),
     "stopped gate, twice": (
         "stop_gradient",
         lambda a: a * (g := stop_gradient(nn.sigmoid(a))) * g,
@@ -293,7 +298,6 @@ LEFT_ALONE = {
     "an affine gate": (None, lambda a, b: (2 * a + 1) * b, (X, X[::-1])),
     "an activation of both": (None, lambda a, b: jnp.tanh(a + b) * b, (X, X[::-1])),
     "a gate for each row": (None, lambda a, b: jnp.tanh(a) * b, (X[..., :1], X)),
-    "stopped gate": ("stop_gradient", lambda a: a * stop_gradient(nn.sigmoid(a)) * a[::-1], (X,)),
     "plain chain": (None, lambda x: jnp.tanh(x * 2 + 1) * x, (X,)),
     "tile": (None, lambda x: jnp.tile(x, (1, 2, 2, 1)), (IMAGE,)),
     "one axis doubled": (None, lambda x: x.repeat(2, 1), (IMAGE,)),

@@ -216,8 +216,9 @@ import sys
 from rlx_jax.policy import configs, measurements as m, targets
 print(flush=True)
 sys.stdin.readline()
+found = m.Measurement("common", configs.Config(), 1, 1)
 for i in range(100):
-    m.record(targets.named_target("t4"), {f"{sys.argv[1]} {i}": m.Measurement("common", configs.Config(), 1, 1)})
+    m.record(targets.named_target("t4"), {f"{sys.argv[1]} {i}": found})
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     workers = [subprocess.Popen([sys.executable, "-c", script, name], **pipes) for name in "ab"]
