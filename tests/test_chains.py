@@ -274,15 +274,29 @@ def test_transforms(host, name):
     assert_same_function(TRANSFORMS[name](fused), plain, X, weight, SIDE, VECTOR)
 
 
-@pytest.mark.parametrize("host", ["matmul", "rms_norm"])
-def test_on_a_mesh(host):
-    f, args = program(host, "everything")
-    cotangent = like(X)
-    want = run_once(with_gradients(f), cotangent, *args)
-    with jax.set_mesh(two_devices()), on_backend("llvm"):
-        placed = [
-            jax.device_put(a, jax.P("data") if a.ndim == 4 else jax.P()) for a in (cotangent, *args)
-        ]
-        assert [e.backend for e in rlx.explain(rlx.fuse(f), *placed[1:])] == ["llvm"]
-        got = run_once(with_gradients(rlx.fuse(f)), *placed)
+@pytest.mark.parametrize("how", ["explicit", "shard_map"])
+@pytest.mark.parametrize(
+    ("host", "backend"), [("matmul", "llvm"), ("matmul", "common"), ("rms_norm", "llvm")]
+)
+def test_on_a_mesh(host, backend, how):
+    """On the common path a matmul's chain is differentiated in the user's own, sharded, trace."""
+    _, g, weight = HOSTS[host]
+
+    def f(x, w, side, vector):
+        y = g(jnp.tanh(x), w)
+        return jnp.where(y > 0.5, 0.5, jnp.where(y < 0, vector, y * side)) * 2
+
+    args = like(X), X, weight, SIDE, VECTOR
+    want = run_once(with_gradients(f), *args)
+    specs = [jax.P("data") if array.ndim == 4 else jax.P() for array in args]
+    policy = jax.checkpoint_policies.dots_saveable
+    fused = jax.checkpoint(rlx.fuse(rlx.fuse(f)), policy=policy)
+    if how == "shard_map":
+        fused = jax.shard_map(fused, in_specs=tuple(specs[1:]), out_specs=specs[0])
+    with jax.set_mesh(two_devices()), on_backend(backend):
+        placed = jax.device_put(list(args), specs)
+        report = rlx.explain(fused, *placed[1:])
+        assert [entry.backend for entry in report] == [backend]
+        assert "epilogue" in report.fusions[0].reason
+        got = run_once(with_gradients(fused), *placed)
     assert_close(jax.tree.map(np.asarray, got), want, 1e-4)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 
 from rlx_jax.lowering.common.tile_functions import NotElementwise, TileFunction
 
@@ -103,17 +103,24 @@ class Chain:
         return _gradient_reads_input(self)
 
     def _run(self, inputs: Sequence[Array], functions: Sequence[Callable[..., Array]]) -> Array:
-        shape = inputs[0].shape
-        values = [jnp.broadcast_to(array, shape) for array in inputs]
+        # A step binds its primitive directly, so every operand must have the first input's type.
+        # On a mesh that includes its sharding: a matmul's chain may be traced as plain code there.
+        values = [_broadcast_like(array, inputs[0]) for array in inputs]
 
         def read(operand: int | Constant) -> Array:
             if isinstance(operand, int):
                 return values[operand]
-            return jnp.full(shape, operand.value, operand.dtype)
+            return lax.full_like(inputs[0], operand.value, operand.dtype)
 
         for step, function in zip(self.steps, functions, strict=True):
             values.append(function(*map(read, step.operands)))
         return values[-1]
+
+
+def _broadcast_like(array: Array, first: Array) -> Array:
+    array, sharding = jnp.broadcast_to(array, first.shape), jax.typeof(first).sharding
+    is_placed = not sharding.mesh.explicit_axes or jax.typeof(array).sharding.spec == sharding.spec
+    return array if is_placed else jax.reshard(array, sharding)
 
 
 class Attached(NamedTuple):

@@ -42,7 +42,8 @@ def dissolve_matmuls(jaxpr: AnyJaxpr) -> AnyJaxpr:
         for node in graph.nodes
         if node.call and _was_formed(node.eqn)
     )
-    return apply_rewrites(graph, rewrites)
+    # The plain code was well typed on its mesh, and under Auto axes it would lose its natives.
+    return apply_rewrites(graph, rewrites, any_sharding=False)
 
 
 def _was_formed(eqn: JaxprEqn) -> bool:

@@ -47,10 +47,14 @@ def apply_patterns(jaxpr: AnyJaxpr, patterns: Sequence[Pattern]) -> AnyJaxpr:
     return write_jaxpr(graph, accepted, left)
 
 
-def apply_rewrites(graph: Graph, rewrites: Iterable[Rewrite]) -> AnyJaxpr:
+def apply_rewrites(
+    graph: Graph, rewrites: Iterable[Rewrite], *, any_sharding: bool = True
+) -> AnyJaxpr:
     """The graph's jaxpr after rewrites that are right wherever they stand."""
     traces: Traces = {}
-    return write_jaxpr(graph, [(r, traced(r, traces, any_sharding=True)) for r in rewrites], {})
+    return write_jaxpr(
+        graph, [(r, traced(r, traces, any_sharding=any_sharding)) for r in rewrites], {}
+    )
 
 
 def _candidates(
