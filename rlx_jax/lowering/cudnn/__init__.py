@@ -1,1 +1,1 @@
-"""What `jax.nn` exposes of cuDNN."""
+"""Natives that call NVIDIA's cuDNN, as far as `jax.nn` exposes it."""

@@ -7,11 +7,11 @@ forward takes the logsumexp from there, and the backward puts it back, so the fo
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 from jax.core import eval_jaxpr
 from jax.interpreters import partial_eval
 
@@ -29,10 +29,14 @@ from rlx_jax.lowering.common.attention.operands import (
 from rlx_jax.lowering.common.attention.tile import Saved
 from rlx_jax.lowering.contract import Launch, Lowering
 
+_Result = TypeVar("_Result")
+
 _LARGE_BIAS = 2**10  # A logsumexp beyond this has lost digits that the backward needs.
 
 
-def unsupported_reason(launch: Launch, *operands: Any, options: Options) -> str | None:
+def unsupported_reason(
+    launch: Launch, *operands: ShapeDtypeStruct | None, options: Options
+) -> str | None:
     call = Operands(*operands)
     sizes, dtype, capability = call.sizes, call.query.dtype, launch.target.compute_capability
     largest = 256 if capability == 90 else 128
@@ -60,11 +64,14 @@ def unsupported_reason(launch: Launch, *operands: Any, options: Options) -> str 
     return next((reason for reason, holds in objections.items() if holds), None)
 
 
-def _is_dense(call: Operands, array: Any) -> bool:
+def _is_dense(call: Operands, array: ShapeDtypeStruct) -> bool:
+    """Returns whether a bias or a mask has an entry for every query and key."""
     return array.shape[3:] == (call.sizes["t"], call.sizes["s"])
 
 
-def slower_reason(launch: Launch, *operands: Any, options: Options) -> str | None:
+def slower_reason(
+    launch: Launch, *operands: ShapeDtypeStruct | None, options: Options
+) -> str | None:
     call = Operands(*operands)
     # Only Triton's kernel does better with a mask that is already as large as the scores.
     if call.mask is not None and (has_pallas_triton() or not _is_dense(call, call.mask)):
@@ -81,46 +88,62 @@ def slower_reason(launch: Launch, *operands: Any, options: Options) -> str | Non
 
 
 class _Call:
-    """A call in cuDNN's terms. A row with no key is given some, and its results are ignored."""
+    """An attention call in cuDNN's terms.
+
+    cuDNN takes a mask only as a bias. So if the call has either, everything that hides a key goes
+    into one dense bias, and `hidden` marks those scores.
+
+    A query that sees no key, which `is_empty` marks, is given some, and its results are ignored.
+    """
 
     def __init__(self, call: Operands, options: Options) -> None:
         self.call, self.options = call, options
-        self.hidden = None if call.bias is None and call.mask is None else self._hidden()
-        self.shift: Any = 0.0
+        self.hidden = None if call.bias is None and call.mask is None else self._find_hidden()
+        self.shift: Array | float = 0.0
         if self.hidden is None:
-            self.is_empty = self._is_empty()
+            self.is_empty = self._find_empty_rows()
             return
         bias = 0.0 if call.bias is None else lax.stop_gradient(call.bias).astype(jnp.float32)
         top = jnp.where(self.hidden, -jnp.inf, bias).max(-1)
         self.is_empty = top == -jnp.inf
+        # A softmax does not change if a constant is taken from a row. So where a row's largest bias
+        # is far from 0, as with an additive mask of -1e9, that is taken off before cuDNN sees it.
         self.shift = jnp.where(self.is_empty | (abs(top) < _LARGE_BIAS), 0.0, top)
 
-    def _placed(self) -> tuple[Operands, Array, Array]:
+    def _over_scores(self) -> tuple[Operands, Array, Array]:
+        """Returns the operands and the query and key positions, arranged like the scores."""
         rows, columns = (arrange(jnp.arange(self.call.sizes[d]), d, SCORES) for d in "ts")
         return self.call.over_scores(), rows, columns
 
-    def _hidden(self) -> Array:
-        placed, rows, columns = self._placed()
+    def _find_hidden(self) -> Array:
+        """Returns which scores the mask, the window or the lengths hide."""
+        placed, rows, columns = self._over_scores()
         visible = masking.visible(placed, self.options, rows, columns)
+        # The first term is always false. It broadcasts the result over every query and key.
         return ((rows < 0) | (columns < 0)) | (False if visible is None else ~visible)
 
-    def _is_empty(self) -> Array:
-        placed, rows, _ = self._placed()
+    def _find_empty_rows(self) -> Array:
+        """Returns which queries the window and the lengths leave with no key."""
+        placed, rows, _ = self._over_scores()
         first, stop = masking.key_range(placed, self.options, rows)
         first = 0 if first is None else jnp.maximum(first, 0)
         return ((rows < 0) | (False if stop is None else stop <= first))[..., 0]
 
     def _dense_bias(self, bias: Array | None) -> Array | None:
+        """Returns the `[b, heads, t, s]` bias that cuDNN gets, or None if it needs none."""
         if self.hidden is None:
             return None
         dtype = self.call.query.dtype
+        # As in JAX's own masks for cuDNN, bfloat16 stays far from its lowest value, because cuDNN
+        # goes wrong when it subtracts two such numbers.
         lowest = -(2.0**40) if dtype == jnp.bfloat16 else float(jnp.finfo(dtype).min)
-        shifted = (0.0 if bias is None else bias.astype(jnp.float32)) - self.shift[..., None]
+        wide = 0.0 if bias is None else bias.astype(jnp.float32)
+        shifted = wide - jnp.asarray(self.shift)[..., None]
         dense = jnp.where(self.hidden, lowest, jnp.maximum(shifted, lowest))
         return lax.collapse(jnp.where(self.is_empty[..., None], 0.0, dense).astype(dtype), 1, 3)
 
     def attend(self, query: Array, key: Array, value: Array, bias: Array | None) -> Array:
-        """The output, `[b, t, heads, e]`, which holds anything in the empty rows."""
+        """Returns the `[b, t, heads, e]` output, which may hold anything in the empty rows."""
         call = self.call._replace(query=query, key=key, value=value).cleaned()
         options, lengths = self.options, [call.query_lengths, call.key_lengths]
         if self.hidden is not None:  # The bias holds the lengths and the window.
@@ -129,6 +152,7 @@ class _Call:
             reach = call.key_lengths + options.before  # The queries from here on see nothing.
             own = call.sizes["t"] if call.query_lengths is None else call.query_lengths
             lengths[0] = jnp.minimum(own, reach)
+        # No length may be 0, so that cuDNN never sees a sequence with nothing in it.
         lengths = [None if array is None else jnp.maximum(array, 1) for array in lengths]
         return jax.nn.dot_product_attention(
             lax.collapse(call.query, 2, 4),
@@ -143,12 +167,13 @@ class _Call:
             implementation="cudnn",
         )
 
-    def linearized(self, with_bias: bool) -> tuple[Array, list[Any], Any, int]:
-        """The output; the leaves and structure of its VJP; and which leaf is the logsumexp."""
+    def linearize(self, with_bias: bool) -> tuple[Array, list[Array], Any, int]:
+        """Returns the output, its VJP's leaves and structure, and which leaf is the logsumexp."""
         call = self.call
         attend = self.attend if with_bias else functools.partial(self.attend, bias=call.bias)
         output, pull_back = jax.vjp(attend, *call[: 3 + with_bias])
         leaves, structure = jax.tree.flatten(pull_back)
+        # The logsumexp is known by its type, float32 `[b, heads, t]`, which only one leaf may have.
         shape = (output.shape[0], output.shape[2], output.shape[1])
         found = [i for i, leaf in enumerate(leaves) if (leaf.shape, leaf.dtype) == (shape, "f4")]
         if len(found) != 1 or not any(leaf is output for leaf in leaves):
@@ -158,25 +183,29 @@ class _Call:
             )
         return output, leaves, structure, found[0]
 
-    def without_empty_rows(self, array: Array) -> Array:
-        """For an array with dimensions `OUTPUT`."""
+    def zero_empty_rows(self, array: Array) -> Array:
+        """Clears the queries that see no key, in an array with dimensions `OUTPUT`."""
         if self.call.query_lengths is None and not masking.may_see_nothing(self.call, self.options):
             return array
         return jnp.where(arrange(self.is_empty, ROWS, OUTPUT), 0, array)
 
 
-def forward(launch: Launch, *operands: Any, options: Options) -> Any:
+def forward(
+    launch: Launch, *operands: Array | None, options: Options
+) -> tuple[Array | tuple[Array, Array], passes.Attended]:
     call = Operands(*operands)
     cudnn, rows = _Call(call, options), [call.sizes[dim] for dim in ROWS]
     if passes.needs_statistics(launch, options):
-        output, leaves, _, index = cudnn.linearized(with_bias=False)
+        output, leaves, _, index = cudnn.linearize(with_bias=False)
         logsumexp = leaves[index].reshape(rows)
     else:
         output, logsumexp = cudnn.attend(*call[:4]), jnp.zeros(rows, jnp.float32)
+    # The residuals must satisfy `logsumexp = top + log(total)`, with a total of 0 for an empty row.
+    # A shift stays apart in `top`, since adding it would round away cuDNN's logsumexp.
     is_shifted = cudnn.shift != 0
     top = jnp.where(cudnn.is_empty, 0.0, jnp.where(is_shifted, cudnn.shift, logsumexp))
     total = jnp.where(cudnn.is_empty, 0.0, jnp.exp(jnp.where(is_shifted, logsumexp, 0.0)))
-    output = cudnn.without_empty_rows(output.reshape(call.query.shape))
+    output = cudnn.zero_empty_rows(output.reshape(call.query.shape))
     total = jnp.broadcast_to(total, rows)
     return passes.forward_results(options, passes.averaged(call, options, (output, top, total)))
 
@@ -184,37 +213,43 @@ def forward(launch: Launch, *operands: Any, options: Options) -> Any:
 def _differentiate(
     with_bias: bool, options: Options, call: Operands, output: Array, saved: Saved, cotangent: Array
 ) -> passes.Gradients:
+    """Runs cuDNN's backward on the saved output and logsumexp."""
     cudnn = _Call(call, options)
-    traced, leaves, structure, index = cudnn.linearized(with_bias)
+    # This traces a second forward only to get the VJP's structure. Its two results are replaced by
+    # the saved ones below, which leaves it dead.
+    traced, leaves, structure, index = cudnn.linearize(with_bias)
     # An empty row has no cotangent, and a logsumexp that keeps its weights at 0.
     logsumexp = jnp.where(cudnn.is_empty, 1e30, saved.top - cudnn.shift + saved.log_total)
     leaves = [output.reshape(traced.shape) if leaf is traced else leaf for leaf in leaves]
     leaves[index] = lax.collapse(logsumexp, 1, 3)
-    seed = cudnn.without_empty_rows(cotangent).reshape(traced.shape)
+    seed = cudnn.zero_empty_rows(cotangent).reshape(traced.shape)
     dquery, dkey, dvalue, *dbias = structure.unflatten(leaves)(seed)
-    return cudnn.without_empty_rows(dquery), dkey, dvalue, dbias[0] if dbias else None
+    return cudnn.zero_empty_rows(dquery), dkey, dvalue, dbias[0] if dbias else None
 
 
-def _without_dead_code(f: Callable[..., Any], *args: Any) -> Any:
+def _run_without_dead_code(f: Callable[..., _Result], *args: object) -> _Result:
+    """Returns `f(*args)`, leaving out of the program every step that the result does not need."""
     closed, types = jax.make_jaxpr(f, return_shape=True)(*args)
     jaxpr, _ = partial_eval.dce_jaxpr(closed.jaxpr, True, instantiate=True)
     results = eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(types), results)
 
 
-def backward(launch: Launch, *inputs: Any, options: Options) -> Any:
+def backward(launch: Launch, *inputs: Any, options: Options) -> tuple[Array | None, ...]:
     output, _, _ = inputs[len(Operands._fields)]
 
-    def differentiate(call: Operands, options: Options, *known: Any) -> passes.Gradients:
+    def differentiate(
+        call: Operands, options: Options, saved: Saved, cotangent: Array
+    ) -> passes.Gradients:
         f = functools.partial(_differentiate, launch.wanted[3], options)
-        gradients = _without_dead_code(f, call, output, *known)
+        gradients = _run_without_dead_code(f, call, output, saved, cotangent)
         if not options.with_logsumexp:
             return gradients
         # cuDNN's backward takes no cotangent for the logsumexp. But with values of 0, a score's
         # gradient is its weight times `-output · cotangent`, and those two can be anything.
         first = jnp.zeros_like(output).at[..., 0].set(1)
         no_values = call._replace(value=jnp.zeros_like(call.value))
-        more = _without_dead_code(f, no_values, -first, known[0], first * inputs[-1][..., None])
+        more = _run_without_dead_code(f, no_values, -first, saved, first * inputs[-1][..., None])
         dquery, dkey, _, dbias = jax.tree.map(jnp.add, gradients, more)
         return dquery, dkey, gradients[2], dbias
 

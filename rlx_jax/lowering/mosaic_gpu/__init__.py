@@ -1,1 +1,1 @@
-"""Pallas Mosaic GPU kernels. They need no tensor cores, so they run from the T4 on."""
+"""Pallas Mosaic GPU kernels. They need no tensor cores, so they run on a T4 and anything newer."""

@@ -1,8 +1,7 @@
-"""Passes along rows, a row a program, and the native that needs no more."""
+"""Passes along rows, with a program for each row, and the cross-entropy that is built on them."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,20 +12,21 @@ from rlx_jax.lowering.common.rows import Formula, on_rows
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.mosaic_gpu import strips
 from rlx_jax.lowering.mosaic_gpu.strips import Strip
+from rlx_jax.lowering.pallas import Ref
 from rlx_jax.policy.configs import grid
 
-_WIDEST = 2048
+_WIDEST = 2048  # Each thread gets 16 elements of a strip.
+
+_InputRefs = tuple[Sequence[Ref], Sequence[Ref]]
+"""The references to a pass's matrices, and to its columns."""
 
 
 class StripRows:
-    """See `common.rows.FoldingRows`. A piece is a strip of one row, and a column is a scalar."""
+    """Implements `common.rows.FoldingRows`. A piece is a strip, and a column is a scalar."""
 
     def __init__(self, launch: Launch, name: str) -> None:
-        self.launch, self.name, self.widest = (
-            launch,
-            name,
-            launch.config.size("strip_width", _WIDEST),
-        )
+        self.launch, self.name = launch, name
+        self.widest = launch.config.size("strip_width", _WIDEST)
 
     def fold(
         self,
@@ -38,11 +38,13 @@ class StripRows:
     ) -> Sequence[Array]:
         inputs, (count, length) = _cut(matrices, columns)
 
-        def kernel(row: Array, refs: Any, state_refs: Any) -> None:
-            def step(strip: Strip, state: Any) -> Any:
+        def kernel(row: Array, refs: _InputRefs, state_refs: Sequence[Ref]) -> None:
+            def step(strip: Strip, state: list[Array]) -> list[Array]:
+                # A formula gives its results an axis of size 1, but the loop carries scalars.
                 return [value.reshape(()) for value in f(state, *_load(refs, row, strip))]
 
-            state = strips.along(length, self.widest, step, list(map(jnp.float32, start)))
+            # The state covers all the strips so far, so the row is read only once.
+            state = strips.fold_strips(length, self.widest, step, list(map(jnp.float32, start)))
             for ref, value in zip(state_refs, state, strict=True):
                 ref[row] = value
 
@@ -62,36 +64,45 @@ class StripRows:
     ) -> Sequence[Array]:
         inputs, (count, length) = _cut(matrices, columns)
 
-        def kernel(row: Array, refs: Any, result_refs: Any) -> None:
+        def kernel(row: Array, refs: _InputRefs, result_refs: Sequence[Ref]) -> None:
             def step(strip: Strip, _: None) -> None:
                 for ref, values in zip(result_refs, f(*_load(refs, row, strip)), strict=True):
                     strip.store(ref, row, values=values)
 
-            strips.along(length, self.widest, step)
+            strips.fold_strips(length, self.widest, step)
 
         types = [ShapeDtypeStruct((count, length), dtype) for dtype in dtypes]
         (results,) = strips.launch_kernel(
             self.launch, kernel, [inputs], [types], name=f"{self.name}_map", grid=(count,)
         )
-        return [strips.unpadded(result, matrices[0].shape) for result in results]
+        return [strips.from_rows(result, matrices[0].shape) for result in results]
 
 
-def _cut(matrices: Sequence[Array], columns: Sequence[Array]) -> tuple[Any, tuple[int, int]]:
+def _cut(
+    matrices: Sequence[Array], columns: Sequence[Array]
+) -> tuple[tuple[list[Array], list[Array]], tuple[int, ...]]:
+    """Returns the padded matrices with the flat columns, and the shape of those matrices."""
     rows = list(map(strips.as_rows, matrices))
     return (rows, [column.ravel() for column in columns]), rows[0].shape
 
 
-def _load(refs: Any, row: Array, strip: Strip) -> list[Array]:
+def _load(refs: _InputRefs, row: Array, strip: Strip) -> list[Array]:
+    """Returns a formula's arguments for one strip: the index, the matrices and the columns."""
     return [strip.index, *(strip.load(ref, row) for ref in refs[0]), *(ref[row] for ref in refs[1])]
 
 
 def _highest(top: Array, logits: Array) -> Array:
-    """By way of integers that sort as the floats do: a T4 lacks Mosaic's maximum of floats."""
+    """Returns the largest of `top` and the logits, found among integers that sort as they do.
 
-    def flipped(bits: Array) -> Array:
+    Mosaic's maximum of floats needs an instruction that a T4 lacks.
+    """
+
+    def flip(bits: Array) -> Array:
+        # A negative float's bits grow as it falls, so all but the sign are inverted. Doing that
+        # again restores them.
         return jnp.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
 
-    best = flipped(flipped(lax.bitcast_convert_type(logits, jnp.int32)).max())
+    best = flip(flip(lax.bitcast_convert_type(logits, jnp.int32)).max())
     best = lax.bitcast_convert_type(best, jnp.float32)
     return jnp.where(best > top, best, top)
 

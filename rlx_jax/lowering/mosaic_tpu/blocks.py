@@ -1,4 +1,4 @@
-"""Launching TPU kernels over blocks that fit in VMEM."""
+"""Helpers that launch TPU kernels over blocks that fit in VMEM, a core's on-chip memory."""
 
 import dataclasses
 import math
@@ -7,84 +7,107 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
 
 from rlx_jax.lowering.contract import Launch
-from rlx_jax.lowering.pallas import call_with_optionals
+from rlx_jax.lowering.pallas import ArrayOrType, Index, Ref, call_with_optionals
 from rlx_jax.policy.configs import grid
 
+# A TPU stores an array's last two axes in tiles of sublanes by lanes. A 16-bit tile has 16 sublanes
+# and a float32 tile has 8, so a multiple of 16 rows suits both.
 LANES = 128
-SUBLANES = 16  # Of a 16-bit tile, and so a multiple of float32's 8.
+SUBLANES = 16
 
-_BLOCK_BYTES = 2**20  # In float32. Long enough for a copy to reach the memory's bandwidth.
+# A block of this size, counted in float32, is long enough for a copy to reach full bandwidth.
+_BLOCK_BYTES = 2**20
 ROW_CONFIGS = grid(block_bytes=(2**19, 2**21))
-"""For the natives that size their blocks with `block_rows`."""
-_BLOCKS_IN_VMEM = 12  # Three arrays, each buffered twice, and as much again for temporaries.
-_DEFAULT_VMEM_BYTES = 16 * 2**20
+"""The configs of the natives that size their blocks with `block_rows`."""
+# This allows for three arrays, each buffered twice, and as much again for temporaries.
+_BLOCKS_IN_VMEM = 12
+_DEFAULT_VMEM_BYTES = 16 * 2**20  # No kernel asks for less than this.
 
 
 @dataclasses.dataclass(frozen=True)
 class Blocked:
     """An array, or the type of an output, and the block of it that each grid step sees."""
 
-    array: Any
+    array: ArrayOrType
     block: tuple[int | None, ...]
-    index: Callable[..., tuple[Any, ...]]
+    """The block's shape. An axis with None has size 1, and the kernel does not see it."""
+    index: Callable[..., tuple[Index, ...]]
+    """Maps a position in the grid to the number of the block along each axis."""
 
 
 def _padded_bytes(*shape: int) -> int:
+    """Returns the bytes of a float32 block whose rows are padded to whole lanes."""
     return 4 * math.prod(shape[:-1]) * pl.cdiv(shape[-1], LANES) * LANES
 
 
 def block_rows(launch: Launch, rows: int, width: int) -> int:
-    """How many rows of `[rows, width]` make a block."""
+    """Returns how many rows of a `[rows, width]` array make a block."""
     fitting = (
         launch.config.size("block_bytes", _BLOCK_BYTES) // _padded_bytes(SUBLANES, width) * SUBLANES
     )
+    # A block must be whole tiles high, unless it takes all the rows.
     return min(rows, max(fitting, SUBLANES))
 
 
-def too_wide(launch: Launch, width: int) -> str | None:
-    """Why the smallest block of rows of this width does not fit, if it does not."""
+def width_unsupported_reason(launch: Launch, width: int) -> str | None:
+    """Says why the smallest block of rows of this width does not fit in VMEM, if it does not."""
     needed, capacity = _BLOCKS_IN_VMEM * _padded_bytes(SUBLANES, width), launch.target.scratch_bytes
     if needed > 0.8 * capacity:
         return f"rows of {width:,} need {needed >> 20} MiB of VMEM, out of {capacity >> 20} MiB"
     return None
 
 
-def costly_dtype(x: Any) -> str | None:
+def dtype_slower_reason(x: ShapeDtypeStruct) -> str | None:
+    """Says why the dtype of `x` makes a kernel slow, if it does."""
     if x.dtype == jnp.float16:
         return "a TPU kernel cannot load float16, and converting costs two more passes"
     return None
 
 
-def costly_size(what: str, size: int, tile: int) -> str | None:
-    """XLA lays an array out to avoid padding, so it copies one that a kernel needs padded."""
+def size_slower_reason(what: str, size: int, tile: int) -> str | None:
+    """Says why an axis that is no multiple of `tile` makes a kernel slow, if it is none.
+
+    XLA lays an array out to avoid padding, so it copies one that a kernel needs padded.
+    """
     return (
         f"{what} of {size}, no multiple of {tile}, can cost layout copies" if size % tile else None
     )
 
 
-def dot_precision(launch: Launch, x: Any) -> lax.Precision:
-    """Mosaic has one pass of bfloat16, or all of float32. Only the second is exact for float16."""
+def dot_precision(launch: Launch, x: ArrayOrType) -> lax.Precision:
+    """Returns the precision for a matmul of `x`."""
+    # Mosaic offers one pass in bfloat16, or full float32. Only the second is exact for float16.
     is_fast = launch.precision in (None, "default", "bfloat16") and x.dtype != jnp.float16
     return lax.Precision.DEFAULT if is_fast or x.dtype == jnp.bfloat16 else lax.Precision.HIGHEST
 
 
-def load(ref: Any) -> Array | None:
-    return None if ref is None else ref[...].astype(jnp.float32)
+def load(ref: Ref) -> Array:
+    """Loads a whole block as float32."""
+    return ref[...].astype(jnp.float32)
 
 
-def add_column_sums(total_ref: Any, values: Array, block: Array, rows: int) -> None:
-    """Adds in the `block`-th block of an array of `rows` rows. Rows past the end hold garbage."""
+def load_optional(ref: Ref | None) -> Array | None:
+    return None if ref is None else load(ref)
+
+
+def add_column_sums(total_ref: Ref, values: Array, block: Array, rows: int) -> None:
+    """Adds the column sums of `values`, block number `block` of an array of `rows` rows.
+
+    Block 0 starts the total, so the blocks must run along the axis on which the kernel accumulates.
+    """
 
     @pl.when(block == 0)
     def start() -> None:
         total_ref[...] = jnp.zeros(total_ref.shape, total_ref.dtype)
 
     height = values.shape[0]
+    # Rows past the end of the array hold garbage, which may be NaN.
     if rows % height:
         inside = lax.broadcasted_iota(jnp.int32, values.shape, 0) < rows - block * height
         values = jnp.where(inside, values, 0.0)
@@ -94,18 +117,18 @@ def add_column_sums(total_ref: Any, values: Array, block: Array, rows: int) -> N
 def launch_kernel(
     launch: Launch,
     kernel: Callable[..., None],
-    inputs: Sequence[Any],
-    outputs: Sequence[Any],
+    inputs: Sequence[object],
+    outputs: Sequence[object],
     *,
     name: str,
     grid: tuple[int | Array, ...],
     scratch: Sequence[Any] = (),
     accumulates: bool = False,
-    scalars: Any = None,
+    scalars: object = None,
     flops: int = 0,
     temporary_bytes: int = 0,
     in_place: int = 0,
-) -> Any:
+) -> list[Any]:
     """Runs `kernel(*input_refs, *output_refs, *scratch_refs)` on pytrees of `Blocked`.
 
     The steps of the grid must be independent, except along the last axis if the kernel
@@ -113,23 +136,26 @@ def launch_kernel(
     float32.
 
     `scalars` is a pytree of int32 vectors to keep in SMEM. Its references are the kernel's first
-    argument, and every index function's last. Of the first `in_place` outputs, the blocks that no
-    step visits are those of the first inputs.
+    argument, and every index function's last. In the first `in_place` outputs, a block that no
+    step visits keeps the values of the corresponding input.
+
+    `flops` goes into XLA's cost estimate, and `temporary_bytes` is VMEM that the kernel needs
+    beyond what its blocks suggest.
     """
     small, scalar_tree = jax.tree.flatten(scalars)
     leading = [] if scalars is None else [scalars]
 
-    def index_of(item: Blocked) -> Callable[..., tuple[Any, ...]]:
+    def index_of(item: Blocked) -> Callable[..., tuple[Index, ...]]:
         if scalars is None:
             return item.index
         return lambda *args: item.index(
             *args[: len(grid)], scalar_tree.unflatten(args[len(grid) :])
         )
 
-    def loadable(item: Blocked) -> Any:
+    def loadable_dtype(item: Blocked) -> DTypeLike:
         return jnp.float32 if item.array.dtype == jnp.float16 else item.array.dtype
 
-    def specs(items: Sequence[Any]) -> list[pl.BlockSpec]:
+    def specs(items: Sequence[object]) -> list[pl.BlockSpec]:
         return [pl.BlockSpec(item.block, index_of(item)) for item in jax.tree.leaves(items)]
 
     leaves = jax.tree.leaves([inputs, outputs])
@@ -137,12 +163,16 @@ def launch_kernel(
     vmem = max(_BLOCKS_IN_VMEM * largest + temporary_bytes, _DEFAULT_VMEM_BYTES)
     vmem = min(vmem, launch.target.scratch_bytes)
     traffic = sum(item.array.size * item.array.dtype.itemsize for item in leaves)
+    # Parallel axes may be split between cores. An arbitrary axis runs in order on one core, where
+    # an output block stays in VMEM for as long as its index does not change.
     semantics: Any = ("parallel",) * (len(grid) - accumulates) + ("arbitrary",) * accumulates
     results = call_with_optionals(
         launch,
         kernel,
-        [*leading, *jax.tree.map(lambda item: item.array.astype(loadable(item)), inputs)],
-        jax.tree.map(lambda item: jax.ShapeDtypeStruct(item.array.shape, loadable(item)), outputs),
+        [*leading, *jax.tree.map(lambda item: item.array.astype(loadable_dtype(item)), inputs)],
+        jax.tree.map(
+            lambda item: ShapeDtypeStruct(item.array.shape, loadable_dtype(item)), outputs
+        ),
         name=name,
         input_output_aliases={len(small) + index: index for index in range(in_place)},
         grid_spec=pltpu.PrefetchScalarGridSpec(

@@ -1,4 +1,4 @@
-"""Group norm's two passes, on blocks of pixels with all their channels."""
+"""Group norm's two passes, on blocks of pixels that have all their channels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +10,12 @@ from jax.experimental import pallas as pl
 
 from rlx_jax.lowering.common import group_norm
 from rlx_jax.lowering.common.group_norm import Formula, Terms, flatten
+from rlx_jax.lowering.common.row_norm import Gradients, Stats
 from rlx_jax.lowering.common.tile_functions import ARITHMETIC
 from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.mosaic_tpu import blocks
 from rlx_jax.lowering.mosaic_tpu.blocks import Blocked, load
+from rlx_jax.lowering.pallas import ArrayOrType, Ref
 
 
 class _Pixels:
@@ -27,20 +29,24 @@ class _Pixels:
         lines = [Blocked(v, (None, 1, self.channels), lambda n, i: (n, 0, 0)) for v in vectors]
         self.inputs = [*map(self.image, images), *lines]
 
-    def image(self, array: Any) -> Blocked:
+    def image(self, array: ArrayOrType) -> Blocked:
         return Blocked(array, (None, self.height, self.channels), lambda n, i: (n, i, 0))
 
 
 class _Passes:
+    """Implements `common.group_norm.Passes` with a grid step for each block of pixels."""
+
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
 
     def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Array:
-        def kernel(input_refs: Any, sums_ref: Any) -> None:
+        def kernel(input_refs: Sequence[Ref], sums_ref: Ref) -> None:
             for index, term in enumerate(f(*map(load, input_refs))):
                 blocks.add_column_sums(sums_ref.at[index], term, pl.program_id(1), pixels.count)
 
         pixels = _Pixels(self.launch, images, vectors)
+        # The sums' block does not depend on the pixels, so it stays in VMEM for a whole sample.
+        # There is therefore only one slab.
         totals = Blocked(
             ShapeDtypeStruct((2, pixels.grid[0], 1, pixels.channels), jnp.float32),
             (2, None, 1, pixels.channels),
@@ -60,7 +66,7 @@ class _Passes:
     def map(
         self, f: Formula, images: Sequence[Array], vectors: Sequence[Array], dtype: np.dtype
     ) -> Array:
-        def kernel(input_refs: Any, result_ref: Any) -> None:
+        def kernel(input_refs: Sequence[Ref], result_ref: Ref) -> None:
             result_ref[...] = f(*map(load, input_refs)).astype(result_ref.dtype)
 
         pixels = _Pixels(self.launch, images, vectors)
@@ -71,23 +77,27 @@ class _Passes:
         return result.reshape(images[0].shape)
 
 
-def unsupported_reason(launch: Launch, x: Any, *weights: Any, **attrs: Any) -> str | None:
-    return blocks.too_wide(launch, x.shape[-1])
+def unsupported_reason(
+    launch: Launch, x: ShapeDtypeStruct, *weights: object, **attrs: object
+) -> str | None:
+    return blocks.width_unsupported_reason(launch, x.shape[-1])
 
 
-def slower_reason(launch: Launch, x: Any, *weights: Any, **attrs: Any) -> str | None:
+def slower_reason(
+    launch: Launch, x: ShapeDtypeStruct, *weights: object, **attrs: object
+) -> str | None:
     if x.shape[-1] < blocks.LANES:
         return f"{x.shape[-1]} channels fill only part of the {blocks.LANES} lanes"
-    return blocks.costly_dtype(x) or blocks.costly_size(
-        "an image width", x.shape[-2] if x.ndim > 2 else 1, 8
-    )
+    # An image's width lies along the sublanes, of which a float32 tile has 8.
+    width = x.shape[-2] if x.ndim > 2 else 1
+    return blocks.dtype_slower_reason(x) or blocks.size_slower_reason("an image width", width, 8)
 
 
-def forward(launch: Launch, *operands: Any, **attrs: Any) -> Any:
+def forward(launch: Launch, *operands: Any, **attrs: Any) -> tuple[Array, Stats]:
     return group_norm.forward_with(_Passes(launch), *operands, **attrs)
 
 
-def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Any:
+def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Gradients:
     return group_norm.backward_with(_Passes(launch), *inputs, **attrs)
 
 

@@ -1,6 +1,11 @@
-"""Products whose logits never leave VMEM. The gradients' own products stay with XLA."""
+"""The output projection and its cross-entropy, with logits that never leave VMEM.
+
+The backward's kernel forms the logits again and stores their gradient, for one piece of the
+vocabulary at a time. XLA does the two matmuls that turn this into the operands' gradients.
+"""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,39 +17,58 @@ from rlx_jax.lowering.common.linear_cross_entropy import Logits, Piece, Summary,
 from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.mosaic_tpu import blocks
 from rlx_jax.lowering.mosaic_tpu.blocks import Blocked
+from rlx_jax.lowering.pallas import ArrayOrType, Ref
 from rlx_jax.policy.configs import grid
 
-# The kernel is read again for each block of tokens, so those are as tall as will fit.
+# These are tokens by classes, in order of preference. The weights are read again for each block of
+# tokens, so a block is as tall as will fit.
 _BLOCKS = ((1024, 512), (512, 512), (256, 256), (128, 128))
-_TILES_IN_VMEM = 6
+_TILES_IN_VMEM = 6  # This allows for the logits and for temporaries of their size.
+
+_Projection = tuple[Ref, Ref, Ref | None]
+"""The references to the hidden states, the kernel and the bias."""
 
 
 def _block(launch: Launch, depth: int) -> tuple[int, int] | None:
+    """Returns the largest block that fits in VMEM with the whole `depth`, or None if none does."""
+
     def needed(rows: int, columns: int) -> int:
+        # This counts three float32 copies of each operand's block, of which the pipeline holds two.
         return 4 * (3 * (rows + columns) * depth + _TILES_IN_VMEM * rows * columns)
 
     return next((b for b in _BLOCKS if needed(*b) <= 0.8 * launch.target.scratch_bytes), None)
 
 
-def unsupported_reason(launch: Launch, hidden: Any, *others: Any, **attrs: Any) -> str | None:
+def unsupported_reason(
+    launch: Launch, hidden: ShapeDtypeStruct, *others: object, **attrs: object
+) -> str | None:
     if _block(launch, hidden.shape[-1]) is None:
         return f"no block of depth {hidden.shape[-1]:,} fits in VMEM"
     return None
 
 
 def slower_reason(
-    launch: Launch, hidden: Any, kernel: Any, *others: Any, **attrs: Any
+    launch: Launch,
+    hidden: ShapeDtypeStruct,
+    kernel: ShapeDtypeStruct,
+    *others: object,
+    **attrs: object,
 ) -> str | None:
-    return blocks.costly_dtype(hidden) or blocks.costly_size(
+    return blocks.dtype_slower_reason(hidden) or blocks.size_slower_reason(
         "a vocabulary", kernel.shape[1], blocks.LANES
     )
 
 
 class _Grid:
-    """Blocks of tokens by blocks of classes."""
+    """A grid of blocks of tokens by blocks of classes, and the projection's inputs cut to it."""
 
     def __init__(
-        self, launch: Launch, hidden: Array, kernel: Array, bias: Any, softcap: float | None
+        self,
+        launch: Launch,
+        hidden: Array,
+        kernel: Array,
+        bias: Array | None,
+        softcap: float | None,
     ) -> None:
         self.launch, self.softcap, depth = launch, softcap, hidden.shape[1]
         self.shape = (hidden.shape[0], kernel.shape[1])
@@ -53,6 +77,7 @@ class _Grid:
         self.precision = blocks.dot_precision(launch, hidden)
         self.flops = 2 * hidden.size * kernel.shape[1]
         self.inputs = [
+            # A block has the whole depth, so one matmul completes a tile of logits.
             Blocked(hidden, (self.block[0], depth), lambda i, j, *_: (i, 0)),
             self._by_class(kernel),
             None if bias is None else self._by_class(bias[None]),
@@ -61,20 +86,24 @@ class _Grid:
     def _by_class(self, array: Array) -> Blocked:
         return Blocked(array, (array.shape[0], self.block[1]), lambda i, j, *_: (0, j))
 
-    def by_token(self, array: Any) -> Blocked:
+    def by_token(self, array: ArrayOrType) -> Blocked:
+        """Cuts a `[tokens, 1]` column into the grid's blocks of tokens."""
         return Blocked(array, (self.block[0], 1), lambda i, j, *_: (i, 0))
 
-    def logits(self, refs: Any) -> Logits:
+    def logits(self, refs: _Projection) -> Logits:
+        """Computes this grid step's tile of the logits."""
         hidden, kernel, bias = refs
         right = kernel[...].astype(hidden.dtype)
-        products = lax.dot(
-            hidden[...], right, precision=self.precision, preferred_element_type="f4"
-        )
+        logits = lax.dot(hidden[...], right, precision=self.precision, preferred_element_type="f4")
         index = lax.broadcasted_iota(jnp.int32, self.block, 1) + pl.program_id(1) * self.block[1]
+        # Columns past the end of the vocabulary hold garbage, which must not enter the softmax.
         counted = index < self.shape[1] if self.shape[1] % self.block[1] else None
-        return Logits(products, blocks.load(bias), index, counted, self.softcap)
+        return Logits(logits, blocks.load_optional(bias), index, counted, self.softcap)
 
-    def run(self, kernel: Any, inputs: Any, output: Any, name: str, **options: Any) -> Any:
+    def run(
+        self, kernel: Callable[..., None], inputs: object, output: object, name: str, **options: Any
+    ) -> Any:
+        """Runs `kernel(projection_refs, input_refs, output_refs)`, and returns the output."""
         return blocks.launch_kernel(
             self.launch,
             kernel,
@@ -89,13 +118,21 @@ class _Grid:
 
 
 def _summarize(
-    launch: Launch, hidden: Array, kernel: Array, bias: Any, labels: Array, softcap: float | None
+    launch: Launch,
+    hidden: Array,
+    kernel: Array,
+    bias: Array | None,
+    labels: Array,
+    softcap: float | None,
 ) -> Summary:
-    def summarize(refs: Any, labels: Any, outs: Summary) -> None:
+    """Returns each token's largest logit, its sum of exponentials, and its label's logit."""
+
+    def summarize(refs: _Projection, labels: Ref, outs: Summary) -> None:
         def write(summary: Summary) -> None:
             for ref, column in zip(outs, summary, strict=True):
                 ref[...] = column
 
+        # The output blocks stay in VMEM across the classes, so they hold the running summary.
         pl.when(pl.program_id(1) == 0)(lambda: write(Summary.start(grid.block[0], jnp.float32)))
         write(grid.logits(refs).fold(Summary(*(ref[...] for ref in outs)), labels[...]))
 
@@ -107,7 +144,12 @@ def _summarize(
 def _logit_gradient(
     launch: Launch, hidden: Array, piece: Piece, tokens: Tokens, softcap: float | None
 ) -> Array:
-    def gradient(scalars: Any, refs: Any, token_refs: Tokens, out: Any) -> None:
+    """Returns the gradient of the logits of one piece of the vocabulary."""
+
+    def gradient(
+        scalars: Sequence[Ref | None], refs: _Projection, token_refs: Tokens, out: Ref
+    ) -> None:
+        # The last piece may overlap the one before, and the classes in both must count only once.
         logits = grid.logits(refs).after(*scalars)
         out[...] = logits.gradient(Tokens(*(ref[...] for ref in token_refs))).astype(out.dtype)
 
@@ -118,12 +160,16 @@ def _logit_gradient(
     return grid.run(gradient, columns, output, "backward", scalars=[repeated])
 
 
-def forward(launch: Launch, *operands: Any, **attrs: Any) -> Any:
-    return common.forward_with(functools.partial(_summarize, launch), *operands, **attrs)
+def forward(
+    launch: Launch, *operands: Any, softcap: float | None
+) -> tuple[Array, tuple[Array, Array]]:
+    return common.forward_with(functools.partial(_summarize, launch), *operands, softcap=softcap)
 
 
-def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Any:
-    return common.backward_with(functools.partial(_logit_gradient, launch), *inputs, **attrs)
+def backward(launch: Launch, *inputs: Any, softcap: float | None) -> tuple[Array | None, ...]:
+    return common.backward_with(
+        functools.partial(_logit_gradient, launch), *inputs, softcap=softcap
+    )
 
 
 LOWERING = Lowering(

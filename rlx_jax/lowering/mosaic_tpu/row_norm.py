@@ -1,11 +1,12 @@
-"""RMS and layer norm on blocks of whole rows."""
+"""RMS and layer norm on blocks of whole rows, so that each row is read once."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from rlx_jax.lowering.common import row_norm as formulas
 from rlx_jax.lowering.common.chains import Attached
@@ -14,11 +15,12 @@ from rlx_jax.lowering.common.row_norm import Gradients, RowNorm, Stats
 from rlx_jax.lowering.common.tile_functions import ARITHMETIC
 from rlx_jax.lowering.contract import Inlining, Launch, Lowering
 from rlx_jax.lowering.mosaic_tpu import blocks
-from rlx_jax.lowering.mosaic_tpu.blocks import Blocked, load
+from rlx_jax.lowering.mosaic_tpu.blocks import Blocked, load, load_optional
+from rlx_jax.lowering.pallas import ArrayOrType, Ref
 
 
 class _Rows:
-    """Cuts arrays into blocks of rows."""
+    """Cuts a norm's arrays into blocks of rows. The `new_` methods describe outputs."""
 
     def __init__(self, launch: Launch, x: Array) -> None:
         self.width = x.shape[-1]
@@ -29,14 +31,15 @@ class _Rows:
     def matrix(self, array: Array | None) -> Blocked | None:
         return None if array is None else self._matrix(array.reshape(self.count, self.width))
 
-    def new_matrix(self, dtype: Any) -> Blocked:
+    def new_matrix(self, dtype: DTypeLike) -> Blocked:
         return self._matrix(ShapeDtypeStruct((self.count, self.width), dtype))
 
     def weight(self, array: Array | None) -> Blocked | None:
         return None if array is None else Blocked(array[None], (1, self.width), lambda i: (0, 0))
 
     def stat(self, array: Array) -> Blocked:
-        """Statistics lie along the lanes: as a column, each would be padded to 128 numbers."""
+        """Cuts a statistic that has a number for each row."""
+        # A block's numbers lie along the lanes. In a column, each would be padded to 128.
         padded = jnp.pad(array.ravel(), (0, self.blocks * self.height - self.count))
         return self._line(padded.reshape(self.blocks, 1, self.height))
 
@@ -44,23 +47,30 @@ class _Rows:
         return self._line(ShapeDtypeStruct((self.blocks, 1, self.height), jnp.float32))
 
     def new_total(self) -> Blocked:
+        """Returns a sum over all the rows, whose one block every grid step adds to."""
         return Blocked(
             ShapeDtypeStruct((1, self.width), jnp.float32), (1, self.width), lambda i: (0, 0)
         )
 
-    def _matrix(self, array: Any) -> Blocked:
+    def _matrix(self, array: ArrayOrType) -> Blocked:
         return Blocked(array, (self.height, self.width), lambda i: (i, 0))
 
-    def _line(self, array: Any) -> Blocked:
+    def _line(self, array: ArrayOrType) -> Blocked:
         return Blocked(array, (None, *array.shape[1:]), lambda i: (i, 0, 0))
 
 
-def unsupported_reason(launch: Launch, x: Any, *others: Any, **attrs: Any) -> str | None:
-    return blocks.too_wide(launch, x.shape[-1])
+def unsupported_reason(
+    launch: Launch, x: ShapeDtypeStruct, *others: object, **attrs: object
+) -> str | None:
+    return blocks.width_unsupported_reason(launch, x.shape[-1])
 
 
-def slower_reason(launch: Launch, x: Any, *others: Any, **attrs: Any) -> str | None:
-    return blocks.costly_dtype(x) or blocks.costly_size("a width", x.shape[-1], blocks.LANES)
+def slower_reason(
+    launch: Launch, x: ShapeDtypeStruct, *others: object, **attrs: object
+) -> str | None:
+    return blocks.dtype_slower_reason(x) or blocks.size_slower_reason(
+        "a width", x.shape[-1], blocks.LANES
+    )
 
 
 def forward(
@@ -72,24 +82,35 @@ def forward(
     spec: RowNorm,
     addend: Array | None = None,
     epilogue: Attached | None = None,
-) -> tuple[Any, Stats]:
-    """With an `addend`, it normalises `x + addend` and returns that sum as a second output.
+) -> tuple[Array | tuple[Array, Array], Stats]:
+    """Normalises the rows of `x`, and in training also returns their statistics.
 
-    An `epilogue` runs on the result before that is stored.
+    With an `addend`, it normalises `x + addend` and returns that sum as a second output. An
+    `epilogue` runs on the result before that is stored.
     """
     chain, sides = epilogue or (None, ())
 
-    def kernel(x_ref: Any, addend_ref: Any, scale_ref: Any, bias_ref: Any, *refs: Any) -> None:
-        side_refs, y_ref, total_ref, stat_refs = refs
-        x = x_ref[...].astype(jnp.float32)
-        if addend_ref is not None:
+    def kernel(
+        x_ref: Ref,
+        addend_ref: Ref | None,
+        scale_ref: Ref | None,
+        bias_ref: Ref | None,
+        side_refs: Sequence[Ref],
+        y_ref: Ref,
+        total_ref: Ref | None,
+        stat_refs: Sequence[Ref],
+    ) -> None:
+        x = load(x_ref)
+        if addend_ref is not None and total_ref is not None:
+            # The backward reads the sum as it was stored, so the forward must round it too.
             total_ref[...] = total = (x + load(addend_ref)).astype(total_ref.dtype)
             x = total.astype(jnp.float32)
         stats = formulas.statistics(lambda f: f(x).mean(1, keepdims=True), spec)
-        y = formulas.output(x, stats, load(scale_ref), load(bias_ref), spec)
+        y = formulas.output(x, stats, load_optional(scale_ref), load_optional(bias_ref), spec)
         if chain is not None:
-            y = chain.on_tiles(y, *(ref[...].astype(jnp.float32) for ref in side_refs))
+            y = chain.on_tiles(y, *map(load, side_refs))
         y_ref[...] = y.astype(y_ref.dtype)
+        # Outside training there are no references, and the statistics are dropped.
         for ref, stat in zip(stat_refs, stats, strict=False):
             ref[...] = stat.T
 
@@ -127,18 +148,26 @@ def backward(
     spec: RowNorm,
     dtotal: Array | None = None,
 ) -> Gradients:
-    def kernel(x_ref: Any, dy_ref: Any, scale_ref: Any, stat_refs: Any, *refs: Any) -> None:
-        dtotal_ref, dx_ref, total_refs = refs
-        stats, dy = [ref[...].T for ref in stat_refs], dy_ref[...].astype(jnp.float32)
-        x_hat = formulas.normalized(x_ref[...].astype(jnp.float32), stats)
-        d_hat = formulas.scaled(dy, load(scale_ref), spec)
+    """Returns the gradients of `x`, the scale and the bias. `dtotal` is added to the first."""
+
+    def kernel(
+        x_ref: Ref,
+        dy_ref: Ref,
+        scale_ref: Ref | None,
+        stat_refs: Sequence[Ref],
+        dtotal_ref: Ref | None,
+        dx_ref: Ref,
+        total_refs: Sequence[Ref | None],
+    ) -> None:
+        stats, dy = [ref[...].T for ref in stat_refs], load(dy_ref)
+        x_hat = formulas.normalized(load(x_ref), stats)
+        d_hat = formulas.scaled(dy, load_optional(scale_ref), spec)
         means = [
             term.mean(1, keepdims=True) for term in formulas.gradient_terms(x_hat, d_hat, spec)
         ]
         dx = formulas.input_gradient(x_hat, d_hat, stats[0], means)
-        dx_ref[...] = (
-            dx if dtotal_ref is None else dx + dtotal_ref[...].astype(jnp.float32)
-        ).astype(dx_ref.dtype)
+        dx_ref[...] = (dx if dtotal_ref is None else dx + load(dtotal_ref)).astype(dx_ref.dtype)
+        # The weights' gradients are summed in VMEM from block to block, so the grid runs in order.
         for ref, term in zip(total_refs, (dy * x_hat, dy), strict=True):
             if ref is not None:
                 blocks.add_column_sums(ref, term, pl.program_id(0), rows.count)
@@ -165,9 +194,11 @@ def backward(
 
 
 def _adaptive_slower_reason(
-    launch: Launch, x: Any, scale: Any, *others: Any, **attrs: Any
+    launch: Launch, x: ShapeDtypeStruct, scale: ShapeDtypeStruct, *others: object, **attrs: object
 ) -> str | None:
-    return slower_reason(launch, x) or blocks.costly_size("a row count", x.size // scale.size, 8)
+    # Each sample is normalised as a matrix of its own, whose rows lie along the sublanes.
+    rows = x.size // scale.size
+    return slower_reason(launch, x) or blocks.size_slower_reason("a row count", rows, 8)
 
 
 LOWERING = Lowering(

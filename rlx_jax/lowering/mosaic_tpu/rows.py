@@ -1,8 +1,7 @@
-"""Passes along rows, a block at a time, and the natives that need no more."""
+"""Passes along rows, a block at a time, and the natives that are built from those alone."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,12 +13,13 @@ from rlx_jax.lowering.common.rows import Formula, on_rows
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.mosaic_tpu import blocks
 from rlx_jax.lowering.mosaic_tpu.blocks import Blocked
+from rlx_jax.lowering.pallas import ArrayOrType, Ref
 
-_WIDEST_BLOCK = 2048
+_WIDEST_BLOCK = 2048  # A longer row is cut into pieces, so that no width can overflow VMEM.
 
 
 class _Grid:
-    """Blocks of rows by pieces of a row, and a pass's inputs cut to them."""
+    """A grid of blocks of rows by pieces of a row, and a pass's inputs cut to it."""
 
     def __init__(self, launch: Launch, matrices: Sequence[Array], columns: Sequence[Array]) -> None:
         length = matrices[0].shape[-1]
@@ -32,19 +32,21 @@ class _Grid:
             [self.column(column.reshape(-1, 1)) for column in columns],
         ]
 
-    def matrix(self, array: Any) -> Blocked:
+    def matrix(self, array: ArrayOrType) -> Blocked:
         return Blocked(array, self.block, lambda i, j: (i, j))
 
-    def column(self, array: Any) -> Blocked:
+    def column(self, array: ArrayOrType) -> Blocked:
         return Blocked(array, (self.block[0], 1), lambda i, j: (i, 0))
 
-    def load(self, matrix_refs: Any, column_refs: Any) -> list[Any]:
+    def load(self, matrix_refs: Sequence[Ref], column_refs: Sequence[Ref]) -> list[Array]:
+        """Returns a formula's arguments for this step: the index, the matrices and the columns."""
         index = lax.broadcasted_iota(jnp.int32, self.block, 1) + pl.program_id(1) * self.block[1]
+        # Columns keep their dtype, because they may be integer labels.
         return [index, *map(blocks.load, matrix_refs), *(ref[...] for ref in column_refs)]
 
 
 class BlockedRows:
-    """See `common.rows.FoldingRows`."""
+    """Implements `common.rows.FoldingRows` with a block as each piece."""
 
     def __init__(self, launch: Launch, name: str) -> None:
         self.launch, self.name = launch, name
@@ -57,7 +59,10 @@ class BlockedRows:
         columns: Sequence[Array],
         wide: np.dtype,
     ) -> Sequence[Array]:
-        def kernel(matrix_refs: Any, column_refs: Any, state_refs: Any) -> None:
+        def kernel(
+            matrix_refs: Sequence[Ref], column_refs: Sequence[Ref], state_refs: Sequence[Ref]
+        ) -> None:
+            # The output blocks stay in VMEM along a row, so they carry the state between pieces.
             @pl.when(pl.program_id(1) == 0)
             def begin() -> None:
                 for ref, value in zip(state_refs, start, strict=True):
@@ -88,7 +93,9 @@ class BlockedRows:
         dtypes: Sequence[np.dtype],
         wide: np.dtype,
     ) -> Sequence[Array]:
-        def kernel(matrix_refs: Any, column_refs: Any, result_refs: Any) -> None:
+        def kernel(
+            matrix_refs: Sequence[Ref], column_refs: Sequence[Ref], result_refs: Sequence[Ref]
+        ) -> None:
             for ref, values in zip(
                 result_refs, f(*grid.load(matrix_refs, column_refs)), strict=True
             ):
@@ -102,13 +109,13 @@ class BlockedRows:
         return [result.reshape(matrices[0].shape) for result in results]
 
 
-def _costly_logits(launch: Launch, logits: Any, labels: Any) -> str | None:
-    return blocks.costly_dtype(logits)
+def _logits_slower_reason(launch: Launch, logits: ShapeDtypeStruct, labels: object) -> str | None:
+    return blocks.dtype_slower_reason(logits)
 
 
 CROSS_ENTROPY = dataclasses.replace(
     on_rows(cross_entropy, BlockedRows, "cross_entropy", blocks.ROW_CONFIGS),
-    slower_reason=_costly_logits,
+    slower_reason=_logits_slower_reason,
 )
 REDUCE = dataclasses.replace(
     on_rows(reduction, BlockedRows, "reduce", blocks.ROW_CONFIGS),

@@ -1,10 +1,14 @@
-"""Flash attention. Each gradient has a kernel that owns its tiles, so nothing needs atomics."""
+"""Flash attention, after Dao et al. (2022, arXiv:2205.14135).
+
+A program keeps one block of queries or keys, and loops over the blocks of the other that it can
+see. Those tiles of scores are its line. Each gradient has a kernel that owns its output tiles, so
+nothing needs atomics. Dimensions have the letters of `common.attention.operands.DIMS`.
+"""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
@@ -16,26 +20,30 @@ from rlx_jax.lowering.common.attention.masking import Schedule
 from rlx_jax.lowering.common.attention.operands import OUTPUT, ROWS, Operands, Options
 from rlx_jax.lowering.common.attention.tile import Saved, Softmax
 from rlx_jax.lowering.contract import Launch, Lowering
-from rlx_jax.lowering.pallas import like, unravel
+from rlx_jax.lowering.pallas import Index, Ref, like, unravel
 from rlx_jax.lowering.triton import tiles
 from rlx_jax.lowering.triton.attention_tiles import Blocks, Place, View, choose_blocks
 from rlx_jax.policy.configs import grid
 
 
-def unsupported_reason(launch: Launch, *operands: Any, options: Options) -> str | None:
+def unsupported_reason(
+    launch: Launch, *operands: ShapeDtypeStruct | None, options: Options
+) -> str | None:
     return Operands(*operands).too_wide()
 
 
-def slower_reason(launch: Launch, *operands: Any, options: Options) -> str | None:
+def slower_reason(
+    launch: Launch, *operands: ShapeDtypeStruct | None, options: Options
+) -> str | None:
     call = Operands(*operands)
     if call.sizes["t"] <= FEW_QUERIES:
         return f"{FEW_QUERIES} queries or fewer fill no tile, and XLA reads the keys only once"
-    return tiles.costly_precision(launch, call.query)
+    return tiles.precision_slower_reason(launch, call.query)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Pass:
-    """One kernel over the tiles of a call."""
+    """One kernel's run over the tiles of a call."""
 
     launch: Launch
     call: Operands
@@ -44,12 +52,15 @@ class _Pass:
 
     @property
     def counts(self) -> dict[str, int]:
+        """The size of each dimension, with the queries t and the keys s counted in blocks."""
         sizes, blocks = self.call.sizes, self.blocks
         cut = {"t": pl.cdiv(sizes["t"], blocks.rows), "s": pl.cdiv(sizes["s"], blocks.columns)}
         return sizes | cut
 
     def plan(self, along: str, *, skip_gaps: bool = True) -> Schedule:
+        """Returns the tiles to visit on each line that runs `along` the keys s or queries t."""
         live = masking.live_tiles(self.call, self.options, self.blocks.rows, self.blocks.columns)
+        # Only an explicit mask needs a list of tiles. Without one, a range covers the live ones.
         skip_gaps = skip_gaps and self.call.mask is not None
         return masking.schedule(live if along == "s" else live.mT, skip_gaps=skip_gaps)
 
@@ -58,12 +69,12 @@ class _Pass:
         kernel: Callable[..., None],
         name: str,
         grid: dict[str, int],
-        inputs: Any,
-        outputs: Any,
-    ) -> Any:
+        inputs: Sequence[object],
+        outputs: Sequence[ShapeDtypeStruct],
+    ) -> list[Array]:
         """Runs `kernel(view, place, *input_refs, *output_refs)` for each place in `grid`."""
 
-        def located(refs: Operands, *others: Any) -> None:
+        def run_program(refs: Operands, *others: object) -> None:
             # Under a causal mask the last queries have the most work, so they start first.
             numbers = tiles.unravel_program(*grid.values(), backwards="t" in grid)
             view = View(self.launch, refs, self.options, self.blocks)
@@ -71,7 +82,7 @@ class _Pass:
 
         return tiles.launch_kernel(
             self.launch,
-            located,
+            run_program,
             [self.call, *inputs],
             outputs,
             name=f"attention_{name}",
@@ -84,13 +95,17 @@ class _Pass:
         return {dim: self.counts[dim] for dim in dims}
 
 
-def _line(plan: Schedule, batch: Any, line: Any) -> tuple[Array, Array, Callable[[Array], Array]]:
-    """The range of a line's steps, and a function from a step to its tile."""
+def _line(
+    plan: Schedule, batch: Index, line: Index
+) -> tuple[Array, Array, Callable[[Array], Array]]:
+    """Returns a line's first step, the end of its steps, and a map from a step to its block."""
+    # The plan has a batch of 1 if every sequence has the same live tiles.
     at = (batch if plan.start.shape[0] > 1 else 0, line)
     return plan.start[at], plan.stop[at], lambda i: i if plan.order is None else plan.order[*at, i]
 
 
-def _forward_kernel(view: View, place: Place, plan: Schedule, out: Any, *statistics: Any) -> None:
+def _forward_kernel(view: View, place: Place, plan: Schedule, out: Ref, *statistics: Ref) -> None:
+    """Attends one block of queries, and stores the output and each query's top and total."""
     start, stop, number = _line(plan, place["b"], place["t"])
     query = view.load(view.refs.query, place)
 
@@ -98,6 +113,8 @@ def _forward_kernel(view: View, place: Place, plan: Schedule, out: Any, *statist
         here = place | {"s": number(index)}
         return view.tile(here, query, *view.keys_and_values(here)).fold(state)
 
+    # This is the online softmax of Milakov and Gimelshein (2018). After each step the state is that
+    # of all the keys so far, scaled to their largest score, so no exponential overflows.
     first = Softmax.start((view.blocks.rows,), view.width(out), jnp.float32)
     state = lax.fori_loop(start, stop, step, first)
     view.store(out, place, state.output())
@@ -106,11 +123,12 @@ def _forward_kernel(view: View, place: Place, plan: Schedule, out: Any, *statist
 
 
 def _query_kernel(
-    view: View, place: Place, plan: Schedule, saved: Saved, cotangent: Any, out: Any
+    view: View, place: Place, plan: Schedule, saved: Saved, cotangent: Ref, out: Ref
 ) -> None:
+    """Sums the gradient of one block of queries over the keys, forming their scores again."""
     start, stop, number = _line(plan, place["b"], place["t"])
     query, seed = view.load(view.refs.query, place), view.load(cotangent, place)
-    own = view.saved(saved, place)
+    own = view.load_saved(saved, place)
 
     def step(index: Array, total: Array) -> Array:
         here = place | {"s": number(index)}
@@ -118,30 +136,40 @@ def _query_kernel(
         return total + tile.query_gradient(tile.differentiate(own, seed)[2])
 
     total = lax.fori_loop(start, stop, step, jnp.zeros(query.shape, jnp.float32))
+    # The scale is a factor of every term, so it is applied once, to the sum.
     view.store(out, place, total * view.options.scale)
 
 
 def _key_kernel(
-    view: View, place: Place, plan: Schedule, saved: Saved, cotangent: Any, *outs: Any
+    view: View,
+    place: Place,
+    plan: Schedule,
+    saved: Saved,
+    cotangent: Ref,
+    dkey_ref: Ref,
+    dvalue_ref: Ref,
 ) -> None:
-    """Its scores are transposed, which keeps the left operand of each product in registers."""
+    """Sums the gradients of one block of keys and values over the queries that see them."""
     start, stop, number = _line(plan, place["b"], place["s"])
     key, value = view.keys_and_values(place)
     group = view.refs.sizes["g"]
 
     def step(index: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
+        # Every query head of a group reads these keys, so the loop also runs over the group.
         here = place | {"t": number(lax.div(index, group)), "g": lax.rem(index, group)}
         query, seed = view.load(view.refs.query, here), view.load(cotangent, here)
+        # With the scores transposed, the left operand of each matmul stays in registers.
         tile = view.tile(here, query, key, value, transposed=True)
-        weights, _, dproducts = tile.differentiate(view.saved(saved, here, transposed=True), seed)
-        return totals[0] + tile.key_gradient(dproducts), totals[1] + tile.value_gradient(
-            weights, seed
+        weights, _, dproducts = tile.differentiate(
+            view.load_saved(saved, here, transposed=True), seed
         )
+        dkey = totals[0] + tile.key_gradient(dproducts)
+        return dkey, totals[1] + tile.value_gradient(weights, seed)
 
     zeros = (jnp.zeros(key.shape, jnp.float32), jnp.zeros(value.shape, jnp.float32))
     dkey, dvalue = lax.fori_loop(start * group, stop * group, step, zeros)
-    view.store(outs[0], place, dkey * view.options.scale)
-    view.store(outs[1], place, dvalue)
+    view.store(dkey_ref, place, dkey * view.options.scale)
+    view.store(dvalue_ref, place, dvalue)
 
 
 def _bias_kernel(
@@ -150,10 +178,13 @@ def _bias_kernel(
     place: Place,
     plan: Schedule,
     saved: Saved,
-    cotangent: Any,
-    out: Any,
+    cotangent: Ref,
+    out: Ref,
 ) -> None:
-    """Sums over every tile that reads this part of the bias."""
+    """Sums the gradient of one block of the bias over every tile of scores that reads it.
+
+    `shared` counts the tiles along each dimension over which the bias is broadcast.
+    """
 
     def step(index: Array, total: Array) -> Array:
         here = place | dict(zip(shared, unravel(index, list(shared.values())), strict=True))
@@ -162,32 +193,39 @@ def _bias_kernel(
         def more() -> Array:
             tile = view.tile(here, view.load(view.refs.query, here), *view.keys_and_values(here))
             return (
-                total + tile.differentiate(view.saved(saved, here), view.load(cotangent, here))[1]
+                total
+                + tile.differentiate(view.load_saved(saved, here), view.load(cotangent, here))[1]
             )
 
+        # This loop does not follow a line, so each tile has to check that it is within its own.
         return lax.cond((start <= here["s"]) & (here["s"] < stop), more, lambda: total)
 
     zeros = jnp.zeros((view.blocks.rows, view.blocks.columns), jnp.float32)
     total = lax.fori_loop(0, math.prod(shared.values()), step, zeros)
+    # A bias that is broadcast over the queries or the keys is also summed within the tile.
     for axis, dim in enumerate("ts"):
         total = jnp.expand_dims(total.sum(axis), axis) if dim in shared else total
     view.store_scores(out, place, total)
 
 
-def forward(launch: Launch, *operands: Any, options: Options) -> Any:
+def forward(
+    launch: Launch, *operands: Array | None, options: Options
+) -> tuple[Array | tuple[Array, Array], passes.Attended]:
     call = Operands(*operands)
     work = _Pass(launch, call, options, choose_blocks(launch, call, "forward"))
-    output = ShapeDtypeStruct([call.sizes[dim] for dim in OUTPUT], call.query.dtype)
+    result = ShapeDtypeStruct([call.sizes[dim] for dim in OUTPUT], call.query.dtype)
     rows = ShapeDtypeStruct([call.sizes[dim] for dim in ROWS], jnp.float32)
-    attended = work.run(
-        _forward_kernel, "forward", work.grid("bkgt"), [work.plan("s")], [output, rows, rows]
+    output, top, total = work.run(
+        _forward_kernel, "forward", work.grid("bkgt"), [work.plan("s")], [result, rows, rows]
     )
-    return passes.forward_results(options, passes.averaged(call, options, tuple(attended)))
+    return passes.forward_results(options, passes.averaged(call, options, (output, top, total)))
 
 
 def _differentiate(
-    launch: Launch, call: Operands, options: Options, *known: Any
+    launch: Launch, call: Operands, options: Options, saved: Saved, cotangent: Array
 ) -> passes.Gradients:
+    """Runs a kernel for the queries, one for the bias if needed, and one for keys and values."""
+    known = saved, cotangent
     work = _Pass(launch, call, options, choose_blocks(launch, call, "query"))
     inputs = [work.plan("s"), *known]
     (dquery,) = work.run(_query_kernel, "query", work.grid("bkgt"), inputs, [like(call.query)])
@@ -204,7 +242,7 @@ def _differentiate(
     return dquery, dkey, dvalue, dbias
 
 
-def backward(launch: Launch, *inputs: Any, options: Options) -> Any:
+def backward(launch: Launch, *inputs: object, options: Options) -> tuple[Array | None, ...]:
     return passes.backward_with(functools.partial(_differentiate, launch), *inputs, options=options)
 
 

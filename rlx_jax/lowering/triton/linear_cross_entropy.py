@@ -1,4 +1,8 @@
-"""Products whose logits never leave the registers. The gradients' own products stay with XLA."""
+"""The output projection and its cross-entropy, with logits that never leave the registers.
+
+The backward's kernel forms the logits again and stores their gradient, for one piece of the
+vocabulary at a time. XLA does the two matmuls that turn this into the operands' gradients.
+"""
 
 import functools
 from typing import Any
@@ -10,49 +14,69 @@ from jax.experimental import pallas as pl
 from rlx_jax.lowering.common import linear_cross_entropy as common
 from rlx_jax.lowering.common.linear_cross_entropy import Logits, Piece, Summary, Tokens
 from rlx_jax.lowering.contract import Launch, Lowering
+from rlx_jax.lowering.pallas import Ref
 from rlx_jax.lowering.triton import tiles
 from rlx_jax.lowering.triton.tiles import Tile, span
 from rlx_jax.policy.configs import grid
 
 _ROWS = _COLUMNS = 128
 _STAGES = 3
-_PARTS = 16  # Of the vocabulary. Programs that run together then share their inputs in L2.
+# The forward splits the vocabulary among at least this many programs for each block of tokens.
+# Programs that run together then share their inputs in the L2 cache.
+_PARTS = 16
+
+_Projection = tuple[Ref, Ref, Ref | None]
+"""The references to the hidden states, the kernel and the bias."""
 
 
 def slower_reason(
-    launch: Launch, hidden: Any, kernel: Any, *others: Any, **attrs: Any
+    launch: Launch,
+    hidden: ShapeDtypeStruct,
+    kernel: ShapeDtypeStruct,
+    *others: object,
+    **attrs: object,
 ) -> str | None:
-    return tiles.costly_product(launch, hidden, kernel)
+    return tiles.matmul_slower_reason(launch, hidden, kernel)
 
 
-def _logits(launch: Launch, refs: Any, tile: Tile, softcap: float | None) -> Logits:
+def _logits(launch: Launch, refs: _Projection, tile: Tile, softcap: float | None) -> Logits:
+    """Computes one tile of the logits."""
     hidden, kernel, bias = refs
-    products = tiles.product(launch, tile, hidden, kernel)
+    logits = tiles.matmul(launch, tile, hidden, kernel)
     own_bias = None if bias is None else tiles.load_line(bias, tile.columns)[None, :]
     index = tile.columns[None, :]
+    # A class past the end of the vocabulary has a logit of 0, which must not enter the softmax.
     counted = index < kernel.shape[1] if kernel.shape[1] % _COLUMNS else None
-    return Logits(products, own_bias, index, counted, softcap, tiles.fast_exp)
+    return Logits(logits, own_bias, index, counted, softcap, tiles.fast_exp)
 
 
-def _column(ref: Any, rows: Array) -> Array:
+def _load_column(ref: Ref, rows: Array) -> Array:
     return tiles.load_line(ref, rows, dtype=ref.dtype)[:, None]
 
 
 def _summarize(
-    launch: Launch, hidden: Array, kernel: Array, bias: Any, labels: Array, softcap: float | None
+    launch: Launch,
+    hidden: Array,
+    kernel: Array,
+    bias: Array | None,
+    labels: Array,
+    softcap: float | None,
 ) -> Summary:
+    """Returns each token's largest logit, its sum of exponentials, and its label's logit."""
     blocks, steps = pl.cdiv(labels.size, _ROWS), pl.cdiv(kernel.shape[1], _COLUMNS)
+    # With few tokens it takes more parts to fill the GPU. No part may be left without a tile.
     parts = min(max(_PARTS, launch.resident_programs(2) // blocks), steps)
 
-    def summarize(refs: Any, labels: Any, outs: Summary) -> None:
+    def summarize(refs: _Projection, labels: Ref, outs: Summary) -> None:
         block, part = tiles.unravel_program(blocks, parts)
         rows = span(block, _ROWS)
-        own = _column(labels, rows)
+        own = _load_column(labels, rows)
 
         def fold(step: Array, state: Summary) -> Summary:
             tile = Tile(rows, span(step * parts + part, _COLUMNS))
             return _logits(launch, refs, tile, softcap).fold(state, own)
 
+        # The parts take the tiles in turn, so this one has `part`, `part + parts`, and so on.
         count = lax.div(steps - part + parts - 1, parts)
         summary = lax.fori_loop(0, count, fold, Summary.start(_ROWS, jnp.float32))
         for ref, column in zip(outs, summary, strict=True):
@@ -74,14 +98,18 @@ def _summarize(
 def _logit_gradient(
     launch: Launch, hidden: Array, piece: Piece, tokens: Tokens, softcap: float | None
 ) -> Array:
+    """Returns the gradient of the logits of one piece of the vocabulary."""
     shape = (hidden.shape[0], piece.kernel.shape[1])
     grid = (pl.cdiv(shape[0], _ROWS), pl.cdiv(shape[1], _COLUMNS))
 
-    def gradient(refs: Any, token_refs: Tokens, repeated: Any, out: Any) -> None:
+    def gradient(refs: _Projection, token_refs: Tokens, repeated: Ref | None, out: Ref) -> None:
         row, column = tiles.unravel_program(*grid)
         tile = Tile(span(row, _ROWS), span(column, _COLUMNS))
+        # The last piece may overlap the one before, and the classes in both must count only once.
         logits = _logits(launch, refs, tile, softcap).after(repeated)
-        tile.store(out, logits.gradient(Tokens(*(_column(ref, tile.rows) for ref in token_refs))))
+        tile.store(
+            out, logits.gradient(Tokens(*(_load_column(ref, tile.rows) for ref in token_refs)))
+        )
 
     return tiles.launch_kernel(
         launch,
@@ -95,12 +123,16 @@ def _logit_gradient(
     )[0]
 
 
-def forward(launch: Launch, *operands: Any, **attrs: Any) -> Any:
-    return common.forward_with(functools.partial(_summarize, launch), *operands, **attrs)
+def forward(
+    launch: Launch, *operands: Any, softcap: float | None
+) -> tuple[Array, tuple[Array, Array]]:
+    return common.forward_with(functools.partial(_summarize, launch), *operands, softcap=softcap)
 
 
-def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Any:
-    return common.backward_with(functools.partial(_logit_gradient, launch), *inputs, **attrs)
+def backward(launch: Launch, *inputs: Any, softcap: float | None) -> tuple[Array | None, ...]:
+    return common.backward_with(
+        functools.partial(_logit_gradient, launch), *inputs, softcap=softcap
+    )
 
 
 LOWERING = Lowering(

@@ -1,9 +1,10 @@
-"""A matrix product whose bias, residual and activation are applied in registers.
+"""A matmul whose bias, residual and activation or epilogue are applied in registers.
 
-It saves XLA's pass over the result. The backward has no such pass to save, and stays with XLA.
+That saves XLA's separate pass over the result. The backward has no such pass to save, and stays
+with XLA.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
@@ -12,31 +13,46 @@ from rlx_jax.lowering.common import affine
 from rlx_jax.lowering.common.chains import Attached
 from rlx_jax.lowering.common.numerics import activate
 from rlx_jax.lowering.contract import Inlining, Launch, Lowering
+from rlx_jax.lowering.pallas import Ref
 from rlx_jax.lowering.triton import tiles
 from rlx_jax.lowering.triton.tiles import Tile, span
 from rlx_jax.policy.configs import grid
 
 _SIDE = 128
-_DEEPEST = 512  # On an H100, the pass is about as long as a 16-bit product of this depth.
+# On an H100, the saved pass takes about as long as a 16-bit matmul of this depth. That is an
+# estimate, not a timing.
+_DEEPEST = 512
 
 
 def unsupported_reason(
-    launch: Launch, *operands: Any, activation: str | None, linear_map: Any, **_: object
+    launch: Launch,
+    *operands: object,
+    activation: str | None,
+    linear_map: affine.Matmul,
+    **_: object,
 ) -> str | None:
     if linear_map.is_transposed:
         return "takes no weights that are stored [out, in]"
     return "Triton has no erf" if activation == "gelu_exact" else None
 
 
-def slower_reason(launch: Launch, x: Any, kernel: Any, *others: Any, **attrs: Any) -> str | None:
-    is_nonlinear = "epilogue" in attrs and attrs["epilogue"].chain.gradient_reads_input
-    if attrs["activation"] not in ("silu", "tanh") and not is_nonlinear:
-        return "cuBLAS can apply this bias, residual or activation within its own product"
+def slower_reason(
+    launch: Launch,
+    x: ShapeDtypeStruct,
+    kernel: ShapeDtypeStruct,
+    *others: object,
+    activation: str | None,
+    epilogue: Attached | None = None,
+    **_: object,
+) -> str | None:
+    is_nonlinear = epilogue is not None and epilogue.chain.gradient_reads_input
+    if activation not in ("silu", "tanh") and not is_nonlinear:
+        return "cuBLAS can apply this bias, residual or activation within its own matmul"
     if kernel.shape[0] > _DEEPEST:
-        return f"past a depth of {_DEEPEST}, the product outweighs the pass that it would save"
+        return f"past a depth of {_DEEPEST}, the matmul outweighs the pass that it would save"
     if x.size < _SIDE * kernel.shape[0]:
         return f"under {_SIDE} rows leave its tiles mostly empty"
-    return tiles.costly_product(launch, x, kernel)
+    return tiles.matmul_slower_reason(launch, x, kernel)
 
 
 def forward(
@@ -47,7 +63,11 @@ def forward(
     activation: str | None,
     epilogue: Attached | None = None,
     **_: object,
-) -> Any:
+) -> Array | tuple[Array, tuple[Array | None]]:
+    """Returns `x @ kernel + bias + residual` after the activation or the epilogue.
+
+    If the backward needs the value before those, that is returned as well, in training.
+    """
     chain, sides = epilogue or (None, ())
     has_residual = affine.has_residual(activation, epilogue)
     rows, width = x.reshape(-1, x.shape[-1]), kernel.shape[1]
@@ -55,11 +75,19 @@ def forward(
     grid = pl.cdiv(len(rows), height), pl.cdiv(width, _SIDE)
 
     def run(
-        x: Any, kernel: Any, bias: Any, residual: Any, sides: Any, y_ref: Any, z_ref: Any
+        x: Ref,
+        kernel: Ref,
+        bias: Ref | None,
+        residual: Ref | None,
+        sides: Sequence[Ref],
+        y_ref: Ref,
+        z_ref: Ref | None,
     ) -> None:
+        # Neighbouring programs take the same rows of `x`, and so share them in the L2 cache.
         down, across = tiles.unravel_program(*grid)
         tile = Tile(span(down, height), span(across, _SIDE))
-        z = tiles.product(launch, tile, x, kernel)
+        z = tiles.matmul(launch, tile, x, kernel)
+        # Everything from here on works on the float32 accumulator, so the result is rounded once.
         if bias is not None:
             z += tiles.load_line(bias, tile.columns)[None, :]
         if residual is not None:
@@ -71,7 +99,7 @@ def forward(
 
     bias, residual = addends
     result = ShapeDtypeStruct((len(rows), width), x.dtype)
-    outputs = tiles.launch_kernel(
+    y, z = tiles.launch_kernel(
         launch,
         run,
         [
@@ -90,7 +118,8 @@ def forward(
         warps=8,
         stages=3,
     )
-    y, z = (None if a is None else a.reshape(*x.shape[:-1], width) for a in outputs)
+    y = y.reshape(*x.shape[:-1], width)
+    z = None if z is None else z.reshape(y.shape)
     return (y, (z,)) if has_residual else y
 
 

@@ -1,13 +1,13 @@
-"""Nearest-neighbour doubling: a tile of the small image against four of the large one."""
+"""Nearest-neighbour doubling, which pairs a tile of the small image with four of the large one."""
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 
 from rlx_jax.lowering.contract import Launch, Lowering
+from rlx_jax.lowering.pallas import Ref
 from rlx_jax.lowering.triton import tiles
 from rlx_jax.lowering.triton.tiles import Tile, span
 from rlx_jax.policy.configs import grid
@@ -15,18 +15,21 @@ from rlx_jax.policy.configs import grid
 _TILE_ELEMENTS = 2048
 
 
-def slower_reason(launch: Launch, x: Any) -> str:
+def slower_reason(launch: Launch, x: ShapeDtypeStruct) -> str:
     return tiles.XLA_IS_MINIMAL
 
 
 def _run(
     launch: Launch,
     name: str,
-    move: Callable[[Tile, list[Tile], Any, Any], None],
+    move: Callable[[Tile, list[Tile], Ref, Ref], None],
     source: Array,
     shape: tuple[int, ...],
 ) -> Array:
-    """Calls `move(small_tile, large_tiles, source_ref, result_ref)` for each tile."""
+    """Calls `move(small_tile, large_tiles, source_ref, result_ref)` for each tile.
+
+    Either the source or the result, whose `shape` is given, may be the small image.
+    """
     channels, line = shape[-1], min(shape[-2], source.shape[-2])
     pixels = min(source.size, math.prod(shape)) // channels
     height, width = tiles.image_tile(
@@ -34,9 +37,12 @@ def _run(
     )
     blocks, strips = pl.cdiv(pixels, height), pl.cdiv(channels, width)
 
-    def kernel(source_ref: Any, result_ref: Any) -> None:
+    def kernel(source_ref: Ref, result_ref: Ref) -> None:
         block, strip = tiles.unravel_program(blocks, strips)
         small = Tile(span(block, height), span(strip, width))
+        # Both images are flattened to `[pixels, channels]`, and `line` is the small one's width.
+        # Its pixel `y * line + x` has its first copy at `4 * y * line + 2 * x`. The other three are
+        # to the right of that, and one line of the large image down.
         corner = 4 * small.rows - 2 * lax.rem(small.rows, line)
         large = [Tile(corner + step, small.columns) for step in (0, 1, 2 * line, 2 * line + 1)]
         move(small, large, source_ref, result_ref)
@@ -54,7 +60,7 @@ def _run(
 
 
 def forward(launch: Launch, x: Array) -> Array:
-    def copy(small: Tile, large: list[Tile], x_ref: Any, y_ref: Any) -> None:
+    def copy(small: Tile, large: list[Tile], x_ref: Ref, y_ref: Ref) -> None:
         values = small.load(x_ref)
         for tile in large:
             tile.store(y_ref, values)
@@ -64,7 +70,7 @@ def forward(launch: Launch, x: Array) -> Array:
 
 
 def backward(launch: Launch, dy: Array) -> Array:
-    def add(small: Tile, large: list[Tile], dy_ref: Any, dx_ref: Any) -> None:
+    def add(small: Tile, large: list[Tile], dy_ref: Ref, dx_ref: Ref) -> None:
         a, b, c, d = (tile.load(dy_ref) for tile in large)
         small.store(dx_ref, (a + b) + (c + d))
 

@@ -1,7 +1,10 @@
-"""Rotary position embedding: each feature is mixed with its partner, which the L1 cache holds."""
+"""Rotary position embedding (Su et al., 2021, arXiv:2104.09864).
+
+Each feature is mixed with the other one of its pair. That partner comes from a second load of the
+same row, which the L1 cache holds.
+"""
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
@@ -9,6 +12,7 @@ from jax.experimental import pallas as pl
 
 from rlx_jax.lowering.common import rope
 from rlx_jax.lowering.contract import Launch, Lowering
+from rlx_jax.lowering.pallas import Ref
 from rlx_jax.lowering.triton import tiles
 from rlx_jax.lowering.triton.tiles import Tile, span
 from rlx_jax.policy.configs import grid
@@ -16,7 +20,7 @@ from rlx_jax.policy.configs import grid
 _TILE_ELEMENTS = 1024
 
 
-def slower_reason(launch: Launch, *operands: Any, interleaved: bool) -> str:
+def slower_reason(launch: Launch, *operands: object, interleaved: bool) -> str:
     return tiles.XLA_IS_MINIMAL
 
 
@@ -27,7 +31,7 @@ def forward(launch: Launch, x: Array, cos: Array, sin: Array, *, interleaved: bo
     height = launch.config.size("tile_elements", _TILE_ELEMENTS) // width
     blocks, pieces = pl.cdiv(len(flat), height), pl.cdiv(size, width)
 
-    def kernel(x_ref: Any, cos_ref: Any, sin_ref: Any, y_ref: Any) -> None:
+    def kernel(x_ref: Ref, cos_ref: Ref, sin_ref: Ref, y_ref: Ref) -> None:
         block, piece = tiles.unravel_program(blocks, pieces)
         rows, features = span(block, height), span(piece, width)
         if interleaved:
@@ -35,12 +39,14 @@ def forward(launch: Launch, x: Array, cos: Array, sin: Array, *, interleaved: bo
         else:
             pair, is_second = lax.rem(features, count), features >= count
         stride = 1 if interleaved else count
+        # A row is one head at one position, and the heads of a position share a row of the tables.
         tile, table = Tile(rows, features), Tile(lax.div(rows, heads), pair)
         own = tile.load(x_ref)
-        mixed = Tile(rows, features + jnp.where(is_second, -stride, stride)).load(
-            x_ref
-        ) * table.load(sin_ref)
+        partner = Tile(rows, features + jnp.where(is_second, -stride, stride)).load(x_ref)
+        mixed = partner * table.load(sin_ref)
+        # A pair (a, b) becomes (a·cos - b·sin, b·cos + a·sin).
         turned = own * table.load(cos_ref) + jnp.where(is_second[None, :], mixed, -mixed)
+        # The tables may cover only the first features of a head. The rest pass through.
         tile.store(y_ref, jnp.where((features < 2 * count)[None, :], turned, own))
 
     (y,) = tiles.launch_kernel(
@@ -55,7 +61,7 @@ def forward(launch: Launch, x: Array, cos: Array, sin: Array, *, interleaved: bo
     return y.reshape(x.shape)
 
 
-def backward(launch: Launch, *inputs: Any, interleaved: bool) -> Any:
+def backward(launch: Launch, *inputs: Array, interleaved: bool) -> tuple[Array, Array, Array]:
     return rope.backward_with(functools.partial(forward, launch), *inputs, interleaved=interleaved)
 
 

@@ -1,7 +1,7 @@
-"""RMS and layer norm. A row that fits in registers is read once; a wider one is read in pieces."""
+"""RMS and layer norm, which read a row once if it fits in registers, and else in pieces."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,27 +13,33 @@ from rlx_jax.lowering.common.chains import Attached
 from rlx_jax.lowering.common.norm_variants import with_adaptive_weights, with_residual
 from rlx_jax.lowering.common.row_norm import Gradients, RowNorm, Stats
 from rlx_jax.lowering.contract import Inlining, Launch, Lowering, no_reason
+from rlx_jax.lowering.pallas import Index, Ref
 from rlx_jax.lowering.triton import tiles
 from rlx_jax.lowering.triton.tiles import TILE_ELEMENTS, Tile, span
 from rlx_jax.policy.configs import grid
 
-# The widest rows that compile without spilling registers.
+# These are the widest rows that compile without spilling registers.
 _WIDEST_FORWARD = 16384
 _WIDEST_BACKWARD = 8192
 
 
 @dataclasses.dataclass(frozen=True)
 class _Tiling:
+    """How a `[rows, features]` array is cut into tiles of `height` by `width`."""
+
     height: int
     width: int
     blocks: int
+    """The number of tiles down the rows."""
     pieces: int
-    """How many tiles make a row."""
+    """The number of tiles across a row."""
 
     @classmethod
     def of(cls, launch: Launch, x: Array, widest: int) -> "_Tiling":
+        """Returns a tiling in which a row of up to `widest` features is one piece."""
         rows, features = x.shape
         width = pl.next_power_of_2(features) if features <= widest else TILE_ELEMENTS
+        # With few rows the tiles get shorter, so that enough programs remain to fill the GPU.
         share = pl.next_power_of_2(pl.cdiv(rows, launch.resident_programs(2)))
         height = max(1, min(launch.config.size("tile_elements", TILE_ELEMENTS) // width, share))
         return cls(height, width, pl.cdiv(rows, height), pl.cdiv(features, width))
@@ -42,11 +48,11 @@ class _Tiling:
     def warps(self) -> int:
         return tiles.warps_for(self.height * self.width)
 
-    def tile(self, block: Any, piece: Any) -> Tile:
+    def tile(self, block: Index, piece: Index) -> Tile:
         return Tile(span(block, self.height), span(piece, self.width))
 
 
-def _weight(ref: Any, tile: Tile) -> Array | None:
+def _load_weight(ref: Ref | None, tile: Tile) -> Array | None:
     return None if ref is None else tile.load_for_columns(ref)
 
 
@@ -54,11 +60,14 @@ def _as_rows(array: Array | None) -> Array | None:
     return None if array is None else array.reshape(-1, array.shape[-1])
 
 
-def _per_row(refs: Any, tile: Tile) -> list[Array]:
+def _load_per_row(refs: Sequence[Ref], tile: Tile) -> list[Array]:
+    """Loads vectors that have an entry for each row, as columns."""
     return [tiles.load_line(ref, tile.rows)[:, None] for ref in refs]
 
 
-def slower_reason(launch: Launch, x: Any, *weights: Any, spec: RowNorm, **attrs: Any) -> str | None:
+def slower_reason(
+    launch: Launch, x: ShapeDtypeStruct, *weights: object, spec: RowNorm, **attrs: object
+) -> str | None:
     if not launch.training and not spec.center and x.shape[-1] <= _WIDEST_FORWARD:
         return "without a backward, XLA's RMS norm is already one kernel that reads x once"
     return None
@@ -73,41 +82,52 @@ def forward(
     spec: RowNorm,
     addend: Array | None = None,
     epilogue: Attached | None = None,
-) -> tuple[Any, Stats]:
-    """With an `addend`, it normalises `x + addend` and returns that sum as a second output.
+) -> tuple[Array | tuple[Array, Array], Stats]:
+    """Normalises the rows of `x`, and in training also returns their statistics.
 
-    An `epilogue` runs on the result before that is stored.
+    With an `addend`, it normalises `x + addend` and returns that sum as a second output. An
+    `epilogue` runs on the result before that is stored.
     """
     chain, sides = epilogue or (None, ())
     flat = x.reshape(-1, x.shape[-1])
     rows, features = flat.shape
+    # An epilogue's side inputs and temporaries need registers too, which leaves room for less.
     tiling = _Tiling.of(launch, flat, _WIDEST_FORWARD if epilogue is None else TILE_ELEMENTS)
 
-    def kernel(x_ref: Any, addend_ref: Any, weight_refs: Any, *refs: Any) -> None:
-        side_refs, y_ref, total_ref, stat_refs = refs
-
+    def kernel(
+        x_ref: Ref,
+        addend_ref: Ref | None,
+        weight_refs: Sequence[Ref | None],
+        side_refs: Sequence[Ref],
+        y_ref: Ref,
+        total_ref: Ref | None,
+        stat_refs: Sequence[Ref],
+    ) -> None:
         def load(tile: Tile) -> Array:
-            if addend_ref is None:
+            if addend_ref is None or total_ref is None:
                 return tile.load(x_ref)
             total = tile.load(x_ref) + tile.load(addend_ref)
+            # The backward reads the sum as it was stored, so the forward must round it too.
             return total.astype(total_ref.dtype).astype(jnp.float32)
 
         block = pl.program_id(0)
+        # A row of one piece stays in registers. A wider one is loaded again for each pass.
         held = load(tiling.tile(block, 0)) if tiling.pieces == 1 else None
 
         def read(tile: Tile) -> Array:
             return load(tile) if held is None else held
 
         def row_mean(f: Callable[[Array], Array]) -> Array:
-            def term(piece: Any) -> Array:
+            def term(piece: Index) -> Array:
                 tile = tiling.tile(block, piece)
-                return tile.masked(x_ref, f(read(tile)))
+                # Padding reads as 0, but `f` may subtract a mean from it.
+                return tile.zero_outside(x_ref, f(read(tile)))
 
             return tiles.accumulate(tiling.pieces, term).sum(1)[:, None] / features
 
-        def write(piece: Any) -> None:
+        def write(piece: Index) -> None:
             tile = tiling.tile(block, piece)
-            values, weights = read(tile), (_weight(ref, tile) for ref in weight_refs)
+            values, weights = read(tile), (_load_weight(ref, tile) for ref in weight_refs)
             y = formulas.output(values, stats, *weights, spec=spec)
             if chain is not None:
                 others = (
@@ -120,6 +140,7 @@ def forward(
 
         stats = formulas.statistics(row_mean, spec)
         tiles.accumulate(tiling.pieces, write)
+        # Outside training there are no references, and the statistics are dropped.
         for ref, stat in zip(stat_refs, stats, strict=False):
             tiles.store_line(ref, span(block, tiling.height), values=stat.sum(1))
 
@@ -143,19 +164,30 @@ def forward(
 def _wide_row_means(
     launch: Launch, tiling: _Tiling, inputs: list[Any], spec: RowNorm
 ) -> list[Array]:
-    """The means that the input's gradient needs, for rows of several tiles."""
+    """Returns the row means that the input's gradient needs, for rows of several tiles.
+
+    A program of the backward sees only one piece of such a row, so it cannot form them itself.
+    """
     rows, features = inputs[0].shape
 
-    def kernel(x_ref: Any, dy_ref: Any, scale_ref: Any, stat_refs: Any, mean_refs: Any) -> None:
+    def kernel(
+        x_ref: Ref,
+        dy_ref: Ref,
+        scale_ref: Ref | None,
+        stat_refs: Sequence[Ref],
+        mean_refs: Sequence[Ref],
+    ) -> None:
         block = pl.program_id(0)
         first = tiling.tile(block, 0)
-        stats = _per_row(stat_refs, first)
+        stats = _load_per_row(stat_refs, first)
 
-        def terms(piece: Any) -> list[Array]:
+        def terms(piece: Index) -> list[Array]:
             tile = tiling.tile(block, piece)
             x_hat = formulas.normalized(tile.load(x_ref), stats)
-            d_hat = formulas.scaled(tile.load(dy_ref), _weight(scale_ref, tile), spec)
-            return [tile.masked(x_ref, t) for t in formulas.gradient_terms(x_hat, d_hat, spec)]
+            d_hat = formulas.scaled(tile.load(dy_ref), _load_weight(scale_ref, tile), spec)
+            return [
+                tile.zero_outside(x_ref, t) for t in formulas.gradient_terms(x_hat, d_hat, spec)
+            ]
 
         for ref, total in zip(mean_refs, tiles.accumulate(tiling.pieces, terms), strict=True):
             tiles.store_line(ref, first.rows, values=total.sum(1) / features)
@@ -176,30 +208,41 @@ def backward(
     spec: RowNorm,
     dtotal: Array | None = None,
 ) -> Gradients:
-    """Each program takes many rows, and writes one partial sum of each weight's gradient.
+    """Returns the gradients of `x`, the scale and the bias. `dtotal` is added to the first.
 
-    XLA adds the partial sums, which unlike atomics gives the same bits on every run.
+    Each program goes down a slab of many rows, and writes one partial sum of each weight's
+    gradient. XLA adds the partial sums, which unlike atomics gives the same bits on every run.
     """
     features = x.shape[-1]
     inputs = [x.reshape(-1, features), dy.reshape(-1, features), scale, [s.ravel() for s in stats]]
     tiling = _Tiling.of(launch, inputs[0], _WIDEST_BACKWARD)
     means = _wide_row_means(launch, tiling, inputs, spec) if tiling.pieces > 1 else []
+    # There are only as many slabs as fill the GPU, because each one writes a partial sum.
     per_core = max(1, 2 * TILE_ELEMENTS // (tiling.height * tiling.width))
     steps = pl.cdiv(tiling.blocks, pl.cdiv(launch.resident_programs(per_core), tiling.pieces))
     slabs = pl.cdiv(tiling.blocks, steps)
 
-    def kernel(x_ref: Any, dy_ref: Any, scale_ref: Any, stat_refs: Any, *refs: Any) -> None:
-        mean_refs, dtotal_ref, dx_ref, partial_refs = refs
+    def kernel(
+        x_ref: Ref,
+        dy_ref: Ref,
+        scale_ref: Ref | None,
+        stat_refs: Sequence[Ref],
+        mean_refs: Sequence[Ref],
+        dtotal_ref: Ref | None,
+        dx_ref: Ref,
+        partial_refs: Sequence[Ref | None],
+    ) -> None:
         slab, piece = tiles.unravel_program(slabs, tiling.pieces)
         columns = span(piece, tiling.width)
-        scale = _weight(scale_ref, tiling.tile(slab, piece))
+        scale = _load_weight(scale_ref, tiling.tile(slab, piece))
 
-        def step(index: Any) -> list[Array | None]:
+        def step(index: Index) -> list[Array | None]:
             tile = Tile(span(slab * steps + index, tiling.height), columns)
-            stats, dy = _per_row(stat_refs, tile), tile.load(dy_ref)
-            x_hat = tile.masked(x_ref, formulas.normalized(tile.load(x_ref), stats))
+            stats, dy = _load_per_row(stat_refs, tile), tile.load(dy_ref)
+            # Centring makes the padding non-zero, so it is cleared before it enters any sum.
+            x_hat = tile.zero_outside(x_ref, formulas.normalized(tile.load(x_ref), stats))
             d_hat = formulas.scaled(dy, scale, spec)
-            means = _per_row(mean_refs, tile) or [
+            means = _load_per_row(mean_refs, tile) or [
                 term.sum(1)[:, None] / features
                 for term in formulas.gradient_terms(x_hat, d_hat, spec)
             ]
@@ -209,7 +252,7 @@ def backward(
             return [None if ref is None else term for ref, term in pairs]
 
         for ref, total in zip(partial_refs, tiles.accumulate(steps, step), strict=True):
-            if ref is not None:
+            if ref is not None and total is not None:
                 tiles.store_line(ref, slab, columns, values=total.sum(0))
 
     partial = ShapeDtypeStruct((slabs, features), jnp.float32)

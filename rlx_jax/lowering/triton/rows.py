@@ -1,8 +1,7 @@
-"""Passes along rows, a tile at a time, and the natives that need no more."""
+"""Passes along rows, a tile at a time, and the natives that are built from those alone."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,13 +11,14 @@ from jax.experimental import pallas as pl
 from rlx_jax.lowering.common import cross_entropy, gate, reduction, swiglu
 from rlx_jax.lowering.common.rows import Formula, on_rows
 from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.pallas import Ref
 from rlx_jax.lowering.triton import tiles
 from rlx_jax.lowering.triton.tiles import TILE_ELEMENTS, Tile, span
 from rlx_jax.policy.configs import grid
 
 
 class TiledRows:
-    """See `common.rows.FoldingRows`."""
+    """Implements `common.rows.FoldingRows` with a tile as each piece."""
 
     def __init__(self, launch: Launch, name: str) -> None:
         self.launch, self.name = launch, name
@@ -31,17 +31,21 @@ class TiledRows:
         columns: Sequence[Array],
         wide: np.dtype,
     ) -> Sequence[Array]:
+        """Gives each program a block of rows, whose state it carries from tile to tile."""
         inputs, (count, length), (height, width) = _cut(self.launch, matrices, columns)
 
-        def kernel(matrix_refs: Any, column_refs: Any, state_refs: Any) -> None:
+        def kernel(
+            matrix_refs: Sequence[Ref], column_refs: Sequence[Ref], state_refs: Sequence[Ref]
+        ) -> None:
             rows = span(pl.program_id(0), height)
 
-            def step(piece: Array, state: Any) -> Any:
+            def step(piece: Array, state: Sequence[Array]) -> Sequence[Array]:
                 return f(state, *_load(Tile(rows, span(piece, width)), matrix_refs, column_refs))
 
             state = tuple(jnp.full((height, 1), value, wide) for value in start)
             state = lax.fori_loop(0, pl.cdiv(length, width), step, state)
             for ref, column in zip(state_refs, state, strict=True):
+                # The sum only drops the column's axis of size 1.
                 tiles.store_line(ref, rows, values=column.sum(1))
 
         (state,) = tiles.launch_kernel(
@@ -63,10 +67,13 @@ class TiledRows:
         dtypes: Sequence[np.dtype],
         wide: np.dtype,
     ) -> Sequence[Array]:
+        """Gives each program one tile, since no tile depends on another."""
         inputs, shape, (height, width) = _cut(self.launch, matrices, columns)
         blocks, pieces = pl.cdiv(shape[0], height), pl.cdiv(shape[1], width)
 
-        def kernel(matrix_refs: Any, column_refs: Any, result_refs: Any) -> None:
+        def kernel(
+            matrix_refs: Sequence[Ref], column_refs: Sequence[Ref], result_refs: Sequence[Ref]
+        ) -> None:
             block, piece = tiles.unravel_program(blocks, pieces)
             tile = Tile(span(block, height), span(piece, width))
             for ref, values in zip(
@@ -88,10 +95,11 @@ class TiledRows:
 
 def _cut(
     launch: Launch, matrices: Sequence[Array], columns: Sequence[Array]
-) -> tuple[Any, Any, tuple[int, int]]:
-    """The inputs with their leading axes merged, the matrices' shape, and a tile's."""
+) -> tuple[list[list[Array]], tuple[int, int], tuple[int, int]]:
+    """Returns the inputs with their leading axes merged, the matrices' shape, and a tile's."""
     flat = [matrix.reshape(-1, matrix.shape[-1]) for matrix in matrices]
     count, length = flat[0].shape
+    # A tile takes as much of a row as it can, which is contiguous, and then further rows.
     width = min(pl.next_power_of_2(length), launch.config.size("tile_elements", TILE_ELEMENTS))
     height = min(
         pl.next_power_of_2(count), launch.config.size("tile_elements", TILE_ELEMENTS) // width, 128
@@ -99,7 +107,9 @@ def _cut(
     return [flat, [column.ravel() for column in columns]], (count, length), (height, width)
 
 
-def _load(tile: Tile, matrix_refs: Any, column_refs: Any) -> list[Array]:
+def _load(tile: Tile, matrix_refs: Sequence[Ref], column_refs: Sequence[Ref]) -> list[Array]:
+    """Returns a formula's arguments for one tile: the index, the matrices and the columns."""
+    # Columns keep their dtype, because they may be integer labels.
     columns = (tiles.load_line(ref, tile.rows, dtype=ref.dtype)[:, None] for ref in column_refs)
     return [tile.columns[None, :], *map(tile.load, matrix_refs), *columns]
 

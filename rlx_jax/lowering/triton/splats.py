@@ -1,12 +1,14 @@
-"""Blending splats: a program for each tile, which goes down its list with its pixels in registers.
+"""The blending of Gaussian splats (Kerbl et al., 2023, arXiv:2308.04079).
+
+Each tile of the image has a program, which keeps the tile's pixels in registers and goes down its
+list of Gaussians from near to far.
 
 The backward is one warp, so its ten sums over a tile are shuffles, with no barrier and no atomics.
-It writes them beside each entry, and XLA adds up each Gaussian's.
+It writes them beside each entry of the list, and XLA adds up each Gaussian's.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -23,18 +25,21 @@ from rlx_jax.lowering.common.splats.footprints import (
     Moments,
 )
 from rlx_jax.lowering.contract import Launch
+from rlx_jax.lowering.pallas import Ref
 from rlx_jax.lowering.triton.tiles import fast_exp, launch_kernel
 
-_FORWARD_RUN = 4  # Gaussians that are loaded together, which hides the latency of all but one.
+# This many Gaussians are loaded together, which hides the latency of all but one of the loads.
+_FORWARD_RUN = 4
 _BACKWARD_RUN = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class _Entry:
-    """One Gaussian of a tile's list, against its pixels."""
+    """One Gaussian of a tile's list, evaluated at the tile's pixels."""
 
     place: Array
     is_listed: Array
+    """This is false for the entries with which the last run passes the end of the list."""
     footprint: Footprint
     x: Array
     y: Array
@@ -44,13 +49,17 @@ class _Entry:
 
 def _walk(
     tiling: Tiling,
-    bounds_ref: Any,
-    rows_ref: Any,
-    state_ref: Any,
+    bounds_ref: Ref,
+    rows_ref: Ref,
+    state_ref: Ref,
     run: int,
     blend: Callable[[_Entry, list[Array]], list[Array]],
 ) -> None:
-    """Repeats `rest = blend(entry, rest)` on the planes of the state after the transmittance."""
+    """Goes down this tile's list, `run` entries at a time, and updates the tile's state.
+
+    The state's first plane is the transmittance. For each entry, `rest = blend(entry, rest)`
+    updates the other planes.
+    """
     tile = pl.program_id(0)
     start, end = bounds_ref[tile], bounds_ref[tile + 1]
 
@@ -59,13 +68,15 @@ def _walk(
         x, y = tiling.centers(tile, jnp.arange(tiling.pixels, dtype=jnp.int32), jnp.float32)
 
         def load(place: Array) -> Footprint:
+            # A place past the end reads the last entry again, and makes it transparent.
             row = jnp.minimum(place, end - 1)
             return Footprint(*(rows_ref[row, field] for field in range(FIELDS))).only(place < end)
 
-        def goes_on(carry: Any) -> Array:
+        def goes_on(carry: tuple[Array, ...]) -> Array:
+            # Once every pixel of the tile is opaque, the Gaussians behind can add nothing.
             return (carry[0] < end) & (carry[1].max() > LEAST_TRANSMITTANCE)
 
-        def step(carry: Any) -> Any:
+        def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
             first, through, *rest = carry
             places = [first + offset for offset in range(run)]
             for place, footprint in zip(places, list(map(load, places)), strict=True):
@@ -83,12 +94,14 @@ def _walk(
 
 @dataclasses.dataclass
 class _Blender:
+    """Implements `stages.Blender`. Its kernels update the state in place."""
+
     launch: Launch
     side: int = 16
     entries: int = 2**21
 
     def forward(self, tiling: Tiling, table: Array, bins: Bins, state: Array) -> Array:
-        def kernel(_: Any, bounds_ref: Any, rows_ref: Any, state_ref: Any) -> None:
+        def kernel(_old_state: Ref, bounds_ref: Ref, rows_ref: Ref, state_ref: Ref) -> None:
             def blend(entry: _Entry, sums: list[Array]) -> list[Array]:
                 pairs = zip(sums, entry.footprint.values, strict=True)
                 return [total + value * entry.weight for total, value in pairs]
@@ -102,12 +115,21 @@ class _Blender:
     def backward(
         self, tiling: Tiling, table: Array, bins: Bins, state: Array, seeds: Array, moments: Array
     ) -> tuple[Array, Array]:
-        def kernel(*refs: Any) -> None:
-            bounds_ref, rows_ref, seeds_ref, state_ref, sums_ref = refs[2:]
+        def kernel(
+            _old_state: Ref,
+            _old_sums: Ref,
+            bounds_ref: Ref,
+            rows_ref: Ref,
+            seeds_ref: Ref,
+            state_ref: Ref,
+            sums_ref: Ref,
+        ) -> None:
             cotangents = [seeds_ref[pl.program_id(0), plane] for plane in range(CHANNELS)]
 
             def blend(e: _Entry, rest: list[Array]) -> list[Array]:
                 own = e.weight * footprints.worth(e.footprint, cotangents)
+                # The plane starts as the sum of `own` over a pixel's Gaussians. Taking each one's
+                # off leaves the sum over those behind it, so this pass too runs near to far.
                 behind = rest[0] - own
                 pull = footprints.pull(e.alpha, e.weight, own, behind)
                 terms = Moments.terms(e.footprint, e.x, e.y, pull, e.weight, cotangents)
@@ -126,11 +148,11 @@ class _Blender:
         return state, add_rows(moments, bins.ids, sums)
 
 
-def _limit(launch: Launch, tiling: Tiling, count: int) -> str | None:
+def _unsupported_reason(launch: Launch, tiling: Tiling, count: int) -> str | None:
     if tiling.tiles * tiling.pixels * (1 + CHANNELS) >= 2**31:
         return f"an image of {tiling.width}×{tiling.height} is too large for 32-bit offsets"
     return None
 
 
-RENDER = stages.with_blender(stages.Render(), _Blender, _limit)
-RASTERIZE = stages.with_blender(stages.Rasterize(), _Blender, _limit)
+RENDER = stages.with_blender(stages.Render(), _Blender, _unsupported_reason)
+RASTERIZE = stages.with_blender(stages.Rasterize(), _Blender, _unsupported_reason)
