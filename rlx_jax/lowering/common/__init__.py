@@ -1,1 +1,1 @@
-"""Portable jnp: the meaning of every kernel."""
+"""Portable jnp bodies, which define what every kernel computes and run on any device."""

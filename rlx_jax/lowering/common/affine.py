@@ -1,6 +1,7 @@
-"""`activation(linear_map(x, kernel) + bias + residual)`, for a matrix product or a convolution."""
+"""`activation(linear_map(x, kernel) + bias + residual)`, for a matmul or a convolution."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
 
 import jax
@@ -11,23 +12,31 @@ from rlx_jax.lowering.common.chains import Attached
 from rlx_jax.lowering.common.numerics import accumulator, activate, activation_gradient
 
 FEW_ROWS = 16
-"""A product with no more is bound by reading its weights."""
+"""A matmul with no more rows than this is bound by reading its weights."""
 
 
 def is_large_for_cpu(depth: int, columns: int) -> bool:
-    """Whether a generated kernel repays its compilation, and the fusions that XLA loses to it."""
+    """Returns whether weights of this size are worth a generated kernel.
+
+    Such a kernel must repay its compilation, and the fusions that XLA loses to it.
+    """
     return min(depth, columns) >= 64 and depth * columns >= 2**15
 
 
 class LinearMap(Protocol):
+    """A matmul or a convolution. It is linear in each operand, so JAX can transpose it."""
+
     def __call__(self, x: Array, kernel: Array) -> Array:
-        """In the operands' dtype. A wider result would keep a GPU's libraries from running it."""
+        """Returns the result in the operands' dtype.
+
+        A wider result would keep a GPU's libraries from running it.
+        """
         ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Matmul:
-    """For a kernel `[in, out]`."""
+    """Multiplies the last axis of `x` by a kernel that is stored as `[in, out]`."""
 
     is_transposed: ClassVar[bool] = False
 
@@ -40,13 +49,15 @@ class Matmul:
 
 @dataclasses.dataclass(frozen=True)
 class TransposedMatmul(Matmul):
-    """For a kernel `[out, in]`, such as a table of embeddings."""
+    """Multiplies by a kernel that is stored as `[out, in]`, such as a table of embeddings."""
 
     is_transposed: ClassVar[bool] = True
 
 
 @dataclasses.dataclass(frozen=True)
 class Convolution:
+    """Convolves `[batch, height, width, in]` with a kernel `[height, width, in / groups, out]`."""
+
     strides: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
     dilation: tuple[int, ...]
@@ -67,15 +78,16 @@ class Convolution:
 def forward(
     x: Array,
     kernel: Array,
-    bias: Any,
-    residual: Any,
+    bias: Array | None,
+    residual: Array | None,
     *,
     linear_map: LinearMap,
     activation: str | None,
-) -> Any:
-    """With an activation, what goes into it is saved."""
+) -> Array | tuple[Array, tuple[Array]]:
+    """Returns the output. With an activation, it also saves the pre-activation for the backward."""
     z = linear_map(x, kernel.astype(x.dtype))
     addends = [addend for addend in (bias, residual) if addend is not None]
+    # The additions and the activation run in at least float32, with one rounding at the end.
     wide = accumulator(x, *addends)
     for addend in addends:
         z = z.astype(wide) + jnp.broadcast_to(addend.astype(wide), z.shape)
@@ -88,8 +100,11 @@ def has_residual(activation: str | None, epilogue: Attached | None) -> bool:
     return bool(activation or (epilogue and epilogue.chain.gradient_reads_input))
 
 
-def preactivation_gradient(inputs: Any, activation: str | None) -> Array:
-    """From a backward's inputs, the gradient of the product."""
+def preactivation_gradient(inputs: Sequence[Any], activation: str | None) -> Array:
+    """Returns the gradient of the value that goes into the activation.
+
+    `inputs` are a backward's. They end in the residuals, if there are any, and the cotangent.
+    """
     dy, wide = inputs[-1], accumulator(inputs[-1])
     if activation is None:
         return dy
@@ -111,5 +126,6 @@ def bias_gradient(dz: Array) -> Array:
 
 
 def backward(*inputs: Any, linear_map: LinearMap, activation: str | None) -> tuple[Array, ...]:
+    """Returns the gradients of `x`, the kernel, the bias and the residual."""
     operands = linear_map, inputs[0], inputs[1], (dz := preactivation_gradient(inputs, activation))
     return input_gradient(*operands), kernel_gradient(*operands), bias_gradient(dz), dz

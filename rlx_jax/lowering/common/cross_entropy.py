@@ -5,36 +5,40 @@ are `[..., classes]` probabilities, or else `[...]` integers, which stand for on
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.common.rows import FoldingRows, PlainRows, Rows
 
 IGNORED, INVALID = -2, -1
-"""Integer labels whose loss is 0, and NaN. Any other label out of range is invalid too."""
+"""An `IGNORED` label has a loss of 0. An `INVALID` one has NaN, as has any other out of range."""
 ELSEWHERE = 2**31 - 1
-"""A class that is not among the logits, as on another device. Its loss is the log-sum-exp alone."""
+"""This label's class is not among the logits, as on another device. Its loss is the logsumexp."""
 
 State = tuple[Array, ...]
-"""The largest logit m, `Σ exp(logit - m)`, `Σ label`, and `Σ label · (m - logit)`."""
+"""Holds the top (the largest logit), `Σ exp(logit - top)`, `Σ label`, and
+`Σ label · (top - logit)`. The code calls the last three the total, the mass and the gap."""
+Highest = Callable[[Array, Array], Array]
+"""Takes each row's top so far and a piece of its logits, and returns the new top."""
 
 
-def _weights(labels: Array, index: Array, dtype: Any) -> Array:
+def _weights(labels: Array, index: Array, dtype: DTypeLike) -> Array:
+    """Returns the labels' probabilities for the classes `index`."""
     is_soft = jnp.issubdtype(labels.dtype, jnp.floating)
     return labels if is_soft else (index == labels).astype(dtype)
 
 
 def _gaps(top: Array, logits: Array, weights: Array) -> Array:
-    """An impossible class that has no weight adds nothing, where the product would be NaN."""
+    """Returns `weights · (top - logits)`, with 0 and not NaN for an infinite logit of no weight."""
     return weights * jnp.where((weights == 0) & (abs(logits) == jnp.inf), 0.0, top - logits)
 
 
 def finite_top(top: Array) -> Array:
-    """With +inf as the largest float, such a logit gives an infinite total, and not NaN."""
+    """Clamps +inf to the largest float, so that such a logit makes the total inf and not NaN."""
     largest = float(jnp.finfo(top.dtype).max)
     return jnp.where(top > largest, largest, top)
 
@@ -44,9 +48,11 @@ def _highest(top: Array, logits: Array) -> Array:
 
 
 def _fold(
-    classes: int, highest: Any, state: State, index: Array, logits: Array, labels: Array
+    classes: int, highest: Highest, state: State, index: Array, logits: Array, labels: Array
 ) -> State:
+    """Adds one piece of some rows to their state, as an online softmax does."""
     top, total, mass, gap = state
+    # The last piece may pass the end of the row, and holds garbage there.
     inside = index < classes
     logits = jnp.where(inside, logits, -jnp.inf)
     weights = jnp.where(inside, _weights(labels, index, logits.dtype), 0.0)
@@ -54,6 +60,8 @@ def _fold(
     def row_sum(values: Array) -> Array:
         return values.sum(-1)[..., None]
 
+    # The total and the gap are relative to the top, so both move when it rises. The first rise
+    # starts from the lowest float and may overflow, which a mass of 0 must not turn into NaN.
     new_top = finite_top(highest(top, logits))
     return (
         new_top,
@@ -66,7 +74,7 @@ def _fold(
 
 
 def _split(logits: Array, labels: Array) -> tuple[list[Array], list[Array]]:
-    """The operands with an entry for each class, and those with one for each row."""
+    """Returns the operands with an entry for each class, and those with one for each row."""
     return ([logits, labels], []) if labels.ndim == logits.ndim else ([logits], [labels])
 
 
@@ -74,21 +82,22 @@ def _in_range(labels: Array, classes: int) -> Array:
     return (labels >= 0) & ((labels < classes) | (labels == ELSEWHERE))
 
 
-def checked_loss(loss: Array, labels: Array, classes: int) -> Array:
-    """0 for an ignored integer label, and NaN for an invalid one."""
+def mask_loss(loss: Array, labels: Array, classes: int) -> Array:
+    """Sets the loss to 0 for an ignored integer label, and to NaN for an invalid one."""
     loss *= jnp.where(_in_range(labels, classes), 1.0, jnp.nan)
     return jnp.where(labels == IGNORED, 0.0, loss)
 
 
-def checked_cotangent(dloss: Array, labels: Array, classes: int) -> Array:
-    """As `checked_loss`, except that an invalid label whose loss is not used does no harm."""
+def mask_cotangent(dloss: Array, labels: Array, classes: int) -> Array:
+    """Sets the cotangent to 0 for an ignored label, and to NaN for an invalid one that is used."""
     dloss = jnp.where(labels == IGNORED, 0.0, dloss)
     return jnp.where(_in_range(labels, classes) | (dloss == 0), dloss, jnp.nan)
 
 
 def forward_with(
-    rows: FoldingRows, logits: Array, labels: Array, *, highest: Any = _highest
+    rows: FoldingRows, logits: Array, labels: Array, *, highest: Highest = _highest
 ) -> tuple[Array, State]:
+    """Returns the loss and the residuals, by folding the pieces that a backend's `rows` give."""
     wide, classes = accumulator(*_split(logits, labels)[0]), logits.shape[-1]
     start = (float(jnp.finfo(wide).min), 0.0, 0.0, 0.0)
     fold = functools.partial(_fold, classes, highest)
@@ -96,7 +105,7 @@ def forward_with(
 
 
 def forward(logits: Array, labels: Array) -> tuple[Array, State]:
-    """With whole rows at hand there is nothing to fold, and an integer label is one lookup."""
+    """Returns the loss and the residuals. With whole rows, an integer label is one lookup."""
     wide = accumulator(*_split(logits, labels)[0])
     top = jnp.maximum(lax.stop_gradient(logits).max(-1).astype(wide), jnp.finfo(wide).min)
     top = finite_top(top)
@@ -118,18 +127,21 @@ def forward(logits: Array, labels: Array) -> tuple[Array, State]:
 
 
 def saved_statistics(top: Array, total: Array) -> tuple[Array, Array]:
-    """A row of -inf alone gets a top of +inf, which no other has, and a total that can divide."""
+    """Returns the top and the total as the backward reads them.
+
+    A row of -inf alone gets a top of +inf, which no other row has, and a total of 1 to divide by.
+    """
     return jnp.where(total == 0, jnp.inf, top), jnp.where(total == 0, 1.0, total)
 
 
 def finish(state: Sequence[Array], logits: Array, labels: Array) -> tuple[Array, State]:
-    """The loss and the residuals, from the state of whole rows."""
+    """Returns the loss and the residuals, from the state of whole rows."""
     top, total, mass, gap = state
     saved_top, total = saved_statistics(top, total)
     if labels.ndim == logits.ndim:
         return gap + mass * jnp.log(total), (saved_top, total, mass)
     loss = jnp.where(labels == ELSEWHERE, top, gap) + jnp.log(total)
-    return checked_loss(loss, labels, logits.shape[-1]), (saved_top, total, jnp.ones_like(mass))
+    return mask_loss(loss, labels, logits.shape[-1]), (saved_top, total, jnp.ones_like(mass))
 
 
 def backward_with(
@@ -141,14 +153,16 @@ def backward_with(
     *,
     wanted: Sequence[bool] = (True, True),
 ) -> tuple[Array, Array | None]:
+    """Returns the gradients of the logits, and of soft labels if they are wanted."""
     top, total, mass = saved
     is_soft = labels.ndim == logits.ndim
     if not is_soft:
-        dloss = checked_cotangent(dloss, labels, logits.shape[-1])
+        dloss = mask_cotangent(dloss, labels, logits.shape[-1])
     dtypes = [logits.dtype, labels.dtype] if is_soft and wanted[1] else [logits.dtype]
 
     def gradients(index: Array, logits: Array, labels: Array, *columns: Array) -> list[Array]:
         top, share, log_total, dloss = columns
+        # The logits' gradient is `softmax · Σ label - label`, and the labels' is `-log_softmax`.
         difference = jnp.exp(logits - top) * share - _weights(labels, index, logits.dtype)
         surprise = jnp.where(logits == -jnp.inf, 0.0, top - logits + log_total)
         # A row that the loss does not use gets no gradient, whatever it holds.

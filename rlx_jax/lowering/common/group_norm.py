@@ -1,4 +1,4 @@
-"""Group normalisation, channels last.
+"""Group normalisation (Wu and He, 2018), with channels last.
 
 Forward and backward each make two passes over the image: one sums over pixels for each channel,
 and one is elementwise. Groups exist only in the small arrays between the passes, so any number of
@@ -28,11 +28,14 @@ from rlx_jax.lowering.common.row_norm import Gradients, Stats
 from rlx_jax.lowering.contract import Inlining
 
 Terms = Callable[..., tuple[Array, Array]]
+"""An elementwise function with two results, both of which `Passes.sum` adds up."""
 Formula = Callable[..., Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class GroupNorm:
+    """The static options of a call. `dtype` is the output's."""
+
     groups: int
     spatial_rank: int
     activation: str | None
@@ -47,24 +50,23 @@ class Passes(Protocol):
     """
 
     def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Array:
-        """Both results, summed over slabs of pixels: `[2, *batch, slabs, channels]`."""
+        """Returns both results, summed over slabs of pixels, as `[2, *batch, slabs, channels]`."""
         ...
 
     def map(
         self, f: Formula, images: Sequence[Array], vectors: Sequence[Array], dtype: np.dtype
     ) -> Array:
-        """Its result, as an image."""
+        """Returns the result of `f`, as an image of `dtype`."""
         ...
 
 
 class PlainPasses:
-    """The passes in jnp."""
+    """Runs the passes in jnp, with all the pixels as one slab."""
 
     def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Array:
         pixels = _pixel_axes(images[0], vectors[0])
-        return jnp.stack([term.sum(pixels) for term in f(*_broadcast(images, vectors))])[
-            ..., None, :
-        ]
+        sums = jnp.stack([term.sum(pixels) for term in f(*_broadcast(images, vectors))])
+        return sums[..., None, :]
 
     def map(
         self, f: Formula, images: Sequence[Array], vectors: Sequence[Array], dtype: np.dtype
@@ -83,7 +85,7 @@ def _broadcast(images: Sequence[Array], vectors: Sequence[Array]) -> list[Array]
 
 
 def flatten(images: Sequence[Array], vectors: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-    """Images as `[samples, pixels, channels]` and vectors as `[samples, 1, channels]`."""
+    """Reshapes images to `[samples, pixels, channels]`, and vectors to `[samples, 1, channels]`."""
     samples, channels = math.prod(vectors[0].shape[:-1]), vectors[0].shape[-1]
     return (
         [image.reshape(samples, -1, channels) for image in images],
@@ -100,18 +102,21 @@ class _Groups:
         self.shape = (spec.groups, x.shape[-1] // spec.groups)
 
     def mean(self, sums: Array) -> Array:
-        """The mean over each group, from `[..., slabs, channels]` sums over its pixels."""
+        """Returns the mean over each group, from `[..., slabs, channels]` sums over its pixels."""
         total = sums.reshape(*sums.shape[:-1], *self.shape).sum((-3, -1))
         return total / jnp.asarray(self.pixels * self.shape[1], total.dtype)
 
     def spread(self, per_group: Array) -> Array:
+        """Repeats each group's value for each of its channels."""
         *batch, groups = per_group.shape
         per_channel = jnp.broadcast_to(per_group[..., None], (*batch, *self.shape))
         return per_channel.reshape(*batch, groups * self.shape[1])
 
 
 def _statistics(passes: Passes, x: Array, wide: np.dtype, spec: GroupNorm) -> Stats:
+    """Returns each group's rstd and mean, from one pass over the image."""
     groups = _Groups(x, spec)
+    # The moments are taken about the mean of a sample. `SAMPLED_FRACTION` says why.
     sample = x
     if groups.pixel_axes:
         sample = lax.slice_in_dim(x, None, None, SAMPLED_FRACTION, groups.pixel_axes[0])
@@ -124,7 +129,7 @@ def _statistics(passes: Passes, x: Array, wide: np.dtype, spec: GroupNorm) -> St
 def coefficients(
     x: Array, stats: Stats, scale: Array | None, bias: Array | None, spec: GroupNorm
 ) -> tuple[Array, Array, Array]:
-    """The vectors for which the value before the activation is `(x - mean) * gain + bias`."""
+    """Returns the vectors `mean`, `gain` and `bias` of the output `(x - mean) * gain + bias`."""
     rstd, mean = map(_Groups(x, spec).spread, stats)
     gain = rstd if scale is None else rstd * scale.astype(rstd.dtype)
     return mean, gain, jnp.broadcast_to(0 if bias is None else bias, gain.shape).astype(gain.dtype)
@@ -133,7 +138,7 @@ def coefficients(
 def before_activation(
     spec: GroupNorm, x: Array, dy: Array, mean: Array, gain: Array, bias: Array
 ) -> Array:
-    """The cotangent of the value before the activation."""
+    """Returns the cotangent of the value before the activation."""
     if spec.activation is None:
         return dy
     return activation_gradient(spec.activation, (x - mean) * gain + bias, dy)
@@ -148,6 +153,7 @@ def forward_with(
     spec: GroupNorm,
     epilogue: Attached | None = None,
 ) -> tuple[Array, Stats]:
+    """Returns the output and the statistics, using a backend's passes."""
     stats = _statistics(passes, x, accumulator(x, scale, bias, spec.dtype), spec)
     return _output(passes, x, coefficients(x, stats, scale, bias, spec), spec, epilogue), stats
 
@@ -199,6 +205,8 @@ def backward_with(
     spec: GroupNorm,
     epilogue: Attached | None = None,
 ) -> Gradients:
+    """Returns the gradients of `x`, the scale and the bias, using a backend's passes."""
+
     def pull_back(x: Array, dy: Array, mean: Array, gain: Array, bias: Array) -> Array:
         if epilogue:  # `fuse` makes an activation the chain's first step, so there is none.
             return epilogue.chain.gradients_on_tiles(dy, (x - mean) * gain + bias)[0]
@@ -216,7 +224,10 @@ def backward_with(
     _, gain, _ = vectors = coefficients(x, stats, scale, bias, spec)
     rstd = groups.spread(stats[0])
     sums = passes.sum(terms, [x, dy], vectors)
+    # This makes them `Σ dz` and `Σ dz · x_hat`, the terms of the bias's and the scale's gradients.
     sums *= jnp.stack([jnp.ones_like(rstd), rstd])[..., None, :]
+    # Every element moves its group's mean and variance. `level` and `slope` take those two effects
+    # out of `dx`, and come from the same sums, so they cost no further pass.
     level, slope = groups.spread(groups.mean(sums * gain[..., None, :]))
     dx = passes.map(result, [x, dy], [*vectors, slope * rstd, level], x.dtype)
     if groups.pixels == 0:  # The statistics of no pixels are NaN.

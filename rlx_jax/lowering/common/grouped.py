@@ -4,48 +4,53 @@ No row ever meets another expert's weights, so a NaN in either stays where it is
 multiplies every row by every expert on a CPU, and hides the rest behind zeros.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.lowering.common.numerics import accumulator, wide_index
 
-_LOWEST, _TALLEST = 8, 256
+_LOWEST, _TALLEST = 8, 256  # These bound the rows in a tile.
 
 
 class _Tiles(NamedTuple):
     """Each expert's rows, padded to whole tiles. The tiles that are left over hold only padding."""
 
     experts: Array
-    """`[tiles]`."""
+    """The expert that owns each tile, as `[tiles]`."""
     rows: Array
-    """`[tiles, height]`. Padding is out of range."""
+    """The rows in each tile, as `[tiles, height]`. Padding has an index that is out of range."""
     places: Array
-    """Where each row is among those of all the tiles. One with no expert is out of range."""
+    """Each row's place among the rows of all the tiles. It is out of range if it has no expert."""
 
     @classmethod
     def of(cls, experts: Array, count: int) -> "_Tiles":
+        """Sorts the rows into tiles, given each row's expert and the number of experts."""
         (length,), experts = experts.shape, wide_index(experts)
         height, used = 64, count  # For a symbolic length.
         if isinstance(length, int):  # Half an expert's share of rows, so that padding adds little.
             height = min(max(2 ** (length // (4 * count)).bit_length(), _LOWEST), _TALLEST)
             used = min(count, length)
+        # Shapes are static, so this allows for the worst case: `height - 1` spare rows an expert.
         tiles = (length + used * (height - 1)) // height
+        # Rows with no expert form one more group, which sorts last.
         groups = jnp.where((experts >= 0) & (experts < count), experts, count).astype(jnp.int32)
         sizes = jnp.zeros(count + 1, jnp.int32).at[groups].add(1)
         padded = -(-sizes // height) * height
         ends, order = jnp.cumsum(padded), jnp.argsort(groups)
         padding_before = (ends - padded) - (jnp.cumsum(sizes) - sizes)
+        # A row's place is its rank in the sorted order, plus the padding of the experts before it.
         places = jnp.argsort(order) + padding_before[groups]
         places = jnp.where(groups < count, places, tiles * height)
         indices = jnp.arange(length, dtype=jnp.int32)
         rows = jnp.full(tiles * height, length, jnp.int32).at[places].set(indices, mode="drop")
+        # Tiles that are left over go to the last expert.
         owners = (ends[: count - 1] <= height * jnp.arange(tiles)[:, None]).sum(1, jnp.int32)
         return cls(owners, rows.reshape(tiles, height), places)
 
-    def gathered(self, pieces: Array, fill: float) -> Array:
-        """From `[tiles, height, n]` back to the order of the rows."""
+    def gather_rows(self, pieces: Array, fill: float) -> Array:
+        """Puts `[tiles, height, n]` back in the order of the rows, with `fill` for no expert."""
         return _take(lax.collapse(pieces, 0, 2), self.places, fill)
 
 
@@ -54,6 +59,7 @@ def _take(array: Array, rows: Array, fill: float = 0) -> Array:
 
 
 def forward(x: Array, kernel: Array, experts: Array) -> Array:
+    """Returns each row times its expert's weights, and NaN for a row that has no expert."""
     if 0 in (*x.shape, *kernel.shape):
         exists = (wide_index(experts) >= 0) & (wide_index(experts) < kernel.shape[0])
         return jnp.where(exists[:, None], x @ kernel[0].astype(x.dtype), jnp.nan)
@@ -62,11 +68,14 @@ def forward(x: Array, kernel: Array, experts: Array) -> Array:
     def multiply(tile: tuple[Array, Array]) -> Array:
         return _take(x, tile[1]) @ kernel[tile[0]].astype(x.dtype)
 
-    return tiles.gathered(lax.map(multiply, tiles[:2]), jnp.nan)
+    return tiles.gather_rows(lax.map(multiply, tiles[:2]), jnp.nan)
 
 
-def backward(x: Array, kernel: Array, experts: Array, dy: Array) -> tuple[Any, ...]:
-    """Autodiff would add an array as large as all the experts for each tile."""
+def backward(x: Array, kernel: Array, experts: Array, dy: Array) -> tuple[Array, Array, None]:
+    """Returns the gradients of `x` and the kernel.
+
+    It is written out because autodiff would add an array as large as all the experts for each tile.
+    """
     wide = accumulator(x, kernel)
     if 0 in (*x.shape, *kernel.shape):
         return jnp.zeros_like(x), jnp.zeros_like(kernel), None
@@ -79,4 +88,4 @@ def backward(x: Array, kernel: Array, experts: Array, dy: Array) -> tuple[Any, .
         return dkernel, seed @ kernel[expert].astype(x.dtype).T
 
     dkernel, dx = lax.scan(step, jnp.zeros(kernel.shape, wide), tiles[:2])
-    return tiles.gathered(dx, 0), dkernel, None
+    return tiles.gather_rows(dx, 0), dkernel, None

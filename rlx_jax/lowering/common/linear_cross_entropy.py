@@ -1,6 +1,6 @@
 """The output projection and its cross-entropy, a piece of the vocabulary at a time.
 
-Each piece of the kernel's gradient is one product over all the tokens, so it is rounded once. The
+Each piece of the kernel's gradient is one matmul over all the tokens, so it is rounded once. The
 backward forms the logits again: a cotangent for each token is not known any sooner.
 
 On an Auto mesh XLA may have split the vocabulary, and would gather it to cut a piece from one
@@ -10,100 +10,120 @@ place. There a piece takes columns from several equal stripes, so that every dev
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from rlx_jax.lowering.common.cross_entropy import (
     IGNORED,
     INVALID,
-    checked_cotangent,
-    checked_loss,
     finite_top,
+    mask_cotangent,
+    mask_loss,
     saved_statistics,
 )
-from rlx_jax.lowering.common.numerics import accumulator, even_piece, largest_divisor, soft_capped
+from rlx_jax.lowering.common.numerics import accumulator, even_piece, largest_divisor, soft_cap
 
-_PIECE_ELEMENTS = 2**20
+T = TypeVar("T")
+Carry = TypeVar("Carry")
+
+_PIECE_ELEMENTS = 2**20  # A piece aims at this many logits, which is 4 MiB in float32.
 _MOST_STRIPES = 16
-_NO_LABEL = min(IGNORED, INVALID) - 1
+_NO_LABEL = min(IGNORED, INVALID) - 1  # A class with this number matches no label.
 
 
-class Summary(NamedTuple):
-    """Of each token's logits: the largest m, `Σ exp(logit - m)`, and the label's."""
+class Summary(NamedTuple, Generic[T]):
+    """For each token: its largest logit, `Σ exp(logit - top)`, and the logit of its label.
 
-    top: Any
-    total: Any
-    picked: Any
+    The fields are arrays, their types, or a kernel's references to them.
+    """
 
-    @classmethod
-    def start(cls, rows: Any, dtype: Any) -> "Summary":
-        return cls(*(jnp.full((rows, 1), value, dtype) for value in (jnp.finfo(dtype).min, 0, 0)))
+    top: T
+    total: T
+    picked: T
 
-    def merged(self) -> "Summary":
+    @staticmethod
+    def start(rows: int, dtype: DTypeLike) -> "Summary[Array]":
+        """Returns the summary of no classes, as columns."""
+        values = jnp.finfo(dtype).min, 0, 0
+        return Summary(*(jnp.full((rows, 1), value, dtype) for value in values))
+
+    def merged(self: "Summary[Array]") -> "Summary[Array]":
         """Joins the summaries of parts of the vocabulary, which lie along the first axis."""
         top = self.top.max(0)
         return Summary(top, (self.total * jnp.exp(self.top - top)).sum(0), self.picked.sum(0))
 
 
-class Tokens(NamedTuple):
-    """What the gradient of the logits needs, with an entry for each token."""
+class Tokens(NamedTuple, Generic[T]):
+    """What the gradient of the logits needs of each token, as arrays or references to them."""
 
-    labels: Any
-    top: Any
-    share: Any
-    """`1 / total`."""
-    dloss: Any
+    labels: T
+    top: T
+    share: T
+    """This is `1 / total`, which turns `exp(logit - top)` into a probability."""
+    dloss: T
 
 
 class Logits(NamedTuple):
     """A tile of `hidden @ kernel`. Per-token arrays are columns, and per-class arrays are rows."""
 
     products: Array
+    """The result of the matmul, before the bias and the soft cap."""
     bias: Array | None
     classes: Array
     counted: Array | None
-    """Which classes take part, or None for all."""
+    """Says which classes take part. None means that all do."""
     softcap: float | None
     exp: Callable[[Array], Array] = jnp.exp
 
-    def fold(self, state: Summary, labels: Array, *, gather: bool = False) -> Summary:
-        """A gather saves XLA two passes over the tile, but a Pallas kernel has none."""
+    def fold(self, state: Summary[Array], labels: Array, *, gather: bool = False) -> Summary[Array]:
+        """Adds this tile's classes to the summary, as an online softmax does.
+
+        `gather` looks the label's logit up. That saves XLA two passes over the tile, but a Pallas
+        kernel has no gather.
+        """
         logits, _ = self._values()
         top = finite_top(jnp.maximum(state.top, lax.stop_gradient(logits).max(-1)[:, None]))
         total = state.total * self.exp(state.top - top) + self.exp(logits - top).sum(-1)[:, None]
         if gather:
+            # The clamp keeps the lookup in this tile, and `found` drops it if the label is not.
             index = jnp.clip(labels - self.classes[:, :1], 0, logits.shape[1] - 1)
             found = self._or(self.classes, _NO_LABEL)[0, index] == labels
             picked = jnp.where(found, jnp.take_along_axis(logits, index, 1, mode="clip"), 0.0)
         else:
             picked = jnp.where(self._is_label(labels), logits, 0.0).sum(-1)[:, None]
+        # A label's class counts in at most one tile, and all the others add 0.
         return Summary(top, total, state.picked + picked)
 
-    def gradient(self, tokens: Tokens) -> Array:
+    def gradient(self, tokens: Tokens[Array]) -> Array:
+        """Returns the logits' gradient, `(softmax - one_hot) · dloss`, times the cap's slope."""
         logits, slope = self._values()
         chance = self.exp(logits - tokens.top) * tokens.share
         result = jnp.where(self._is_label(tokens.labels), chance - 1, chance) * tokens.dloss
+        # A token whose loss is not used gets no gradient, even if its logits are NaN.
         return jnp.where(tokens.dloss == 0, 0.0, result if slope is None else result * slope)
 
     def after(self, repeated: Any) -> "Logits":
-        """In a kernel: without the classes that `Piece.localize` says are repeated."""
+        """Leaves out the classes that `Piece.localize` says are repeated. Native kernels use it."""
         return self._replace(counted=None if repeated is None else self.classes >= repeated[0])
 
     def _is_label(self, labels: Array) -> Array:
         return self._or(self.classes, _NO_LABEL) == labels
 
-    def _or(self, values: Array, other: Any) -> Array:
+    def _or(self, values: Array, other: float) -> Array:
+        """Returns `values`, with `other` for the classes that do not count."""
         return values if self.counted is None else jnp.where(self.counted, values, other)
 
     def _values(self) -> tuple[Array, Array | None]:
+        """Returns the logits, and the derivative of the soft cap if there is one."""
         logits, slope = self.products, None
         if self.bias is not None:
             logits += self.bias.astype(logits.dtype)
         if self.softcap is not None:
-            logits, slope = soft_capped(logits / self.softcap, self.softcap)
+            logits, slope = soft_cap(logits / self.softcap, self.softcap)
         return self._or(logits, -jnp.inf), slope
 
 
@@ -112,70 +132,84 @@ class Piece(NamedTuple):
 
     kernel: Array
     bias: Array | None
-    start: Any
+    start: Array | int
     """The class of the first column."""
-    repeated: Any
-    """How many of the first columns the piece before has as well; None if none ever are."""
+    repeated: Array | None
+    """The piece before also has this many of the first columns. It is None if no pieces overlap."""
     stripes: int = 1
-    """`start` and `repeated` count within each. A native kernel only ever gets one."""
-    span: Any = 0
-    """The classes in a stripe."""
+    """`start` and `repeated` count within each stripe. A native kernel only ever gets one."""
+    span: int = 0
+    """The number of classes in a stripe."""
 
-    def localize(self, tokens: Tokens) -> tuple[Tokens, Array | None]:
-        """For a kernel: labels that count from this piece's start, and `repeated` as a vector."""
+    def localize(self, tokens: Tokens[Array]) -> tuple[Tokens[Array], Array | None]:
+        """Returns labels that count from this piece's start, and `repeated` as a vector."""
         repeated = None if self.repeated is None else self.repeated[None]
         return tokens._replace(labels=jnp.maximum(tokens.labels - self.start, -1)), repeated
 
 
+_Sums = tuple[Array, Array, Array | None]
+"""Holds the gradients of the tokens, the kernel and the bias, as far as the pieces have got."""
+
+
 def _stripes(kernel: Array) -> int:
+    """Returns how many stripes the vocabulary has, which is 1 unless a mesh has Auto axes."""
     meshes: list[Any] = [jax.typeof(kernel).sharding.mesh, jax.sharding.get_abstract_mesh()]
     devices = max(math.prod(mesh.shape[name] for name in mesh.auto_axes) for mesh in meshes)
+    # Nothing says whether XLA split the vocabulary, so plan for a split over all the devices.
     parts = math.gcd(devices, kernel.shape[1]) if isinstance(kernel.shape[1], int) else 1
     return largest_divisor(parts, _MOST_STRIPES)
 
 
-def _striped(array: Array, stripes: int) -> Array:
+def _split_stripes(array: Array, stripes: int) -> Array:
     if stripes == 1:
         return array
     return array.reshape(*array.shape[:-1], stripes, array.shape[-1] // stripes)
 
 
-def _joined(array: Array, stripes: int) -> Array:
+def _join_stripes(array: Array, stripes: int) -> Array:
     return array if stripes == 1 else lax.collapse(array, array.ndim - 2)
 
 
-def _width(tokens: Any, depth: Any, span: Any, stripes: int) -> Any:
-    """Narrower than the depth, adding up the gradient of `hidden` would be most of the traffic."""
+def _width(tokens: int, depth: int, span: int, stripes: int) -> int:
+    """Returns how many columns a piece takes from each stripe. A symbolic size takes them all."""
     if not (isinstance(depth, int) and isinstance(span, int)):
         return span
     fitting = _PIECE_ELEMENTS // max(tokens, 1) if isinstance(tokens, int) else 0
+    # Every piece adds to the whole gradient of `hidden`. For a piece narrower than the depth, that
+    # would be most of the memory traffic.
     width = even_piece(span, max(depth, 512, fitting) // stripes, multiple=128)
     exact = (other for other in range(width, width * 3 // 2 + 1, 128) if span % other == 0)
     return next(exact, width)  # Pieces that do not overlap need no mask.
 
 
 def _each_piece(
-    visit: Callable[[Any, Piece], Any], carry: Any, hidden: Array, kernel: Array, bias: Array | None
-) -> Any:
-    """The last piece is moved back to fit. It comes first, so that its overlap is overwritten."""
+    visit: Callable[[Carry, Piece], Carry],
+    carry: Carry,
+    hidden: Array,
+    kernel: Array,
+    bias: Array | None,
+) -> Carry:
+    """Threads `carry` through `visit`, once for each piece of the vocabulary."""
     stripes = _stripes(kernel)
     span = kernel.shape[1] // stripes
     width = _width(hidden.shape[0], kernel.shape[0], span, stripes)
     if width == span:
         return visit(carry, Piece(kernel.astype(hidden.dtype), bias, 0, None, stripes, span))
-    columns, biases = jax.tree.map(lambda array: _striped(array, stripes), (kernel, bias))
+    columns, biases = jax.tree.map(lambda array: _split_stripes(array, stripes), (kernel, bias))
 
-    def step(carry: Any, first: Array) -> tuple[Any, None]:
+    def step(carry: Carry, first: Array) -> tuple[Carry, None]:
         start = jnp.minimum(first, span - width)
 
         def cut(array: Array) -> Array:
             part = lax.dynamic_slice_in_dim(array, start, width, -1, allow_negative_indices=False)
-            return _joined(part, stripes)
+            return _join_stripes(part, stripes)
 
         repeated = first - start if span % width else None
         own = cut(columns).astype(hidden.dtype), None if biases is None else cut(biases)
         return visit(carry, Piece(*own, start, repeated, stripes, span)), None
 
+    # The last piece is moved back to fit. It goes first, so that its overlap is overwritten. The
+    # checkpoint keeps reverse mode from storing every piece's logits.
     firsts = jnp.arange(0, span, width, dtype=jnp.int32)
     return lax.scan(jax.checkpoint(step, prevent_cse=False), carry, firsts, reverse=True)[0]
 
@@ -184,6 +218,7 @@ def _logits(hidden: Array, piece: Piece, softcap: float | None) -> Logits:
     index = jnp.arange(piece.kernel.shape[1], dtype=jnp.int32)[None]
     start = piece.start
     if piece.stripes > 1:
+        # The piece holds its stripes side by side, and their classes lie `span` apart.
         stripe, index = jnp.divmod(index, index.size // piece.stripes)
         start += stripe * piece.span
     counted = None if piece.repeated is None else index >= piece.repeated
@@ -193,8 +228,8 @@ def _logits(hidden: Array, piece: Piece, softcap: float | None) -> Logits:
 
 def _summarize(
     hidden: Array, kernel: Array, bias: Array | None, labels: Array, softcap: float | None
-) -> Summary:
-    def fold(state: Summary, piece: Piece) -> Summary:
+) -> Summary[Array]:
+    def fold(state: Summary[Array], piece: Piece) -> Summary[Array]:
         logits = _logits(hidden, piece, softcap)
         return logits.fold(state, labels[:, None], gather=piece.stripes == 1)
 
@@ -203,17 +238,19 @@ def _summarize(
     )
 
 
-def _logit_gradient(hidden: Array, piece: Piece, tokens: Tokens, softcap: float | None) -> Array:
+def _logit_gradient(
+    hidden: Array, piece: Piece, tokens: Tokens[Array], softcap: float | None
+) -> Array:
     return _logits(hidden, piece, softcap).gradient(Tokens(*(t[:, None] for t in tokens)))
 
 
 def _rows(hidden: Array, is_used: Array) -> Array:
-    """A token that the loss does not use has no effect, whatever it holds."""
+    """Flattens the tokens, and zeroes those that the loss does not use, which may hold NaN."""
     return jnp.where(is_used[..., None], hidden, 0).reshape(is_used.size, hidden.shape[-1])
 
 
 def forward_with(
-    summarize: Callable[..., Summary],
+    summarize: Callable[..., Summary[Array]],
     hidden: Array,
     kernel: Array,
     bias: Array | None,
@@ -221,16 +258,19 @@ def forward_with(
     *,
     softcap: float | None,
 ) -> tuple[Array, tuple[Array, Array]]:
+    """Returns the loss and the residuals. `summarize` is a backend's form of `_summarize`."""
     rows = hidden.reshape(labels.size, hidden.shape[-1])
     summary = summarize(rows, kernel, bias, labels.ravel(), softcap)
     top, total, picked = (array.reshape(labels.shape) for array in summary)
     saved_top, total = saved_statistics(top, total)
-    return checked_loss(top - picked + jnp.log(total), labels, kernel.shape[1]), (saved_top, total)
+    return mask_loss(top - picked + jnp.log(total), labels, kernel.shape[1]), (saved_top, total)
 
 
-def used_tokens(kernel: Array, labels: Array, saved: tuple[Array, Array], dloss: Array) -> Tokens:
-    """Flat `Tokens`, in which one whose loss is not used has no chance of any class."""
-    dloss = checked_cotangent(dloss, labels, kernel.shape[1])
+def used_tokens(
+    kernel: Array, labels: Array, saved: tuple[Array, Array], dloss: Array
+) -> Tokens[Array]:
+    """Returns flat `Tokens`. One whose loss is not used gives every class a probability of 0."""
+    dloss = mask_cotangent(dloss, labels, kernel.shape[1])
     is_used = dloss != 0
     top, share = jnp.where(is_used, saved[0], jnp.inf), jnp.where(is_used, 1 / saved[1], 0.0)
     return Tokens(*map(jnp.ravel, (labels, top, share, dloss)))
@@ -247,17 +287,20 @@ def backward_with(
     *,
     softcap: float | None,
 ) -> tuple[Array, Array, Array | None, None]:
+    """Returns the gradients. `logit_gradient` is a backend's form of `_logit_gradient`."""
     tokens, wide = used_tokens(kernel, labels, saved, dloss), accumulator(hidden)
     rows = _rows(hidden, tokens.dloss.reshape(labels.shape) != 0)
     dot, stripes = functools.partial(jnp.dot, preferred_element_type=wide), _stripes(kernel)
 
-    def visit(gradients: tuple[Any, ...], piece: Piece) -> tuple[Any, ...]:
+    def visit(gradients: _Sums, piece: Piece) -> _Sums:
         def put(whole: Array, part: Array) -> Array:
-            part = _striped(part.astype(whole.dtype), stripes)
+            part = _split_stripes(part.astype(whole.dtype), stripes)
             return lax.dynamic_update_slice_in_dim(whole, part, piece.start, -1)
 
+        # Every piece adds to `drows`, so it stays wide. A piece owns its columns of the others.
         drows, dkernel, dbias = gradients
         dlogits = logit_gradient(rows, piece, tokens, softcap)
+        # The matmuls take the tokens' dtype, and the bias's sum takes the unrounded gradient.
         narrow = dlogits.astype(rows.dtype)
         return (
             drows + dot(narrow, piece.kernel.T),
@@ -265,11 +308,11 @@ def backward_with(
             None if dbias is None else put(dbias, dlogits.sum(0, wide)),
         )
 
-    dkernel = _striped(jnp.zeros(kernel.shape, kernel.dtype), stripes)
-    dbias = None if bias is None else _striped(jnp.zeros(bias.shape, wide), stripes)
+    dkernel = _split_stripes(jnp.zeros(kernel.shape, kernel.dtype), stripes)
+    dbias = None if bias is None else _split_stripes(jnp.zeros(bias.shape, wide), stripes)
     start = jnp.zeros(rows.shape, wide), dkernel, dbias
     drows, *weights = _each_piece(visit, start, rows, kernel, bias)
-    dkernel, dbias = jax.tree.map(lambda array: _joined(array, stripes), weights)
+    dkernel, dbias = jax.tree.map(lambda array: _join_stripes(array, stripes), weights)
     return drows.reshape(hidden.shape), dkernel, dbias, None
 
 
@@ -277,6 +320,9 @@ forward = functools.partial(forward_with, _summarize)
 backward = functools.partial(backward_with, _logit_gradient)
 
 
-def differentiable(hidden: Array, kernel: Array, bias: Any, labels: Array, **attrs: Any) -> Any:
+def differentiable(
+    hidden: Array, kernel: Array, bias: Array | None, labels: Array, *, softcap: float | None
+) -> tuple[Array, tuple[Array, Array]]:
+    """Runs `forward` for autodiff. Ignored tokens are zeroed, so their NaNs reach no gradient."""
     clean = _rows(hidden, labels >= 0).reshape(hidden.shape)
-    return forward(clean, kernel, bias, labels, **attrs)
+    return forward(clean, kernel, bias, labels, softcap=softcap)

@@ -3,18 +3,21 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
+
+from rlx_jax.ir.shapes import Shaped
 
 # One-pass variances are taken about the mean of a 16th of the values. That mean is within 4
 # deviations of the true one, so at most 4 bits cancel, however large the values are.
 SAMPLED_FRACTION = 16
 
 
+# GELU's tanh approximation has `(1 + tanh(u)) / 2`, which equals `logistic(2u)`.
 _GELU_GAIN, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
@@ -23,7 +26,7 @@ def _gelu_gate(z: Array) -> Array:
 
 
 def _gelu(z: Array) -> Array:
-    """`jax.nn.gelu`, as a logistic: the derivative of its tanh loses digits at large `z`."""
+    """Computes `jax.nn.gelu` with a logistic, as tanh's derivative loses digits at large `z`."""
     return z * _gelu_gate(z)
 
 
@@ -35,39 +38,42 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,
 }
 NORM_ACTIVATIONS = ("silu", "relu", "gelu")
-"""Those that every backend's kernels can compute."""
+"""Every backend's norm kernels can compute these activations."""
 
 
-def accumulator(*arrays: Any) -> np.dtype:
-    """The dtype to compute in: float32, or wider if any of these arrays or dtypes is."""
+def accumulator(*arrays: Shaped | DTypeLike | None) -> np.dtype:
+    """Returns the dtype to compute in: float32, or float64 if any of these arrays or dtypes is."""
     dtypes = (getattr(array, "dtype", array) for array in arrays if array is not None)
     return np.dtype(np.float64 if any(dtype == np.float64 for dtype in dtypes) else np.float32)
 
 
-def retyped(array: Array, dtype: Any, *, weak: bool) -> Array:
-    """A cast that also sets whether the type is weak, which `astype` cannot."""
+def retyped(array: Array, dtype: DTypeLike, *, weak: bool) -> Array:
+    """Casts an array and also sets whether its type is weak, which `astype` cannot."""
     return lax.convert_element_type_p.bind(array, new_dtype=dtype, weak_type=weak, sharding=None)
 
 
 def wide_index(index: Array) -> Array:
-    """In at least 32 bits, so that it can be compared with any size."""
+    """Widens an index to at least 32 bits, so that it can be compared with any size."""
     return index.astype(jnp.int32) if index.dtype.itemsize < 4 else index
 
 
 def pad_last(array: Array, length: int) -> Array:
-    """With zeros at the end of its last axis, up to `length`."""
+    """Pads the end of the last axis with zeros, up to `length`."""
     missing = length - array.shape[-1]
     return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array
 
 
 def even_piece(length: int, limit: int, multiple: int = 8) -> int:
-    """The size of the fewest equal pieces, of at most about `limit`, that cover `length`."""
+    """Returns the size of the fewest equal pieces, of at most about `limit`, that cover `length`.
+
+    The size is rounded up to `multiple`, unless one piece is the whole length.
+    """
     count = -(-length // limit)
     return min(length, -(-length // (multiple * count)) * multiple)
 
 
 def largest_divisor(number: int, limit: int) -> int:
-    """The largest one that is at most `limit`, or else 1."""
+    """Returns the largest divisor of `number` that is at most `limit`, or else 1."""
     return max(d for d in range(1, max(min(number, limit), 1) + 1) if number % d == 0)
 
 
@@ -76,7 +82,8 @@ def activate(name: str | None, z: Array) -> Array:
 
 
 def activation_gradient(name: str, z: Array, cotangent: Array) -> Array:
-    """`cotangent * activation'(z)`. Mosaic GPU cannot lower the sums that autodiff makes."""
+    """Returns `cotangent * activation'(z)`."""
+    # These three are written out, because Mosaic GPU cannot lower the sums that autodiff makes.
     if name == "silu":
         gate = lax.logistic(z)
         return cotangent * gate * (1 + z * (1 - gate))
@@ -90,24 +97,26 @@ def activation_gradient(name: str, z: Array, cotangent: Array) -> Array:
 
 
 def capped(z: Array, cap: float | None) -> Array:
+    """Returns `cap · tanh(z / cap)`, or `z` itself if there is no cap."""
     return cap * jnp.tanh(z / cap) if cap else z
 
 
-def soft_capped(ratio: Array, cap: float) -> tuple[Array, Array]:
-    """For `ratio = z / cap`: `cap · tanh(ratio)`, and its derivative with respect to `z`."""
+def soft_cap(ratio: Array, cap: float) -> tuple[Array, Array]:
+    """Returns `cap · tanh(ratio)` and its derivative by `z`, given `ratio = z / cap`."""
     bent = jnp.tanh(ratio)
     return bent * cap, 1 - bent * bent
 
 
 def moments(x: Array, shift: Array) -> tuple[Array, Array]:
-    """The terms whose means `shifted_statistics` takes."""
+    """Returns the two terms whose means `shifted_statistics` takes."""
     return x - shift, jnp.square(x - shift)
 
 
 def shifted_statistics(
     shift: Array, drift: Array, square: Array, epsilon: float
 ) -> tuple[Array, Array]:
-    """`1 / sqrt(variance + epsilon)` and the mean, from the means of `moments(x, shift)`."""
+    """Returns `1 / sqrt(variance + epsilon)` and the mean, from the means of the `moments`."""
     variance = square - drift * drift
-    variance -= lax.stop_gradient(jnp.minimum(variance, 0))  # Unlike a maximum, it has no kink.
+    # Rounding can leave the variance below 0. Unlike a maximum, this clamp keeps the gradient.
+    variance -= lax.stop_gradient(jnp.minimum(variance, 0))
     return lax.rsqrt(variance + epsilon), shift + drift

@@ -3,8 +3,6 @@
 They are for backends that claim little, and make no effort to save time or memory.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -16,8 +14,8 @@ from rlx_jax.lowering.common.attention.operands import (
     finite_padding,
     unpadded,
 )
-from rlx_jax.lowering.common.attention.passes import forward_results
-from rlx_jax.lowering.common.cross_entropy import ELSEWHERE, checked_loss, finite_top
+from rlx_jax.lowering.common.attention.passes import Outputs, forward_results
+from rlx_jax.lowering.common.cross_entropy import ELSEWHERE, finite_top, mask_loss
 from rlx_jax.lowering.common.group_norm import GroupNorm
 from rlx_jax.lowering.common.numerics import accumulator, activate, capped
 
@@ -37,8 +35,8 @@ def group_norm(x: Array, scale: Array | None, bias: Array | None, *, spec: Group
     return activate(spec.activation, y if bias is None else y + bias).astype(spec.dtype)
 
 
-def _shifted(scores: Array) -> tuple[Array, Array, Array]:
-    """The scores less their largest, that one, and the sum of their exponentials."""
+def _subtract_top(scores: Array) -> tuple[Array, Array, Array]:
+    """Returns the scores less their top, that top, and the sum of the shifted exponentials."""
     top = lax.stop_gradient(scores).max(-1, keepdims=True)
     top = finite_top(jnp.maximum(top, jnp.finfo(scores.dtype).min))
     return scores - top, top, jnp.exp(scores - top).sum(-1, keepdims=True)
@@ -48,30 +46,35 @@ def cross_entropy(logits: Array, labels: Array) -> Array:
     is_soft, classes = labels.ndim == logits.ndim, logits.shape[-1]
     wide = accumulator(logits, labels if is_soft else None)
     weights = labels if is_soft else jnp.arange(classes, dtype=jnp.int32) == labels[..., None]
-    shifted, top, total = _shifted(logits.astype(wide))
+    shifted, top, total = _subtract_top(logits.astype(wide))
+    # An infinite logit with no weight must add nothing, where `0 · inf` would be NaN.
     is_idle = (weights == 0) & (abs(shifted) == jnp.inf)
     surprise = jnp.log(jnp.where(total == 0, 1.0, total)) - jnp.where(is_idle, 0.0, shifted)
     if is_soft:
         return (weights.astype(wide) * surprise).sum(-1)
     loss = jnp.where(weights, surprise, 0.0).sum(-1)
     loss = jnp.where(labels == ELSEWHERE, (top + jnp.log(total)).squeeze(-1), loss)
-    return checked_loss(loss, labels, classes)
+    return mask_loss(loss, labels, classes)
 
 
 def linear_cross_entropy(
     hidden: Array, kernel: Array, bias: Array | None, labels: Array, *, softcap: float | None
 ) -> Array:
+    # An ignored token may hold NaN, which would otherwise reach the kernel's gradient.
     hidden = jnp.where(labels[..., None] >= 0, hidden, 0)
-    return cross_entropy(projected_logits(hidden, kernel, bias, softcap), labels)
+    return cross_entropy(project_logits(hidden, kernel, bias, softcap), labels)
 
 
-def projected_logits(hidden: Array, kernel: Array, bias: Any, softcap: float | None) -> Array:
+def project_logits(
+    hidden: Array, kernel: Array, bias: Array | None, softcap: float | None
+) -> Array:
+    """Returns all the logits at once, in at least float32."""
     wide = accumulator(hidden)
     logits = jnp.dot(hidden, kernel.astype(hidden.dtype), preferred_element_type=wide)
     return capped(logits if bias is None else logits + bias.astype(wide), softcap)
 
 
-def attention(*operands: Any, options: Options) -> Any:
+def attention(*operands: Array | None, options: Options) -> Outputs:
     call = Operands(*operands)
     clean, wide, sizes = call.cleaned(), accumulator(call.query), call.sizes
     scores = jnp.einsum("btkgh,bskh->bkgts", clean.query, clean.key, preferred_element_type=wide)
@@ -81,9 +84,10 @@ def attention(*operands: Any, options: Options) -> Any:
 
     queries, keys = (jnp.arange(sizes[dim], dtype=jnp.int32) for dim in "ts")
     visible = masking.visible(call.over_scores(), options, queries[:, None], keys)
-    shifted, top, total = _shifted(
+    shifted, top, total = _subtract_top(
         scores if visible is None else jnp.where(visible, scores, -jnp.inf)
     )
+    # As in `jax.nn`, a query that sees no key gives all the values equal weights.
     is_empty = total == 0
     weights = jnp.where(is_empty, 1.0, jnp.exp(shifted)) / jnp.where(is_empty, sizes["s"], total)
 

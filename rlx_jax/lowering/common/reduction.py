@@ -16,7 +16,7 @@ _NEUTRAL = {"sum": 0.0, "max": -math.inf, "min": math.inf, "prod": 1.0}
 
 
 def normalized_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
-    """Non-negative, distinct and ascending."""
+    """Returns the axes as distinct, non-negative numbers in ascending order."""
     return tuple(sorted({axis % rank for axis in axes}))
 
 
@@ -39,13 +39,14 @@ def by_rows(
 
 
 def as_rows(x: Array, axes: Sequence[int]) -> Array:
-    """With `axes` merged into the last one."""
+    """Moves `axes` to the end, and merges them into one."""
     kept = x.ndim - len(axes)
     moved = jnp.moveaxis(x, axes, range(kept, x.ndim))
     return moved.reshape(*moved.shape[:kept], math.prod(moved.shape[kept:]))
 
 
-def kept_shape(x: Array, axes: Sequence[int]) -> list[Any]:
+def kept_shape(x: Array, axes: Sequence[int]) -> list[int]:
+    """Returns the shape of a reduction over `axes` with `keepdims`."""
     return [1 if axis in axes else size for axis, size in enumerate(x.shape)]
 
 
@@ -56,13 +57,17 @@ def forward(x: Array, *, op: str, axes: tuple[int, ...], rank: int) -> Array:
 
 
 def _product(values: Array) -> Array:
-    """Neither Triton nor Mosaic reduces by multiplication. The width is a power of two."""
+    """Multiplies along the last axis by halving it, so its width must be a power of two."""
+    # Neither Triton nor Mosaic has a reduction by multiplication.
     while values.shape[-1] > 1:
         values = jnp.multiply(*jnp.split(values, 2, -1))
     return values
 
 
-def _fold(op: str, length: int, state: Any, index: Array, x: Array) -> tuple[Array, ...]:
+def _fold(
+    op: str, length: int, state: Sequence[Array], index: Array, x: Array
+) -> tuple[Array, ...]:
+    """Adds one piece of some rows to their state. Elements past `length` count as neutral."""
     x = jnp.where(index < length, x, _NEUTRAL[op])
     if op == "sum":
         return (state[0] + x.sum(-1)[:, None],)
@@ -76,18 +81,18 @@ def _fold(op: str, length: int, state: Any, index: Array, x: Array) -> tuple[Arr
 def _reduce_rows(rows: FoldingRows, op: str, x: Array) -> Array:
     length, start = x.shape[-1], [_NEUTRAL[op]] + [0.0] * (op in ("max", "min"))
     if op == "prod":
-        x = _padded_for_halving(x)
+        x = _pad_for_halving(x)
     state = rows.fold(functools.partial(_fold, op, length), start, [x], [], accumulator(x))
     return state[0] if len(state) == 1 else jnp.where(jnp.isnan(state[1]), jnp.nan, state[0])
 
 
-def _padded_for_halving(x: Array) -> Array:
-    """Pieces of a row longer than this are powers of two on every backend."""
+def _pad_for_halving(x: Array) -> Array:
+    """Pads a short row to a power of two. Every backend cuts a longer one into such pieces."""
     return pad_last(x, 2 ** (x.shape[-1] - 1).bit_length()) if x.shape[-1] < 2048 else x
 
 
-def slower_reason(*_: Any, **attrs: Any) -> str:
-    """Of every native."""
+def slower_reason(*_: object, **attrs: object) -> str:
+    """Returns why XLA is preferred to every native reduction."""
     return "XLA reduces any axis in one read, with no transpose, and fuses what feeds it"
 
 
@@ -99,22 +104,26 @@ def forward_with(
 
 
 def backward_with(
-    rows: FoldingRows, x: Array, dy: Array, *, op: str, axes: tuple[int, ...], **_: Any
+    rows: FoldingRows, x: Array, dy: Array, *, op: str, axes: tuple[int, ...], **_: object
 ) -> Array:
+    """Returns the gradient of `x`. It saves nothing, and reduces `x` again where it must."""
     matrix, wide = as_rows(x, axes), accumulator(x)
     length, dy = matrix.shape[-1], dy.astype(wide)
 
-    def count_equal(state: Any, index: Array, x: Array, wanted: Array) -> tuple[Array]:
+    def count_equal(state: Sequence[Array], index: Array, x: Array, wanted: Array) -> tuple[Array]:
         return (state[0] + jnp.where((index < length) & (x == wanted), 1.0, 0.0).sum(-1)[:, None],)
 
-    def fold_nonzero(state: Any, index: Array, x: Array) -> tuple[Array, ...]:
+    def fold_nonzero(state: Sequence[Array], index: Array, x: Array) -> tuple[Array, ...]:
         return _fold("prod", length, state, index, jnp.where(x == 0, 1.0, x))
 
     if op == "prod":
+        # An element's gradient is the product of the others. Dividing the whole product by the
+        # element would fail at a zero, so the zeros are counted apart.
         (zeros,) = rows.fold(count_equal, [0.0], [matrix], [jnp.zeros_like(dy)], wide)
-        (rest,) = rows.fold(fold_nonzero, [1.0], [_padded_for_halving(matrix)], [], wide)
+        (rest,) = rows.fold(fold_nonzero, [1.0], [_pad_for_halving(matrix)], [], wide)
         columns = [jnp.where(zeros == count, dy * rest, 0.0) for count in (0, 1)]
     elif op in ("max", "min"):
+        # Ties share the gradient equally, as in JAX.
         best = _reduce_rows(rows, op, matrix)
         columns = [best, dy / rows.fold(count_equal, [0.0], [matrix], [best], wide)[0]]
     else:

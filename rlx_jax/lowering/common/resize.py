@@ -13,7 +13,7 @@ def forward(x: Array) -> Array:
 
 
 def as_blocks(y: Array) -> Array:
-    """A doubled image as `[..., height, 2, width, 2, channels]`."""
+    """Reshapes a doubled image to `[..., height, 2, width, 2, channels]`."""
     *batch, height, width, channels = y.shape
     return y.reshape(*batch, height // 2, 2, width // 2, 2, channels)
 

@@ -1,4 +1,4 @@
-"""RMS and layer normalisation of the last axis.
+"""RMS norm (Zhang and Sennrich, 2019) and layer norm (Ba et al., 2016) of the last axis.
 
 The formulas take the means over rows as functions or values, so that each backend can supply its
 own way of forming them.
@@ -19,18 +19,23 @@ from rlx_jax.lowering.common.numerics import (
 )
 
 Stats = tuple[Array, ...]
-"""`(rstd,)` for RMS norm and `(rstd, mean)` for layer norm, where rstd is 1 / deviation."""
+"""Holds `(rstd,)` for RMS norm and `(rstd, mean)` for layer norm. rstd is 1 / standard
+deviation."""
 Gradients = tuple[Array, Array | None, Array | None]
+"""Holds the gradients of `x`, the scale and the bias."""
 RowMean = Callable[[Callable[[Array], Array]], Array]
-"""Given `f`, the mean of `f(x)` over each row, as a column."""
+"""Takes `f`, and returns the mean of `f(x)` over each row, as a column."""
 
 
 @dataclasses.dataclass(frozen=True)
 class RowNorm:
+    """The static options of a call. `center` makes it a layer norm, and `dtype` is the output's."""
+
     center: bool
     epsilon: float
     dtype: np.dtype
     scale_offset: float = 0.0
+    """This is added to the scale, for models that store the scale's difference from 1."""
 
     @property
     def name(self) -> str:
@@ -38,7 +43,7 @@ class RowNorm:
 
 
 def statistics(row_mean: RowMean, spec: RowNorm) -> Stats:
-    """For backends that hold a row on chip, where a second look at it is cheap."""
+    """Returns the statistics in several passes, for backends that hold a row on chip."""
     if not spec.center:
         return (lax.rsqrt(row_mean(lambda x: x * x) + spec.epsilon),)
     # A plain mean is off by a few roundings, which a constant row would magnify by 1/√epsilon.
@@ -47,15 +52,17 @@ def statistics(row_mean: RowMean, spec: RowNorm) -> Stats:
     return lax.rsqrt(row_mean(lambda x: jnp.square(x - mean)) + spec.epsilon), mean
 
 
-def centered(x: Array, stats: Sequence[Array]) -> Array:
+def subtract_mean(x: Array, stats: Sequence[Array]) -> Array:
     return x - stats[1] if len(stats) > 1 else x
 
 
 def normalized(x: Array, stats: Sequence[Array]) -> Array:
-    return centered(x, stats) * stats[0]
+    """Returns `x_hat`, which is the output before the scale and the bias."""
+    return subtract_mean(x, stats) * stats[0]
 
 
 def scaled(values: Array, scale: Array | None, spec: RowNorm) -> Array:
+    """Multiplies by the scale and its offset, if there is a scale."""
     if scale is None:
         return values
     scale = scale.astype(values.dtype)
@@ -70,12 +77,17 @@ def output(
 
 
 def gradient_terms(x_hat: Array, d_hat: Array, spec: RowNorm) -> tuple[Array, ...]:
-    """The products whose row means `input_gradient` needs. `d_hat` is the cotangent of `x_hat`."""
+    """Returns the terms whose row means `input_gradient` needs. `d_hat` is `x_hat`'s cotangent."""
     return (d_hat * x_hat, d_hat) if spec.center else (d_hat * x_hat,)
 
 
 def input_gradient(x_hat: Array, d_hat: Array, rstd: Array, means: Sequence[Array]) -> Array:
-    return centered(d_hat - x_hat * means[0], means) * rstd
+    """Returns `(d_hat - x_hat · mean(d_hat · x_hat) - mean(d_hat)) · rstd`.
+
+    RMS norm has no `mean(d_hat)`.
+    """
+    # `means` has a second entry only for layer norm, just as `Stats` has.
+    return subtract_mean(d_hat - x_hat * means[0], means) * rstd
 
 
 def forward(
@@ -83,6 +95,7 @@ def forward(
 ) -> tuple[Array, Stats]:
     wide = x.astype(accumulator(x, scale, bias, spec.dtype))
     if spec.center:
+        # Both moments come from one pass, about the mean of a sample. See `SAMPLED_FRACTION`.
         sample = x[..., : (x.shape[-1] + SAMPLED_FRACTION - 1) // SAMPLED_FRACTION]
         shift = lax.stop_gradient(sample.astype(wide.dtype).mean(-1, keepdims=True))
         drift, square = (term.mean(-1, keepdims=True) for term in moments(wide, shift))
@@ -105,6 +118,7 @@ def backward(
     x: Array, scale: Array | None, bias: Array | None, stats: Stats, dy: Array, *, spec: RowNorm
 ) -> Gradients:
     columns = [stat[..., None] for stat in stats]
+    # `x_hat` is formed again from `x`, so the forward saves only one or two numbers a row.
     x_hat, dy = normalized(x.astype(stats[0].dtype), columns), dy.astype(stats[0].dtype)
     d_hat = scaled(dy, scale, spec)
     means = [term.mean(-1, keepdims=True) for term in gradient_terms(x_hat, d_hat, spec)]

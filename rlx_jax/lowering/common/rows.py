@@ -28,11 +28,13 @@ class Rows(Protocol):
         dtypes: Sequence[np.dtype],
         wide: np.dtype,
     ) -> Sequence[Array]:
-        """The formula's results, as matrices."""
+        """Returns the formula's results, as matrices of `dtypes`."""
         ...
 
 
 class FoldingRows(Rows, Protocol):
+    """`Rows` that can also reduce each row, a piece at a time."""
+
     def fold(
         self,
         f: Formula,
@@ -41,7 +43,7 @@ class FoldingRows(Rows, Protocol):
         columns: Sequence[Array],
         wide: np.dtype,
     ) -> Sequence[Array]:
-        """Each row's state after `state = f(state, ...)` for every piece."""
+        """Returns each row's state after `state = f(state, ...)` has run for every piece."""
         ...
 
 
@@ -61,17 +63,17 @@ def on_rows(
 ) -> Lowering:
     """Returns the native that a backend's `rows` make of some formulas. Profiles show `name`."""
 
-    def forward(launch: Launch, *operands: Array | None, **attrs: Any) -> Any:
+    def forward(launch: Launch, *operands: Array | None, **attrs: object) -> Any:
         return formulas.forward_with(rows(launch, name), *operands, **attrs)
 
-    def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Any:
+    def backward(launch: Launch, *inputs: object, **attrs: object) -> Any:
         return formulas.backward_with(rows(launch, name), *inputs, wanted=launch.wanted, **attrs)
 
     return Lowering(forward, backward, configs=configs)
 
 
 class PlainRows:
-    """`Rows` in jnp, with a whole row as the only piece."""
+    """Implements `Rows` in jnp, with a whole row as the only piece."""
 
     def map(
         self,

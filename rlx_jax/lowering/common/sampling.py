@@ -9,7 +9,10 @@ from jax import Array, lax
 
 
 def forward(logits: Array, keys: Array, top_p: Array | None, *, top_k: int, impl: Any) -> Array:
-    """Each row has the data of a key of its own, so sharding the rows changes no draw."""
+    """Draws a class from each row, after top-k and then top-p filtering (Holtzman et al., 2020).
+
+    Each row has the data of a random key of its own, so sharding the rows changes no draw.
+    """
     classes = logits.shape[-1]
     if 0 < top_k < classes:
         logits = jnp.where(logits < lax.top_k(logits, top_k)[0][..., -1:], -jnp.inf, logits)
@@ -20,6 +23,7 @@ def forward(logits: Array, keys: Array, top_p: Array | None, *, top_k: int, impl
         order = jnp.where(keeps_all, places, jnp.argsort(logits, -1, descending=True))
         logits = jnp.take_along_axis(logits, order, -1)
         chances = jax.nn.softmax(logits)
+        # A class stays if the likelier ones do not reach `top_p`. The likeliest always stays.
         is_needed = (
             (jnp.cumsum(chances, -1) - chances < top_p[..., None]) | (places == 0) | keeps_all
         )
@@ -28,6 +32,6 @@ def forward(logits: Array, keys: Array, top_p: Array | None, *, top_k: int, impl
     keys = jax.random.wrap_key_data(keys.reshape(rows, keys.shape[-1]), impl=impl)
     drawn = jax.vmap(jax.random.categorical)(keys, logits.reshape(rows, classes))
     drawn = drawn.reshape(*logits.shape[:-1], 1)
-    return (drawn if order is None else jnp.take_along_axis(order, drawn, -1))[..., 0].astype(
-        jnp.int32
-    )
+    if order is not None:
+        drawn = jnp.take_along_axis(order, drawn, -1)
+    return drawn[..., 0].astype(jnp.int32)

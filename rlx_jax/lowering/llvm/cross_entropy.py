@@ -3,11 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 
 from rlx_jax.lowering.common import cross_entropy, rows
 from rlx_jax.lowering.contract import Launch, Lowering
@@ -29,44 +28,52 @@ from rlx_jax.lowering.llvm.language import (
     sums_over,
     where,
 )
+from rlx_jax.lowering.llvm.language.values import Operand
 from rlx_jax.lowering.llvm.row_loops import as_rows, each_row
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
 
 _FEWEST_CLASSES = 8
 
 
-def slower_reason(launch: Launch, logits: Any, labels: Any) -> str | None:
+def slower_reason(launch: Launch, logits: ShapeDtypeStruct, labels: ShapeDtypeStruct) -> str | None:
     classes = logits.shape[-1]
     return f"rows of {classes} classes leave most lanes idle" if classes < _FEWEST_CLASSES else None
 
 
 def highest(logits: Ref, count: Index) -> Value:
-    """The largest of a row's first logits. It is finite, and a NaN is left to spoil the total."""
+    """Returns the largest of a row's first `count` logits, clamped to be finite.
+
+    It skips a NaN, which spoils the total instead.
+    """
     top = Variable(splat(LOWEST))
     for span in spans(count):
         top.value = maximum(span.keep(logits[span], LOWEST), top.value)
     return minimum(lane_max(top.value), -LOWEST)
 
 
-def _summarize_row(logits: Ref, labels: Ref, row: Index) -> list[Any]:
-    """The row's `cross_entropy.State`."""
+def _summarize_row(logits: Ref, labels: Ref, row: Index) -> list[Operand]:
+    """Returns the row's `cross_entropy.State`."""
     line, classes, is_soft = logits[row], logits.shape[1], len(labels.shape) == 2
     top = highest(line, classes)
 
     def terms(span: Span) -> list[Value]:
+        # `highest` brought this row into the cache, so the next can arrive meanwhile.
         logits.prefetch(row + 1, span.start, level=2)
         gap = top - line[span]
         # Beside the likeliest class's 1, a confident row's other terms would be rounded away.
+        # So the two are summed apart.
         parts = [where(gap.equals(0.0), 1.0, 0.0), where(gap.equals(0.0), 0.0, exp(-gap))]
         if not is_soft:
             return parts
         weights = labels[row, span]
+        # A logit of -inf with no weight adds nothing, where `0 · inf` would be NaN.
         is_impossible = weights.equals(0.0) & line[span].equals(-math.inf)
         return [*parts, weights, where(is_impossible, 0.0, weights * gap)]
 
     likeliest, others, *soft = sums_over(classes, terms, 4 if is_soft else 2)
     if is_soft:
         return [top, likeliest + others, *soft]
+    # The clamp keeps the read inside the row. `finish` deals with labels that are out of range.
     picked = line[minimum(maximum(labels[row], 0), classes - 1)]
     return [top, likeliest + others, 1.0, top - picked]
 
@@ -77,7 +84,7 @@ def _summarize(program: Program, logits: Ref, labels: Ref, *state: Ref) -> None:
             ref[row] = value
 
 
-def forward(launch: Launch, logits: Array, labels: Array) -> Any:
+def forward(launch: Launch, logits: Array, labels: Array) -> tuple[Array, cross_entropy.State]:
     operands = as_rows(logits), as_rows(labels) if labels.ndim == logits.ndim else labels.ravel()
     types = [floats(len(operands[0]))] * 4
     state = launch_kernel(launch, _summarize, operands, types, work=logits.size)
@@ -98,6 +105,8 @@ def _map(
 
 @dataclasses.dataclass(frozen=True)
 class _Rows:
+    """Implements `common.rows.Rows` by generating the formula for one vector at a time."""
+
     launch: Launch
 
     def map(
@@ -117,8 +126,12 @@ class _Rows:
         return [result.reshape(matrices[0].shape) for result in results]
 
 
-def backward(launch: Launch, *inputs: Any) -> Any:
-    return cross_entropy.backward_with(_Rows(launch), *inputs, wanted=launch.wanted)
+def backward(
+    launch: Launch, logits: Array, labels: Array, saved: cross_entropy.State, dloss: Array
+) -> tuple[Array, Array | None]:
+    return cross_entropy.backward_with(
+        _Rows(launch), logits, labels, saved, dloss, wanted=launch.wanted
+    )
 
 
 LOWERING = Lowering(forward, backward, slower_reason=slower_reason)

@@ -15,7 +15,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.typing import DTypeLike
 
+from rlx_jax.ir.shapes import Atom, aval_of
 from rlx_jax.ir.walk import sub_jaxprs
 from rlx_jax.lowering.llvm.language import (
     Value,
@@ -42,7 +44,9 @@ _KINDS = {"float32": FLOAT, "bfloat16": FLOAT, "float16": FLOAT, "int32": INT32,
 _CALLS = ("jit", "custom_jvp_call")
 
 
-def _keeping_nan(choose: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+def _propagate_nan(choose: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    """Makes `maximum` or `minimum` return NaN if either operand is, as JAX's do."""
+    # They return `b` if either is NaN, so only a NaN in `a` needs handling.
     return lambda a, b: where(a.differs(a), a, choose(a, b))
 
 
@@ -68,6 +72,7 @@ def _convert(x: Value, *, new_dtype: np.dtype) -> Value:
     return rounded(x, new_dtype)
 
 
+# Each table maps a primitive's name to the function that generates it.
 _ON_ANY: dict[str, Callable[..., Any]] = {
     "and": operator.and_,
     "or": operator.or_,
@@ -85,8 +90,8 @@ _ON_NUMBERS = _ON_ANY | {
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
     "add_any": operator.add,
     "bitcast_convert_type": lambda x, new_dtype: x.cast("bitcast", _KINDS[new_dtype.name]),
-    "max": _keeping_nan(maximum),
-    "min": _keeping_nan(minimum),
+    "max": _propagate_nan(maximum),
+    "min": _propagate_nan(minimum),
     "square": lambda x: x * x,
     "integer_pow": _integer_pow,
     "sign": lambda x: where(x > 0, 1, where(x < 0, -1, x)),
@@ -104,30 +109,32 @@ _ON_FLOATS = _ON_NUMBERS | {
 }
 _RULES = {BOOL: _ON_ANY, INT32: _ON_NUMBERS, FLOAT: _ON_FLOATS}
 GENERATED = frozenset({*_ON_FLOATS, *_KINDS, "rounding to bfloat16", "rounding to float16"})
-"""What a `Chain` may need."""
+"""This backend can generate these steps, which are named as in `Chain.needs`."""
 _PARAMETERS = {
     "integer_pow": ("y",),
     **dict.fromkeys(("convert_element_type", "bitcast_convert_type"), ("new_dtype",)),
 }
 
 
-def _rule(eqn: Any) -> Callable[..., Value] | None:
-    """How to generate an equation, which depends on the dtype of its last operand."""
+def _rule(eqn: JaxprEqn) -> Callable[..., Value] | None:
+    """Returns the function that generates an equation, or None if there is none."""
     name = eqn.primitive.name
-    if not eqn.invars or (name == "select_n" and eqn.invars[0].aval.dtype != bool):
+    if not eqn.invars or (name == "select_n" and aval_of(eqn.invars[0]).dtype != bool):
         return None
-    if name == "bitcast_convert_type" and eqn.invars[0].aval.dtype.itemsize != 4:
+    if name == "bitcast_convert_type" and aval_of(eqn.invars[0]).dtype.itemsize != 4:
         return None  # A 16-bit value is held as a float32, whose bits are others.
-    rule = _RULES[_KINDS[eqn.invars[-1].aval.dtype.name]].get(name)
+    # The last operand picks the table, because the first of `select_n` is its condition.
+    rule = _RULES[_KINDS[aval_of(eqn.invars[-1]).dtype.name]].get(name)
     parameters = {key: eqn.params[key] for key in _PARAMETERS.get(name, ())}
     return rule and functools.partial(rule, **parameters)
 
 
 def _lacking(jaxpr: Jaxpr) -> Iterator[str]:
+    """Yields the name of each primitive or dtype in a jaxpr that cannot be generated."""
     if jaxpr.constvars:
         yield "captured arrays"
     for eqn in jaxpr.eqns:
-        avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+        avals = [aval_of(atom) for atom in (*eqn.invars, *eqn.outvars)]
         if others := {str(aval.dtype) for aval in avals} - _KINDS.keys():
             yield from others
         elif eqn.primitive.name in _CALLS:
@@ -137,12 +144,13 @@ def _lacking(jaxpr: Jaxpr) -> Iterator[str]:
 
 
 def _generate(jaxpr: Jaxpr, inputs: Sequence[Value]) -> list[Value]:
+    """Emits the instructions for a jaxpr in which `_lacking` finds nothing."""
     values = dict(zip(jaxpr.invars, inputs, strict=True))
 
-    def read(atom: Any) -> Value:
+    def read(atom: Atom) -> Value:
         if not isinstance(atom, Literal):
             return values[atom]
-        aval: Any = atom.aval
+        aval = aval_of(atom)
         number = np.asarray(atom.val).astype(aval.dtype).item()
         return constant(number, _KINDS[aval.dtype.name], machine().lanes)
 
@@ -169,8 +177,9 @@ class Formula:
     jaxpr: Jaxpr = dataclasses.field(compare=False)
 
     @classmethod
-    def of(cls, f: Callable[..., Any], *dtypes: Any) -> "Formula":
+    def of(cls, f: Callable[..., object], *dtypes: DTypeLike) -> "Formula":
         """Traces a function that takes arrays of these dtypes, and returns one or several."""
+        # The caller may be inside a mesh, of which a single element knows nothing.
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             closed = jax.make_jaxpr(f)(*(jax.ShapeDtypeStruct((1,), dtype) for dtype in dtypes))
         return cls(str(closed), closed.jaxpr)
@@ -180,17 +189,17 @@ class Formula:
 
     @property
     def lacking(self) -> list[str]:
-        """The primitives and dtypes in it that cannot be generated."""
+        """The primitives and dtypes in the formula that cannot be generated."""
         return sorted(set(_lacking(self.jaxpr)))
 
     def __call__(self, *operands: Value) -> list[Value]:
         """Takes scalars or vectors, and gives vectors."""
-        avals: list[Any] = [var.aval for var in self.jaxpr.invars]
+        avals = [aval_of(var) for var in self.jaxpr.invars]
         pairs = zip(operands, avals, strict=True)
         lanes = machine().lanes
         return _generate(self.jaxpr, [converted(x, _KINDS[a.dtype.name], lanes) for x, a in pairs])
 
 
-def on_floats(f: Callable[..., Any], count: int) -> Formula:
-    """The formula of a function of `count` float32 arrays."""
+def on_floats(f: Callable[..., object], count: int) -> Formula:
+    """Returns the formula of a function of `count` float32 arrays."""
     return Formula.of(f, *[jnp.float32] * count)

@@ -1,4 +1,4 @@
-"""Products of a few float32 rows with a large matrix, as in decoding.
+"""Matmuls of a few float32 rows with a large matrix, as in decoding.
 
 They are bound by memory, so the weights are never packed. Each is read once, in its own dtype and
 in the order in which it is stored, for all the rows together.
@@ -28,14 +28,14 @@ from rlx_jax.lowering.llvm.language import (
 )
 from rlx_jax.policy.configs import Config
 
-_AHEAD_BYTES = 1024  # How far each stream is prefetched.
-_IN_FLIGHT_BYTES = 8192  # The same, for all of them together.
-_TASK_BYTES = 2**17
-_SUMS = 2**15  # Of one task. They stay in the second-level cache.
+_AHEAD_BYTES = 1024  # Each stream of weights is prefetched this far ahead.
+_IN_FLIGHT_BYTES = 8192  # All the streams together are prefetched no further than this.
+_TASK_BYTES = 2**17  # Work is split into tasks of no less than about this many bytes of weights.
+_SUMS = 2**15  # A task has at most this many sums, so that they stay in the second-level cache.
 
 
 def few_rows(program: Program, x: Ref, weights: Ref, finish: FinishRow, config: Config) -> None:
-    """The stages that finish `x @ weights`, where `weights` may be a transposed view."""
+    """Adds the stages that finish `x @ weights`, where `weights` may be a transposed view."""
     task_size = config.size("task_bytes", _TASK_BYTES) // weights.dtype.itemsize
     if weights.strides[1] == 1 and weights.shape[1] > 1:
         _weighted_rows(program, x, weights, finish, task_size)
@@ -44,9 +44,10 @@ def few_rows(program: Program, x: Ref, weights: Ref, finish: FinishRow, config: 
 
 
 def _streams(rows: int) -> int:
-    """How many rows of `[in, out]` weights to read side by side, as measured on Zen 5 and Ice Lake.
+    """Returns how many rows of `[in, out]` weights to read side by side.
 
     More of them mean fewer loads and stores of the sums, and more for the hardware to fetch ahead.
+    The numbers were measured on Zen 5 and Ice Lake.
     """
     if machine().cpu.startswith("znver"):
         return 4 if rows <= 4 else 8
@@ -56,12 +57,18 @@ def _streams(rows: int) -> int:
 def _weighted_rows(
     program: Program, x: Ref, weights: Ref, finish: FinishRow, task_size: int
 ) -> None:
-    """For `[in, out]`. Tasks split the depth, and a second stage adds their sums in order."""
+    """Multiplies by `[in, out]` weights, as a weighted sum of their rows.
+
+    Tasks split the depth, and a second stage adds their sums in order.
+    """
     (rows, depth), width = x.shape, weights.shape[1]
     streams = _streams(rows)
     columns = round_up(ceil_div(width, ceil_div(rows * width, _SUMS)), 32)
     across = ceil_div(width, columns)
+    # Splitting the depth changes the order of the sums, so it goes by `slots` and not `cores`.
     wanted = min(ceil_div(depth * columns, task_size), ceil_div(2 * program.slots, across))
+    # A part is at least 8 times as deep as `x` has rows, so its sums are far fewer than its
+    # weights.
     steps = round_up(max(ceil_div(depth, wanted), 8 * rows), streams)
     partial = program.shared(ceil_div(depth, steps), rows, across * columns + PADDING)
 
@@ -118,7 +125,7 @@ def _add_rows(sums: Ref, x: Ref, weights: Ref, steps: list[Index], columns: Inde
 def _inner_products(
     program: Program, x: Ref, weights: Ref, finish: FinishRow, task_size: int
 ) -> None:
-    """For `[out, in]`. Tasks split the outputs."""
+    """Multiplies by `[out, in]` weights, as dot products of rows. Tasks split the outputs."""
     (rows, depth), width, lanes = x.shape, len(weights), machine().lanes
     # Tasks are long, for the sake of their streams, unless that would leave a core idle.
     shared_out = max(ceil_div(width, 4 * program.cores), task_size // depth)
@@ -140,12 +147,15 @@ def inner_products(
     next of a long run, which main memory delivers faster.
     """
     (rows, depth), registers = x.shape, machine().registers
+    # The sums of `height` rows against `group` others take at most half the registers.
     height = ceil_div(rows, ceil_div(rows, registers // 8))
     group = min(machine().lanes, 8 if height == 1 else 4)
     steps = (count + (group - 1)) // group
     ahead = _AHEAD_BYTES // others.dtype.itemsize if streaming else group * others.strides[0]
     for step in loop(steps):
         places = [step + j * steps if streaming else step * group + j for j in range(group)]
+        # A place past the end repeats the last one, and so does no harm. Likewise, the last band of
+        # rows is moved back to fit.
         places = [minimum(place, count - 1) for place in places]
         lines = [others[place] for place in places]
         for top in loop(0, rows, height):
@@ -168,6 +178,7 @@ def inner_products(
 
 
 def _scatter(row: Ref, places: list[Index], values: Value) -> None:
+    """Stores lane `i` of `values` at `row[places[i]]`."""
     lanes = Ref.on_stack(np.float32, machine().lanes)
     lanes[Span(0)] = values
     for lane, place in enumerate(places):

@@ -1,4 +1,4 @@
-"""Large matrix products, blocked for the caches as in Goto and van de Geijn's GEMM.
+"""Large matmuls, blocked for the caches as in Goto and van de Geijn's GEMM.
 
 A task owns a block of the result. It packs a slab of its columns of the right matrix as float32
 panels, which stay in the second-level cache while strips of the left matrix pass over them.
@@ -29,26 +29,29 @@ from rlx_jax.lowering.llvm.language import (
     when,
 )
 from rlx_jax.lowering.llvm.language.values import as_value
-from rlx_jax.lowering.llvm.tiles import ROW_MULTIPLE, Tile, adding, storing
+from rlx_jax.lowering.llvm.tiles import ROW_MULTIPLE, Tile, add_to, store_to
 from rlx_jax.policy.configs import Config
 
 FinishRow = Callable[[Index, Index, Index, Ref], None]
-"""Takes a row, the first of some columns, their count, and the product there."""
+"""Takes a row, the first of some columns, their count, and the matmul's result there."""
 
-_DEEPEST = 1024
+_DEEPEST = 1024  # A slab has at most this depth. Each further slab reads and writes the sums again.
 _DEEPEST_TRANSPOSED = 256  # Packing such a left matrix is slow, and a wide slab does it less often.
 _SHORT, _DEEPEST_SHORT = 128, 128  # Few rows wait on memory, which gives wide slabs faster.
 _SLAB_PER_LANE = 4096  # 256 KiB with AVX-512, a quarter of the second-level cache that it has.
-_TALLEST = 1056
-_PACKED_ROWS = 96
-_TASKS_PER_CORE = 4
-_AHEAD = 8
-_LARGEST_COPY = 2**22  # Elements of a left matrix that is transposed once, for all the tasks.
+_TALLEST = 1056  # A task has at most this many rows. It is a multiple of `_PACKED_ROWS`.
+_PACKED_ROWS = 96  # The left matrix is packed this many rows at a time, which is whole tiles.
+_TASKS_PER_CORE = 4  # With several each, a core that falls behind holds the others up less.
+_AHEAD = 8  # Rows of the right matrix are prefetched this far ahead.
+_LARGEST_COPY = 2**22  # A left matrix of up to this many elements is transposed once for all tasks.
 
 
 @dataclasses.dataclass(frozen=True)
 class Blocking:
-    """The most rows and columns of a task, and the depth of a slab. Only that affects the sums."""
+    """The most rows and columns of a task, and the depth of a slab.
+
+    Only the depth affects the order of the sums, and it does not depend on the number of cores.
+    """
 
     tile: Tile
     rows: int
@@ -57,8 +60,9 @@ class Blocking:
 
     @classmethod
     def of(cls, left: Ref, right: Ref, cores: int, config: Config) -> "Blocking":
+        """Chooses blocks that fit the caches, and are numerous enough to keep `cores` busy."""
         (rows, depth), columns = left.shape, right.shape[1]
-        tile, deepest = Tile.fitting(rows, columns), _DEEPEST
+        tile, deepest = Tile.fit(rows, columns), _DEEPEST
         per_lane = config.size("slab_per_lane", _SLAB_PER_LANE)
         if left.strides[1] != 1:
             deepest, per_lane = _DEEPEST_TRANSPOSED, 2 * per_lane
@@ -67,9 +71,11 @@ class Blocking:
         slab = round_up(ceil_div(depth, ceil_div(depth, deepest)), machine().lanes)
         widest = max(per_lane * machine().lanes // max(slab, 128), tile.width)
         down, across = ceil_div(rows, _TALLEST), ceil_div(columns, widest)
+        # Start from the largest blocks that fit, and cut their longer side until there are enough
+        # tasks. Twice as many are needed if the cores cannot share them evenly.
         while True:
             height = round_up(ceil_div(rows, down), ROW_MULTIPLE)
-            width = tile.padded(ceil_div(columns, across))
+            width = tile.pad_columns(ceil_div(columns, across))
             tasks = ceil_div(rows, height) * ceil_div(columns, width)
             is_balanced = tasks >= _TASKS_PER_CORE * cores * (2 if tasks % cores else 1)
             if cores == 1 or is_balanced or (height <= 4 * ROW_MULTIPLE and width == tile.width):
@@ -81,8 +87,11 @@ class Blocking:
 
 
 def with_adjacent_rows(program: Program, left: Ref, columns: int) -> Ref:
-    """`left`, for a product with this many columns. A transposed view may get a stage that copies
-    it, since each block of columns would otherwise transpose it again."""
+    """Returns `left`, or a copy whose rows are contiguous, for a matmul with so many columns.
+
+    A transposed view may get a stage that copies it, since each block of columns would otherwise
+    transpose it again.
+    """
     rows, depth = left.shape
     if left.strides[1] == 1 or rows * depth > _LARGEST_COPY or columns < 256:
         return left
@@ -98,6 +107,10 @@ def with_adjacent_rows(program: Program, left: Ref, columns: int) -> Ref:
 
 
 def _pack_right(panels: Ref, right: Ref, depth: Index, columns: Index) -> None:
+    """Copies a slab of the right matrix into `[panels, depth, tile width]`, as float32.
+
+    A register tile then reads its panel from start to end.
+    """
     width = panels.shape[2]
     if right.strides[1] != 1:
         for first, count in blocks(columns, width):
@@ -110,7 +123,7 @@ def _pack_right(panels: Ref, right: Ref, depth: Index, columns: Index) -> None:
 
 
 def _left_packer(program: Program, left: Ref, slab: int) -> Callable[[Ref, Index, Index], Ref]:
-    """A function that gives some rows of the left matrix as float32, in few cache lines."""
+    """Returns a function that gives some rows of the left matrix as contiguous float32."""
     if left.strides[1] == 1 and left.dtype == np.float32:
         return lambda source, rows, depth: source
     packed = program.private(_PACKED_ROWS, slab + PADDING)
@@ -151,6 +164,7 @@ def gemm(
         rows = block_length(height, top, blocking.rows)
         columns = block_length(width, first, blocking.columns)
         panels = program.private(blocking.columns // tile.width, blocking.depth, tile.width)
+        # With one slab, a strip is finished as soon as it is formed, so one strip of sums will do.
         sums = program.private(blocking.rows if has_slabs else tile.height, blocking.columns)
         pack_left = _left_packer(program, left, blocking.depth)
         with when(columns > 0):
@@ -183,11 +197,12 @@ def _strip(
         places = tile.spans(column)
         if is_later is not None:
             for i in range(tile.height):
+                # One prefetch for each cache line of 16 floats fetches the sums during the matmul.
                 for span in places[:: max(16 // machine().lanes, 1)]:
                     sums.prefetch(i, span.start, level=2)
         products = tile.multiply(lefts, panels[column // tile.width], depth)
         if is_later is not None:
             with when(is_later):
-                tile.finish(products, 0, column, adding(sums))
+                tile.finish(products, 0, column, add_to(sums))
         with when(is_later is None or ~is_later):
-            tile.finish(products, 0, column, storing(sums))
+            tile.finish(products, 0, column, store_to(sums))

@@ -2,14 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 
 from rlx_jax.lowering.common import group_norm
+from rlx_jax.lowering.common.row_norm import Gradients, Stats
 from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.llvm.elementwise import GENERATED, Formula, on_floats
 from rlx_jax.lowering.llvm.language import (
@@ -26,13 +27,14 @@ from rlx_jax.lowering.llvm.language import (
 )
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
 
-_SLAB_ELEMENTS = 2**17
+_SLAB_ELEMENTS = 2**17  # A task takes one slab of pixels, which is about 512 KiB in float32.
 _SLAB_PIXELS = 64, 1024  # The partial sums stay few, and each stays short enough to be accurate.
 _FEW_CHANNELS = 64
-_AHEAD = 1024  # Elements that are fetched early.
+_AHEAD = 1024  # Elements are prefetched this far ahead.
 
 
 def _slab(channels: int) -> int:
+    """Returns the number of pixels in a slab."""
     return int(np.clip(_SLAB_ELEMENTS // channels, *_SLAB_PIXELS))
 
 
@@ -52,6 +54,7 @@ def _results(
 
 def _sum(program: Program, images: list[Ref], vectors: list[Ref], sums: Ref, *, f: Formula) -> None:
     for sample, slab in program.tasks(*sums.shape[1:3]):
+        # Each slab has sums of its own, so no two tasks add to the same element.
         own = [sums[index, sample, slab] for index in range(2)]
         for total in own:
             fill(total, 0.0)
@@ -70,9 +73,10 @@ def _map(program: Program, images: list[Ref], vectors: list[Ref], y: Ref, *, f: 
 
 
 def _in_lines(images: Sequence[Array], vectors: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-    """Flattens the arrays. Few channels would leave lanes idle, so several pixels share a line."""
+    """Flattens the arrays, with a line of the image for each pixel or for several."""
     images, vectors = group_norm.flatten(images, vectors)
     samples, pixels, channels = images[0].shape
+    # Few channels would leave lanes idle. A line of 16 pixels is always whole vectors.
     joined = math.gcd(pixels, 16) if channels < _FEW_CHANNELS else 1
     lines = [image.reshape(samples, -1, joined * channels) for image in images]
     return lines, [jnp.tile(vector, joined) for vector in vectors]
@@ -80,12 +84,15 @@ def _in_lines(images: Sequence[Array], vectors: Sequence[Array]) -> tuple[list[A
 
 @dataclasses.dataclass(frozen=True)
 class _Passes:
+    """Implements `common.group_norm.Passes`, with one generated kernel for each pass."""
+
     launch: Launch
 
     def sum(self, f: group_norm.Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Array:
         operands, (*batch, channels) = _in_lines(images, vectors), vectors[0].shape
         samples, lines, width = operands[0][0].shape
         sums = floats(2, samples, ceil_div(lines, _slab(width)), width)
+        # The pixels that share a line come back as further slabs.
         return self._run(_sum, f, operands, sums).reshape(2, *batch, -1, channels)
 
     def map(
@@ -98,16 +105,22 @@ class _Passes:
         operands = _in_lines(images, vectors)
         return self._run(_map, f, operands, like(operands[0][0], dtype)).reshape(images[0].shape)
 
-    def _run(self, body: Any, f: Any, operands: tuple[list[Array], ...], result: Any) -> Array:
+    def _run(
+        self,
+        body: Callable[..., None],
+        f: Callable[..., object],
+        operands: tuple[list[Array], ...],
+        result: ShapeDtypeStruct,
+    ) -> Array:
         formula, work = on_floats(f, sum(map(len, operands))), sum(a.size for a in operands[0])
         return launch_kernel(self.launch, body, operands, [result], work=work, f=formula)[0]
 
 
-def forward(launch: Launch, *operands: Any, **attrs: Any) -> Any:
+def forward(launch: Launch, *operands: Any, **attrs: Any) -> tuple[Array, Stats]:
     return group_norm.forward_with(_Passes(launch), *operands, **attrs)
 
 
-def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Any:
+def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Gradients:
     return group_norm.backward_with(_Passes(launch), *inputs, **attrs)
 
 

@@ -33,7 +33,7 @@ from rlx_jax.lowering.llvm.language import (
     loop,
     maximum,
     round_up,
-    soft_capped,
+    soft_cap,
     spans,
     splat,
     when,
@@ -44,14 +44,14 @@ from rlx_jax.lowering.llvm.row_loops import as_rows
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
 from rlx_jax.policy.configs import Config, grid
 
-_PIECE_ELEMENTS = 5 * 2**18  # Of the logits' gradient: 5 MiB.
+_PIECE_ELEMENTS = 5 * 2**18  # A piece of the logits' gradient takes about 5 MiB.
 _NARROWEST_PIECE = 512  # Or adding up the gradient of `hidden` would be most of the traffic.
 _TOKENS_A_TASK = 256
 
 
 @dataclasses.dataclass
 class _Piece:
-    """The classes of the current round."""
+    """The classes of the current round. Making one has the program run a round for each piece."""
 
     program: Program
     hidden: Ref
@@ -67,21 +67,22 @@ class _Piece:
         self.start = self.program.rounds(ceil_div(classes, self.width)) * self.width
         self.count = block_length(classes, self.start, self.width)
         self.weights = self.kernel.shifted(0, self.start).corner(depth, self.width)
-        self.blocking = self.blocked(self.hidden, self.weights)
+        self.blocking = self.choose_blocking(self.hidden, self.weights)
 
-    def blocked(self, left: Ref, right: Ref) -> Blocking:
+    def choose_blocking(self, left: Ref, right: Ref) -> Blocking:
+        # The forward's totals are summed block by block, so blocks go by `slots` and not `cores`.
         return Blocking.of(left, right, self.program.slots, self.config)
 
     def project(self, finish: FinishRow) -> None:
-        """The stage that multiplies `hidden` by the piece."""
+        """Adds the tasks that multiply `hidden` by the piece."""
         gemm(
             self.program, self.hidden, self.weights, finish, self.blocking, live_columns=self.count
         )
 
     def logits(self, products: Value, columns: Span) -> tuple[Value, Value | None]:
-        """The logits of some of the piece's columns, and the derivative of the soft cap."""
+        """Returns the logits of some of the piece's columns, and the soft cap's derivative."""
         logits = products + self.bias[columns + self.start] if self.bias else products
-        return soft_capped(logits, self.softcap)
+        return soft_cap(logits, self.softcap)
 
 
 def _summarize(
@@ -90,9 +91,10 @@ def _summarize(
     kernel: Ref,
     bias: Ref | None,
     labels: Ref,
-    summary: Summary,
+    summary: Summary[Ref],
     **options: Any,
 ) -> None:
+    """Generates the forward. One stage summarises blocks of logits, and the next merges them."""
     piece, tokens = _Piece(program, hidden, kernel, bias, **options), len(hidden)
     width = piece.blocking.columns
     tops, totals = (program.shared(ceil_div(piece.width, width), tokens) for _ in range(2))
@@ -106,6 +108,7 @@ def _summarize(
             total.value += span.keep(exp(logits[span] - top), 0.0)
         tops[first // width, token], totals[first // width, token] = top, lane_sum(total.value)
         place = labels[token] - (piece.start + first)
+        # At most one block holds the label, so no two tasks write this element.
         with when((place >= 0) & (place < count)):
             summary.picked[token] = logits[place]
 
@@ -115,6 +118,7 @@ def _summarize(
         first = task * _TOKENS_A_TASK
         for span in spans(block_length(tokens, first, _TOKENS_A_TASK), first):
             top, total = Variable(splat(LOWEST)), Variable(splat(0.0))
+            # The summary holds garbage until the first round has written it.
             with when(piece.start > 0):
                 top.value, total.value = summary.top[span], summary.total[span]
             for block in loop(ceil_div(piece.count, width)):
@@ -122,12 +126,17 @@ def _summarize(
                 more = totals[block, span] * exp(tops[block, span] - higher)
                 top.value, total.value = higher, fma(total.value, exp(top.value - higher), more)
             summary.top[span], summary.total[span] = top.value, total.value
+            # No block wrote `picked` for a label that is out of range.
             is_outside = (labels[span] < 0) | (labels[span] >= kernel.shape[1])
             summary.picked[span] = where(is_outside, 0.0, summary.picked[span])
 
 
-def forward(launch: Launch, *operands: Any, softcap: float | None) -> Any:
-    def summarize(hidden: Array, kernel: Array, bias: Any, labels: Array, softcap: Any) -> Summary:
+def forward(
+    launch: Launch, *operands: Any, softcap: float | None
+) -> tuple[Array, tuple[Array, Array]]:
+    def summarize(
+        hidden: Array, kernel: Array, bias: Array | None, labels: Array, softcap: float | None
+    ) -> Summary[Array]:
         return launch_kernel(
             launch,
             _summarize,
@@ -141,8 +150,8 @@ def forward(launch: Launch, *operands: Any, softcap: float | None) -> Any:
     return common.forward_with(summarize, *operands, softcap=softcap)
 
 
-def _transposed(piece: _Piece, dloss: Ref) -> Ref:
-    """`hidden.T`, made in the first round. A token whose loss is unused gives 0, even if NaN."""
+def _transpose_hidden(piece: _Piece, dloss: Ref) -> Ref:
+    """Returns `hidden.T`, which the first round makes for all the rounds."""
     (tokens, depth), program = piece.hidden.shape, piece.program
     padded = program.shared(round_up(depth, 16), round_up(tokens, 16) + PADDING)
     for task in program.tasks(ceil_div(tokens, _TOKENS_A_TASK)):
@@ -150,14 +159,15 @@ def _transposed(piece: _Piece, dloss: Ref) -> Ref:
         count = block_length(tokens, first, _TOKENS_A_TASK)
         with when(piece.start < 1):
             copy_transposed(padded.shifted(0, first), piece.hidden.shifted(first), count, depth)
+            # A token whose loss is not used becomes 0, or a NaN in it would reach `dkernel`.
             for row in loop(depth):
                 for span in spans(count, first):
                     padded[row, span] = where(dloss[span].equals(0.0), 0.0, padded[row, span])
     return padded.corner(depth, tokens)
 
 
-def _logit_gradient(piece: _Piece, tokens: Tokens) -> Ref:
-    """The stage that forms the piece's logits again, and keeps their gradient."""
+def _logit_gradient(piece: _Piece, tokens: Tokens[Ref]) -> Ref:
+    """Adds the tasks that form the piece's logits again, and returns their gradient's scratch."""
     height = len(piece.hidden)
     dlogits = piece.program.shared(height, piece.width + PADDING).corner(height, piece.width)
 
@@ -180,25 +190,27 @@ def _differentiate(
     hidden: Ref,
     kernel: Ref,
     bias: Ref | None,
-    tokens: Tokens,
+    tokens: Tokens[Ref],
     dhidden: Ref | None,
     dkernel: Ref | None,
     dbias: Ref | None,
     **options: Any,
 ) -> None:
+    """Generates the backward. A gradient that nobody wants is None, and costs nothing."""
     piece = _Piece(program, hidden, kernel, bias, **options)
     dlogits = _logit_gradient(piece, tokens)
-    transposed = dkernel and _transposed(piece, tokens.dloss)
+    transposed = dkernel and _transpose_hidden(piece, tokens.dloss)
     program.barrier()  # The three gradients are independent, and share the next stage.
     if dhidden:
 
         def add(token: Index, first: Index, count: Index, more: Ref) -> None:
             for span in spans(count):
+                # Every round adds to this gradient, which holds garbage before the first.
                 earlier = where(piece.start > 0, dhidden[token, span + first], 0.0)
                 dhidden[token, span + first] = earlier + more[span]
 
         factors = dlogits, piece.weights.T
-        gemm(program, *factors, add, piece.blocked(*factors), live_depth=piece.count)
+        gemm(program, *factors, add, piece.choose_blocking(*factors), live_depth=piece.count)
     if dkernel and transposed:
 
         def store(row: Index, first: Index, count: Index, sums: Ref) -> None:
@@ -206,7 +218,7 @@ def _differentiate(
                 dkernel[row, span + (piece.start + first)] = sums[span]
 
         factors = transposed, dlogits
-        gemm(program, *factors, store, piece.blocked(*factors), live_columns=piece.count)
+        gemm(program, *factors, store, piece.choose_blocking(*factors), live_columns=piece.count)
     if dbias:
         for block in program.tasks(ceil_div(piece.width, 64)):
             for span in spans(maximum(block_length(piece.count, block * 64, 64), 0), block * 64):
@@ -216,8 +228,17 @@ def _differentiate(
                 dbias[span + piece.start] = total.value
 
 
-def backward(launch: Launch, *inputs: Any, softcap: float | None) -> Any:
-    hidden, kernel, bias, labels, saved, dloss = inputs
+def backward(
+    launch: Launch,
+    hidden: Array,
+    kernel: Array,
+    bias: Array | None,
+    labels: Array,
+    saved: tuple[Array, Array],
+    dloss: Array,
+    *,
+    softcap: float | None,
+) -> tuple[Array | None, ...]:
     rows, tokens = as_rows(hidden), common.used_tokens(kernel, labels, saved, dloss)
     types = like(rows, jnp.float32), like(kernel), like(bias, jnp.float32)
     dhidden, dkernel, dbias = launch_kernel(

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import llvmlite.binding as llvm
@@ -16,12 +15,13 @@ class Machine:
     """An instruction set, and the shape of its vector registers."""
 
     lanes: int
-    """The float32 values in a vector."""
+    """The number of float32 values in a vector."""
     registers: int
+    """The number of vector registers."""
     triple: str
     cpu: str
     features: str = dataclasses.field(repr=False)
-    """In LLVM's notation, such as "+avx2,+fma"."""
+    """The instruction set's extensions in LLVM's notation, such as "+avx2,+fma"."""
 
     @property
     def is_x86(self) -> bool:
@@ -35,7 +35,7 @@ class Machine:
 
 @functools.cache
 def host() -> Machine:
-    """The CPU of this process."""
+    """Returns the CPU of this process."""
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
     if is_arm():  # Every 64-bit Arm core has NEON, and LLVM cannot list the features on macOS.
         return Machine(4, 32, triple, cpu, "+neon")
@@ -49,10 +49,10 @@ _chosen = jax.make_user_context(None)
 
 
 def current() -> Machine:
-    """The machine for which kernels are being generated."""
+    """Returns the machine for which kernels are being generated."""
     return _chosen.value or host()
 
 
-def generating_for(machine: Machine) -> contextlib.AbstractContextManager[Any]:
+def generating_for(machine: Machine) -> contextlib.AbstractContextManager[object]:
     """Lets tests run other vector widths than the host's, which LLVM splits or pads to fit."""
     return _chosen(machine)

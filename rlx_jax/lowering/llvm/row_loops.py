@@ -1,7 +1,9 @@
 """Stages that go over the rows of a matrix, and may sum its columns for a weight's gradient."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import overload
+
+from jax import Array
 
 from rlx_jax.lowering.llvm.language import (
     Index,
@@ -19,23 +21,27 @@ from rlx_jax.lowering.llvm.language import (
     splat,
 )
 
-_TASK_ELEMENTS = 2**16
-_MOST_PARTS = 128
+_TASK_ELEMENTS = 2**16  # A task has enough elements to repay the cost of taking it.
+_MOST_PARTS = 128  # The second stage adds at most this many, unless `_LONGEST_SUM` needs more.
 _FEWEST_SUMMED_ROWS = 16  # So that the partial sums are far smaller than the matrix.
-_LONGEST_SUM = 2048
-_COLUMNS = 1024
+_LONGEST_SUM = 2048  # The rounding error of a running sum grows with its length.
+_COLUMNS = 1024  # A task of the second stage takes this many columns.
 
 Add = Callable[[Span, Sequence[Value | None]], None]
 """Adds a vector to each of some totals. A total whose vector is None is left as it is."""
 
 
-def as_rows(array: Any) -> Any:
-    """An array as a matrix, with its last axis for the columns. None stays None."""
+@overload
+def as_rows(array: Array) -> Array: ...
+@overload
+def as_rows(array: None) -> None: ...
+def as_rows(array: Array | None) -> Array | None:
+    """Reshapes an array to a matrix, with its last axis for the columns. None stays None."""
     return None if array is None else array.reshape(-1, array.shape[-1])
 
 
 def each_row(program: Program, rows: int, width: int) -> Iterator[Index]:
-    """A stage that loops over rows, with enough of them in a task to be worth its ticket."""
+    """Adds tasks that share out the rows, and loops over the rows of one."""
     height = ceil_div(_TASK_ELEMENTS, width)
     for task in program.tasks(ceil_div(rows, height)):
         first = task * height
@@ -45,7 +51,7 @@ def each_row(program: Program, rows: int, width: int) -> Iterator[Index]:
 def each_row_with_sums(
     program: Program, rows: int, width: int, totals: Sequence[Ref | None]
 ) -> Iterator[tuple[Index, Add]]:
-    """`each_row`, with a function that adds a vector to each of `totals` that is not None.
+    """Loops like `each_row`, with a function that adds to those of `totals` that are not None.
 
     Each task has sums of its own, which a second stage adds in order.
     """
@@ -53,6 +59,7 @@ def each_row_with_sums(
     if not wanted:
         yield from ((row, lambda span, values: None) for row in each_row(program, rows, width))
         return
+    # The split depends on the shape alone, so the sums have the same bits on any number of cores.
     height = max(ceil_div(_TASK_ELEMENTS, width), ceil_div(rows, _MOST_PARTS), _FEWEST_SUMMED_ROWS)
     height = min(height, _LONGEST_SUM)
     partial = program.shared(ceil_div(rows, height), len(wanted), round_up(width, 16))

@@ -34,22 +34,24 @@ from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
 T = TypeVar("T")
 
 
-def _scaled(values: Value, scale: Ref | None, span: Span, spec: RowNorm) -> Value:
+def _apply_scale(values: Value, scale: Ref | None, span: Span, spec: RowNorm) -> Value:
     if not scale:
         return values
     return values * (scale[span] + spec.scale_offset if spec.scale_offset else scale[span])
 
 
 def _output(x_hat: Value, scale: Ref | None, bias: Ref | None, span: Span, spec: RowNorm) -> Value:
-    y = _scaled(x_hat, scale, span, spec)
+    y = _apply_scale(x_hat, scale, span, spec)
     return y + bias[span] if bias else y
 
 
-def _normalized(x: Value, stats: Sequence[Value]) -> Value:
+def _standardize(x: Value, stats: Sequence[Value]) -> Value:
+    """Returns `x_hat`, given `[rstd]` or `[rstd, mean]`."""
     return (x - stats[1] if len(stats) > 1 else x) * stats[0]
 
 
 def _statistics(x: Ref, spec: RowNorm) -> list[Value]:
+    """Returns a row's `[rstd]`, or for layer norm its `[rstd, mean]`."""
     width = len(x)
     if not spec.center:
         (squares,) = sums_over(width, lambda span: [x[span] * x[span]], 1)
@@ -62,6 +64,7 @@ def _statistics(x: Ref, spec: RowNorm) -> list[Value]:
         return [rest, rest * rest]
 
     drift, square = (total / width for total in sums_over(width, moments, 2))
+    # Rounding can leave the variance just below 0. `abs` mends that, and keeps a NaN.
     return [rsqrt(abs(square - drift * drift) + spec.epsilon), rough + drift]
 
 
@@ -105,11 +108,13 @@ def _normalize(
     formulas: _Chains[Formula | None],
     input_dtype: np.dtype,
 ) -> None:
+    """Generates the forward. `saved` is empty if no backward will read the statistics."""
     rows, width = x.shape
     for row in each_row(program, rows, width):
         if addend and total:
             for span in spans(width):
                 total[row, span] = x[row, span] + addend[row, span]
+        # The sum is read back from where it was stored, so the norm sees it rounded.
         line = _input_row(program, total or x, sides.before, row, formulas.before, input_dtype)
         stats = _statistics(line, spec)
         for ref, stat in zip(saved, stats, strict=False):
@@ -118,7 +123,7 @@ def _normalize(
             # This pass reads only the cache, so the next row can arrive from memory meanwhile.
             for ref in filter(None, (x, addend)):
                 ref.prefetch(row + 1, span.start)
-            value = _output(_normalized(line[span], stats), scale, bias, span, spec)
+            value = _output(_standardize(line[span], stats), scale, bias, span, spec)
             if formulas.after:
                 (value,) = formulas.after(value, *chains.load_sides(sides.after, row, span))
             y[row, span] = value
@@ -149,27 +154,30 @@ def _differentiate(
     def differentiate_row(row: Index, add: Add) -> None:
         stats = [ref[row] for ref in saved]
         line = _input_row(program, x, sides.before, row, prologue, input_dtype)
+        # The first pass keeps the epilogue's gradient, so that the second need not redo it.
         dy = program.private(width) if pull_backs.after else cotangent[row]
 
         def terms(span: Span) -> list[Value]:
-            x_hat = _normalized(line[span], stats)
+            x_hat = _standardize(line[span], stats)
             own, others = cotangent[row, span], []
             if pull_backs.after:
                 y = _output(x_hat, scale, bias, span, spec)
                 own, *others = pull_backs.after(own, y, *chains.load_sides(sides.after, row, span))
                 dy[span] = own
                 chains.store_gradients(dsides.after, row, span, others)
+            # These go to the totals in the order of `summed`: scale, bias, and side inputs.
             add(span, [own * x_hat, own, *others, *[None] * len(dsides.before)])
-            d_hat = _scaled(own, scale, span, spec)
+            d_hat = _apply_scale(own, scale, span, spec)
             return [d_hat * x_hat, d_hat][: len(stats)]
 
         means = [total / width for total in sums_over(width, terms, len(stats))]
         for span in spans(width):
             for ref in filter(None, (x, cotangent, dtotal)):
                 ref.prefetch(row + 1, span.start)
-            x_hat = _normalized(line[span], stats)
-            gradient = fma(x_hat, -means[0], _scaled(dy[span], scale, span, spec))
-            gradient = _normalized(gradient, [stats[0], *means[1:]])
+            x_hat = _standardize(line[span], stats)
+            # These two lines are `common.row_norm.input_gradient`.
+            gradient = fma(x_hat, -means[0], _apply_scale(dy[span], scale, span, spec))
+            gradient = _standardize(gradient, [stats[0], *means[1:]])
             if pull_backs.before:
                 inputs = x[row, span], *chains.load_sides(sides.before, row, span)
                 gradient, *others = pull_backs.before(gradient, *inputs)
@@ -192,7 +200,7 @@ def forward(
     prologue: Attached | None = None,
     epilogue: Attached | None = None,
 ) -> tuple[Array | tuple[Array, Array], Stats]:
-    """With an `addend` it normalises the sum, and returns that beside the result."""
+    """Normalises the rows. With an `addend` it normalises the sum, and returns that too."""
     rows, ends = as_rows(x), (prologue, epilogue)
     y, total, stats = launch_kernel(
         launch,
@@ -225,7 +233,7 @@ def backward(
     prologue: Attached | None = None,
     epilogue: Attached | None = None,
 ) -> tuple[Array | None, ...]:
-    """`dtotal` is the cotangent of a residual sum, which is added to the input's gradient."""
+    """Returns the gradients. `dtotal`, the cotangent of a residual sum, is added to the input's."""
     rows, ends = as_rows(x), (prologue, epilogue)
     sides = _Chains(*map(chains.side_operands, ends))
     split = 3 + len(sides.before)

@@ -9,7 +9,7 @@ import functools
 import operator
 from typing import Any, NamedTuple
 
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 
 from rlx_jax.lowering.common.recurrences import selective_scan as common
 from rlx_jax.lowering.common.recurrences.chunks import chunking
@@ -37,11 +37,11 @@ from rlx_jax.lowering.llvm.language import (
 )
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
 
-_AHEAD = 8
+_AHEAD = 8  # Steps are prefetched this far ahead, since a block's rows lie far apart.
 
 
 class Sequences(NamedTuple):
-    """What the scan reads at each step."""
+    """What the scan reads at each step, as arrays, types or `Ref`s. `restarts` may be None."""
 
     x: Any
     dt: Any
@@ -50,14 +50,15 @@ class Sequences(NamedTuple):
     restarts: Any
 
 
-def slower_reason(launch: Launch, x: Any, *_: Any) -> str | None:
+def slower_reason(launch: Launch, x: ShapeDtypeStruct, *_: object) -> str | None:
     is_one_step = x.shape[1] == 1 and not launch.training
     return "for one step, transposing the state costs more than it saves" if is_one_step else None
 
 
 def _block_width(channels: int) -> int:
-    """Several vectors hide the latency of the exponential, as far as the registers allow."""
+    """Returns how many channels a task takes."""
     target = machines.current()
+    # Several vectors hide the latency of the exponential, as far as the registers allow.
     return min(target.registers // 8, ceil_div(channels, target.lanes)) * target.lanes
 
 
@@ -71,13 +72,15 @@ class _Block:
         self.inputs = Sequences(*(ref and ref[batch] for ref in inputs))
         count = block_length(channels, first, width)
         self.spans = [Span.of(first + start, count - start) for start in range(0, width, lanes)]
-        """Of the channels, in the call's arrays. In scratch, lanes past the last one hold 0."""
+        """These index the block's channels in the call's arrays."""
         self.own = [Span(start) for start in range(0, width, lanes)]
+        """These index them in scratch, where the lanes past the last channel hold 0."""
         self.new_state = functools.partial(program.private, self.size, width)
         self.rates = self.new_state()
         self.load(self.rates, a)
 
     def read(self, sequence: Ref, step: Index, ahead: int = _AHEAD) -> list[Value]:
+        """Loads the block's channels at one step, and prefetches those `ahead` steps later."""
         for span in self.spans:
             sequence.prefetch(step + ahead, span.start)
         return [sequence[step, span] for span in self.spans]
@@ -95,8 +98,8 @@ class _Block:
         for n in loop(self.size):
             self.write(target, n, [state[n, own] for own in self.own])
 
-    def decayed(self, state: Value, decay: Value, step: Index) -> Value:
-        """A restart drops the state even if it holds a NaN."""
+    def apply_decay(self, state: Value, decay: Value, step: Index) -> Value:
+        """Returns `state * decay`, or 0 at a restart, even if the state holds a NaN."""
         restarts = self.inputs.restarts
         return (
             where(splat(restarts[step]).differs(0), 0.0, state * decay)
@@ -119,6 +122,7 @@ def _scan(
     *,
     width: int,
 ) -> None:
+    """Generates the forward. `firsts` gets each chunk's first state, if a backward needs it."""
     steps = y.shape[1]
     chunks, length = chunking(steps, common.CHUNK)
     for batch, index in program.tasks(len(y), ceil_div(y.shape[2], width)):
@@ -133,9 +137,10 @@ def _scan(
                 dts, outputs = block.read(dt, step), block.variables()
                 drives = list(map(operator.mul, dts, block.read(x, step)))
                 for n in loop(block.size):
+                    # `b` and `c` are scalars here, so the sum over the states never crosses lanes.
                     gain, weight = b[step, n], c[step, n]
                     for i, own in enumerate(block.own):
-                        carried = block.decayed(
+                        carried = block.apply_decay(
                             state[n, own], exp(dts[i] * block.rates[n, own]), step
                         )
                         state[n, own] = new = fma(gain, drives[i], carried)
@@ -150,7 +155,10 @@ class _Chunk:
     def __init__(self, program: Program, block: _Block, dy: Ref, length: int) -> None:
         self.block, self.dy, lanes = block, dy, machine().lanes
         self.state, self.dstate, self.drates = (block.new_state() for _ in range(3))
+        # Keeping each step's decay spares the second sweep the exponentials.
         self.decays, self.carried = (program.private(length, *self.state.shape) for _ in range(2))
+        # The gradients of `b` and `c` are sums across lanes. They wait here, so that `lane_sums`
+        # can take several at once.
         self.lane_totals = program.private(round_up(block.size, lanes), lanes)
 
     def _sum_channels(self, target: Ref) -> None:
@@ -169,7 +177,7 @@ class _Chunk:
             total, gain = splat(0.0), b[step, n]
             for i, own in enumerate(block.own):
                 self.decays[offset, n, own] = decay = exp(dts[i] * block.rates[n, own])
-                self.carried[offset, n, own] = carried = block.decayed(
+                self.carried[offset, n, own] = carried = block.apply_decay(
                     self.state[n, own], decay, step
                 )
                 self.state[n, own] = new = fma(gain, drives[i], carried)
@@ -178,9 +186,9 @@ class _Chunk:
         self._sum_channels(dc[step])
 
     def retreat(self, step: Index, offset: Index, dx: Ref, ddt: Ref, db: Ref) -> None:
-        """`common.Step.pull_back`, for one step."""
+        """Takes the gradients back through one step, as `common.Step.pull_back` does."""
         block, (x, dt, b, c, _) = self.block, self.block.inputs
-        # The chunk before this one is next.
+        # The chunk before this one is next, so that is what to prefetch.
         xs, dts, dys = (block.read(ref, step, -common.CHUNK) for ref in (x, dt, self.dy))
         drives, ddrives, ddts = (
             list(map(operator.mul, dts, xs)),
@@ -192,7 +200,7 @@ class _Chunk:
             for i, own in enumerate(block.own):
                 dstate = fma(weight, dys[i], self.dstate[n, own])
                 dlog = dstate * self.carried[offset, n, own]
-                self.dstate[n, own] = block.decayed(dstate, self.decays[offset, n, own], step)
+                self.dstate[n, own] = block.apply_decay(dstate, self.decays[offset, n, own], step)
                 self.drates[n, own] = fma(dlog, dts[i], self.drates[n, own])
                 ddts[i].value = fma(dlog, block.rates[n, own], ddts[i].value)
                 ddrives[i].value = fma(dstate, gain, ddrives[i].value)
@@ -217,9 +225,11 @@ def _differentiate(
     *,
     width: int,
 ) -> None:
-    """`da` has a part for each sequence, and the gradients of `b` and `c` one for each block."""
+    """Generates the backward."""
     steps = dy.shape[1]
     chunks, length = chunking(steps, common.CHUNK)
+    # No two tasks may add to one element. So `da` has a part for each sequence, the gradients of
+    # `b` and `c` have one for each block, and XLA adds the parts up.
     for batch, index in program.tasks(*gradients.b.shape[:2]):
         block = _Block(program, a, inputs, batch, index, width)
         chunk, (dx, ddt, db, dc) = (
@@ -228,6 +238,8 @@ def _differentiate(
         )
         block.load(chunk.dstate, dlast[batch])
         fill(chunk.drates, 0.0)
+        # Chunks go from last to first. `dstate` always holds the gradient of the state after the
+        # step that is next to be taken back.
         for later in loop(chunks):
             start = (chunks - 1 - later) * length
             count = block_length(steps, start, length)
@@ -241,8 +253,8 @@ def _differentiate(
         block.save(da[batch], chunk.drates)
 
 
-def forward(launch: Launch, *operands: Any) -> Any:
-    def scan(state: Array, a: Array, x: Array, *others: Any) -> Any:
+def forward(launch: Launch, *operands: Any) -> common.Results:
+    def scan(state: Array, a: Array, x: Array, *others: Array | None) -> tuple[Array, Array, Array]:
         firsts = floats(chunking(x.shape[1], common.CHUNK)[0], *state.shape)
         return launch_kernel(
             launch,
@@ -256,14 +268,22 @@ def forward(launch: Launch, *operands: Any) -> Any:
     return common.forward_with(scan, *operands)
 
 
-def backward(launch: Launch, *inputs: Any) -> Any:
-    def scan(firsts: Array, dy: Array, dstate: Array, a: Array, *sequences: Any) -> Any:
-        (x, dt, *_), width = sequences, _block_width(dy.shape[2])
+def backward(launch: Launch, *inputs: object) -> tuple[Array | None, ...]:
+    def scan(
+        firsts: Array,
+        dy: Array,
+        dstate: Array,
+        a: Array,
+        x: Array,
+        dt: Array,
+        *others: Array | None,
+    ) -> tuple[Array, Array, list[Array]]:
+        width = _block_width(dy.shape[2])
         parts = floats(len(x), ceil_div(x.shape[2], width), x.shape[1], len(a))
         dstate, da, (dx, ddt, db, dc, _) = launch_kernel(
             launch,
             _differentiate,
-            (firsts, dy, dstate, a, Sequences(*sequences)),
+            (firsts, dy, dstate, a, Sequences(x, dt, *others)),
             (like(dstate), like(dstate), Sequences(like(x), like(dt), parts, parts, None)),
             work=3 * x.size * len(a),
             width=width,

@@ -1,4 +1,4 @@
-"""Matrix products of small float32 matrices, a tile of registers at a time.
+"""Matmuls of small float32 matrices, a tile of registers at a time.
 
 For each step along the depth, a tile loads a few vectors of one row of the right matrix, and
 broadcasts one element of each of a few rows of the left. So the right matrix needs adjacent
@@ -26,20 +26,24 @@ ROW_MULTIPLE = 24
 """Every tile's height divides this."""
 
 Finish = Callable[[Index, Span, Value], None]
-"""Takes a row, some columns, and the product there."""
+"""Takes a row, some columns, and the matmul's result there."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """The sums that are kept in registers."""
+    """A block of the result whose sums stay in registers: `height` rows by `vectors` vectors."""
 
     height: int
     vectors: int
 
     @classmethod
-    def fitting(cls, rows: int, columns: int) -> "Tile":
-        """The best for a result of at most this size: 6 × 4 vectors, or 6 × 2 in 16 registers."""
+    def fit(cls, rows: int, columns: int) -> "Tile":
+        """Returns the best tile for a result of at most this size.
+
+        A large result gets 6 rows by 4 vectors, or 6 by 2 on a machine with 16 registers.
+        """
         registers, needed = machine().registers, ceil_div(columns, machine().lanes)
+        # The columns are shared evenly among the fewest tiles, so that the last wastes little.
         vectors = ceil_div(needed, ceil_div(needed, registers // 8))
         # The right matrix's vectors and one broadcast need registers too.
         tallest = min((registers - vectors - 1) // vectors, 8)
@@ -50,17 +54,18 @@ class Tile:
     def width(self) -> int:
         return self.vectors * machine().lanes
 
-    def padded(self, columns: int) -> int:
-        """The columns that whole tiles cover."""
+    def pad_columns(self, columns: int) -> int:
+        """Rounds a number of columns up to whole tiles."""
         return round_up(columns, self.width)
 
     def spans(self, first: Index = 0) -> list[Span]:
         return [Span(first + vector * machine().lanes) for vector in range(self.vectors)]
 
     def multiply(self, lefts: Sequence[Ref], right: Ref, depth: Index) -> list[list[Value]]:
-        """For each of the rows `lefts`, its product with the first columns of `right`."""
+        """Returns each of the rows `lefts` times the first columns of `right`."""
         spans = self.spans()
         sums = [[Variable(splat(0.0)) for _ in spans] for _ in lefts]
+        # A step makes `height + vectors` loads for `height · vectors` independent FMAs.
         for step in loop(depth):
             rights = [right[step, span] for span in spans]
             for left, totals in zip(lefts, sums, strict=True):
@@ -69,7 +74,7 @@ class Tile:
                     total.value = fma(factor, vector, total.value)
         return [[total.value for total in totals] for totals in sums]
 
-    def product(
+    def matmul(
         self, left: Ref, right: Ref, rows: Index, depth: Index, columns: Index, finish: Finish
     ) -> None:
         """Finishes `left[:rows, :depth] @ right[:depth, :columns]`, in whole tiles.
@@ -89,14 +94,18 @@ class Tile:
                 finish(row + i, span, total)
 
 
-def storing(target: Ref) -> Finish:
+def store_to(target: Ref) -> Finish:
+    """Returns a `Finish` that stores the result in `target`."""
+
     def finish(row: Index, span: Span, value: Value) -> None:
         target[row, span] = value
 
     return finish
 
 
-def adding(target: Ref) -> Finish:
+def add_to(target: Ref) -> Finish:
+    """Returns a `Finish` that adds the result to `target`."""
+
     def finish(row: Index, span: Span, value: Value) -> None:
         target[row, span] += value
 

@@ -1,1 +1,1 @@
-"""jnp formulations that pay on XLA:CPU only."""
+"""jnp formulations that are faster than the common ones on XLA:CPU only."""

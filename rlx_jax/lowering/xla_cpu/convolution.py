@@ -1,7 +1,7 @@
-"""The backward of a convolution, as matrix products.
+"""The backward of a convolution, as matmuls.
 
 XLA:CPU takes the kernel's gradient as a convolution with a window as large as the image, which it
-runs several times as slowly as the forward. The forward is already at the speed of a product.
+runs several times as slowly as the forward. The forward is already at the speed of a matmul.
 """
 
 import dataclasses
@@ -11,6 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rlx_jax.ir.shapes import Shaped
 from rlx_jax.lowering.common import affine
 from rlx_jax.lowering.common.affine import Convolution
 from rlx_jax.lowering.contract import Launch, Lowering
@@ -22,8 +23,8 @@ _FEWEST_PIXELS = 256  # With fewer, transforming the kernel costs more than Wino
 
 
 def slower_reason(
-    launch: Launch, x: Any, kernel: Any, *_: Any, linear_map: Convolution, **__: Any
-) -> Any:
+    launch: Launch, x: Shaped, kernel: Shaped, *_: object, linear_map: Convolution, **__: object
+) -> str | None:
     is_pointwise, channels = kernel.shape[:2] == (1, 1), min(kernel.shape[2:])
     if linear_map.groups > 1 or is_pointwise or _suits_winograd(linear_map, x, kernel):
         return None
@@ -32,7 +33,8 @@ def slower_reason(
     return None
 
 
-def _suits_winograd(conv: Convolution, x: Any, kernel: Any) -> bool:
+def _suits_winograd(conv: Convolution, x: Shaped, kernel: Shaped) -> bool:
+    """Returns whether this is a plain 3×3 convolution, large enough to repay the transforms."""
     is_plain = (conv.strides, conv.dilation, conv.groups) == ((1, 1), (1, 1), 1)
     is_large = (
         min(kernel.shape[2:]) >= _FEWEST_CHANNELS and math.prod(x.shape[:3]) >= _FEWEST_PIXELS
@@ -44,6 +46,7 @@ def backward(
     launch: Launch, *inputs: Any, linear_map: Convolution, activation: str | None
 ) -> tuple[Array, ...]:
     dz = affine.preactivation_gradient(inputs, activation)
+    # The kernel is first rounded as the forward rounded it. All the work is then in float32.
     x, kernel, wide = (a.astype(jnp.float32) for a in (inputs[0], inputs[1].astype(dz.dtype), dz))
     if _suits_winograd(linear_map, x, kernel):
         dx, dkernel = _by_winograd(launch, linear_map, x, kernel, wide)
@@ -53,29 +56,38 @@ def backward(
     return dx, dkernel, _column_sums(wide), dz
 
 
-def _by_winograd(launch: Launch, conv: Convolution, x: Array, kernel: Array, dz: Array) -> Any:
-    """It mixes each 4×4 tile, which would spread a NaN or an infinity. One in `x` or `dz` shows in
-    the kernel's gradient, and then both are taken directly."""
+def _by_winograd(
+    launch: Launch, conv: Convolution, x: Array, kernel: Array, dz: Array
+) -> tuple[Array, Array]:
+    """Returns the gradients of `x` and the kernel by Winograd's method, if all is finite.
+
+    The method mixes each 4×4 tile, which would spread a NaN or an infinity. One in `x` or `dz`
+    shows in the kernel's gradient, and then both gradients are taken again directly.
+    """
     dx, dkernel = winograd.gradients(launch, x, kernel, dz, conv.padding)
 
-    def redo(_: Any) -> Any:
+    def redo(_: object) -> tuple[bool, tuple[Array, Array]]:
         # Inside a loop, XLA:CPU has a fast convolution only for the forward's order of axes.
         padding = tuple((2 - low, 2 - high) for low, high in conv.padding)
         backwards = dataclasses.replace(conv, padding=padding)
         return False, (backwards(dz, kernel[::-1, ::-1].mT), _by_taps(conv, x, kernel, dz))
 
-    # Under `vmap` a `cond` would run both branches.
+    # This loop runs at most once. Under `vmap`, a `cond` would always run both branches.
     is_spoilt = ~jnp.isfinite(dkernel.sum() + kernel.sum())
     return lax.while_loop(lambda state: state[0], redo, (is_spoilt, (dx, dkernel)))[1]
 
 
 def _column_sums(array: Array) -> Array:
+    """Sums over all axes but the last, as a matmul with ones that XLA cannot see are constant."""
     rows = array.reshape(-1, array.shape[-1])
     return lax.optimization_barrier(jnp.ones(len(rows), rows.dtype)) @ rows
 
 
 def _by_taps(conv: Convolution, x: Array, kernel: Array, dz: Array) -> Array:
-    """A product for each place in the kernel, in a loop, so one window is stored at a time."""
+    """Returns the kernel's gradient, with one matmul for each tap (a place in the kernel).
+
+    The taps go in a loop, so only one shifted window of `x` is stored at a time.
+    """
     x = lax.pad(x, jnp.float32(0), [(0, 0, 0), *((*pair, 0) for pair in conv.padding), (0, 0, 0)])
     columns = dz.reshape(-1, conv.groups, dz.shape[-1] // conv.groups)
     span = [(n - 1) * step + 1 for n, step in zip(dz.shape[1:3], conv.strides, strict=True)]

@@ -1,10 +1,10 @@
-"""Steering XLA:CPU's fusion."""
+"""Identities that steer what XLA:CPU fuses."""
 
 from jax import Array
 
 
-def disguised(vector: Array) -> Array:
-    """The same values, as an expression that XLA does not recognise.
+def disguise(vector: Array) -> Array:
+    """Returns the same values, as an expression that XLA does not recognise.
 
     XLA:CPU fuses a reduction with the arithmetic that feeds it only if nothing else uses any of
     that, even a broadcast. What is shared gets written to memory, at the size of the input. So
@@ -13,9 +13,10 @@ def disguised(vector: Array) -> Array:
     return 2 * vector - vector
 
 
-def precomputed(vector: Array) -> Array:
-    """The same values, worked out before any loop that broadcasts them and not inside it.
+def precompute(vector: Array) -> Array:
+    """Returns the same values, computed before any loop that broadcasts them and not inside it.
 
-    XLA will not repeat a division. Some versions drop an optimisation barrier before they fuse.
+    It divides by 1, because XLA will not repeat a division. An optimisation barrier would not do,
+    as some versions drop it before they fuse.
     """
     return vector / (0 * vector + 1)

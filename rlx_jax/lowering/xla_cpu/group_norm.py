@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,15 +12,18 @@ from rlx_jax.lowering.common import group_norm
 from rlx_jax.lowering.common.group_norm import Formula, GroupNorm, PlainPasses, Terms, flatten
 from rlx_jax.lowering.common.row_norm import Gradients, Stats
 from rlx_jax.lowering.contract import Launch, Lowering
-from rlx_jax.lowering.xla_cpu.fusion import disguised, precomputed
+from rlx_jax.lowering.xla_cpu.fusion import disguise, precompute
 
 
 class _Passes(PlainPasses):
+    """The common passes, arranged so that XLA:CPU makes one loop of each sum and each map."""
+
     def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Array:
         flat_images, lines = flatten(images, vectors)
         sums = []
+        # Each sum evaluates `f` on its own copy of the vectors, so the two share no large term.
         for index in range(2):
-            lines = [disguised(line) for line in lines]
+            lines = [disguise(line) for line in lines]
             terms = f(*(image.astype(jnp.float32) for image in flat_images), *lines)
             sums.append(terms[index].sum(1))
         return jnp.stack(sums).reshape(2, *vectors[0].shape)[..., None, :]
@@ -30,11 +32,13 @@ class _Passes(PlainPasses):
         self, f: Formula, images: Sequence[Array], vectors: Sequence[Array], dtype: np.dtype
     ) -> Array:
         # Fused into the loop, the arithmetic on groups would stop it from being vectorised.
-        return super().map(f, images, [precomputed(vector) for vector in vectors], dtype)
+        return super().map(f, images, [precompute(vector) for vector in vectors], dtype)
 
 
-def forward(launch: Launch, *operands: Any, **attrs: Any) -> Any:
-    return group_norm.forward_with(_Passes(), *operands, **attrs)
+def forward(
+    launch: Launch, x: Array, scale: Array | None, bias: Array | None, *, spec: GroupNorm
+) -> tuple[Array, Stats]:
+    return group_norm.forward_with(_Passes(), x, scale, bias, spec=spec)
 
 
 def backward(

@@ -15,6 +15,7 @@ def forward(launch: Launch, x: Array) -> Array:
 
 def backward(launch: Launch, dy: Array) -> Array:
     blocks = resize.as_blocks(dy)
+    # Adding four slices is elementwise work, where the common body has a reduction.
     a, b, c, d = (blocks[..., i, :, j, :].astype(accumulator(dy)) for i in (0, 1) for j in (0, 1))
     return ((a + b) + (c + d)).astype(dy.dtype)
 

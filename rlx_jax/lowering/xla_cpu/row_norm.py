@@ -9,7 +9,7 @@ from rlx_jax.lowering.common.numerics import moments
 from rlx_jax.lowering.common.row_norm import Gradients, RowNorm, Stats
 from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.xla_cpu.chunks import in_chunks
-from rlx_jax.lowering.xla_cpu.fusion import disguised
+from rlx_jax.lowering.xla_cpu.fusion import disguise
 from rlx_jax.policy.configs import grid
 
 _WIDEST_ONE_PASS = 8192  # At worst, a one-pass variance magnifies rounding by half the width.
@@ -20,7 +20,10 @@ def _dot(a: Array, b: Array) -> Array:
 
 
 def _shift(x: Array) -> Array:
-    """The median of three values of each row. A longer sample would cost a pass of its own."""
+    """Returns a rough centre of each row, as the median of three of its values.
+
+    A longer sample would cost a pass of its own.
+    """
     a, b, c = (
         x[..., i : i + 1].astype(jnp.float32) for i in (0, x.shape[-1] // 2, x.shape[-1] - 1)
     )
@@ -40,8 +43,9 @@ def forward(
         drift, square = rest.mean(-1, keepdims=True), squares.mean(-1, keepdims=True)
         rstd = lax.rsqrt(jnp.maximum(square - drift * drift, 0) + spec.epsilon)
         return formulas.output(rest, [rstd, drift], scale, bias, spec).astype(spec.dtype), ()
+    # Otherwise the variance takes a second pass, about the true mean.
     mean = shift + (wide - shift).mean(-1, keepdims=True)
-    variance = jnp.square(wide - disguised(mean)).mean(-1, keepdims=True)
+    variance = jnp.square(wide - disguise(mean)).mean(-1, keepdims=True)
     stats = lax.rsqrt(variance + spec.epsilon), mean
     y = formulas.output(wide, stats, scale, bias, spec)
     return y.astype(spec.dtype), tuple(stat[..., 0] for stat in stats)
@@ -62,7 +66,9 @@ def backward(
 
     def reductions(x: Array, dy: Array, *stats: Array) -> tuple[list[Array], list[Array]]:
         dy = dy.astype(jnp.float32)
-        centered = formulas.centered(x.astype(jnp.float32), [stat[:, None] for stat in stats])
+        centered = formulas.subtract_mean(x.astype(jnp.float32), [stat[:, None] for stat in stats])
+        # This is summed along the rows for `dx`, and down the columns for the scale. rstd is
+        # constant in a row, so it can be applied outside the one sum and as the other's weights.
         product = lax.optimization_barrier(dy * centered)
         means = [_dot(product, gain) * stats[0] / width]
         if spec.center:

@@ -1,11 +1,11 @@
-"""Both gradients of a 3×3 convolution by Winograd's F(2×2, 3×3), with 16 products in place of 36.
+"""Both gradients of a 3×3 convolution by Winograd's F(2×2, 3×3) (Lavin and Gray, 2016).
 
-The input's gradient is a convolution of the cotangent, and the kernel's is the transpose of that
-one, so they share the cotangent's transform. Strips of rows go in turn, to stay in the cache.
+A 2×2 tile of results takes 16 multiplications in place of 36. The input's gradient is a convolution
+of the cotangent, and the kernel's is the transpose of that one, so they share the cotangent's
+transform. Strips of rows go in turn, to stay in the cache.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -16,9 +16,11 @@ from rlx_jax.lowering.contract import Launch
 Line = Callable[..., list[Array]]
 Grid = Sequence[Sequence[Array]]
 
-_STRIP_ELEMENTS = 2**17
+_STRIP_ELEMENTS = 2**17  # A strip of an image is about 512 KiB.
 
 
+# These are the transforms along one axis. In the paper's notation they multiply by Bᵀ, G, Gᵀ, A and
+# Aᵀ, in that order.
 def _from_data(a: Array, b: Array, c: Array, d: Array) -> list[Array]:
     return [a - c, b + c, c - b, b - d]
 
@@ -40,20 +42,21 @@ def _to_output(a: Array, b: Array, c: Array, d: Array) -> list[Array]:
 
 
 def _both_ways(line: Line, grid: Grid) -> list[list[Array]]:
+    """Applies a transform down the columns of a grid, and then along its rows."""
     columns = [line(*column) for column in zip(*grid, strict=True)]
     return [line(*row) for row in zip(*columns, strict=True)]
 
 
-def _stacked(grid: Grid) -> Array:
+def _stack(grid: Grid) -> Array:
     return jnp.stack([item for row in grid for item in row])
 
 
-def _unstacked(array: Array) -> Grid:
+def _unstack(array: Array) -> Grid:
     return [[array[4 * row + column] for column in range(4)] for row in range(4)]
 
 
 def _tiles(strip: Array, size: int) -> Grid:
-    """For each place in a tile of `size`, that pixel of every tile. Tiles are 2 apart."""
+    """Returns, for each place in a tile of `size`, that pixel of every tile. Tiles are 2 apart."""
     height, width = (n - size + 1 for n in strip.shape[1:3])
     return [
         [
@@ -65,42 +68,41 @@ def _tiles(strip: Array, size: int) -> Grid:
 
 
 def gradients(
-    launch: Launch, x: Array, kernel: Array, dz: Array, padding: Any
+    launch: Launch, x: Array, kernel: Array, dz: Array, padding: Sequence[tuple[int, int]]
 ) -> tuple[Array, Array]:
-    """Of `x` and of `kernel`, all in float32, for strides and dilations of 1."""
+    """Returns the float32 gradients of `x` and `kernel`, for strides and dilations of 1."""
     batch, height, width, channels = x.shape
     columns = width + width % 2
-    depth = max(
-        channels, dz.shape[-1]
-    )  # Each strip reads the whole kernel, so deep ones are larger.
-    fitting = max(
-        launch.config.size("strip_elements", max(_STRIP_ELEMENTS, 2 * depth**2))
-        // (columns * depth),
-        2,
-    )
+    depth = max(channels, dz.shape[-1])
+    # Each strip reads the whole kernel, so a deep kernel gets larger strips.
+    elements = launch.config.size("strip_elements", max(_STRIP_ELEMENTS, 2 * depth**2))
+    fitting = max(elements // (columns * depth), 2)
     strips = -(-height // fitting)
+    # A strip holds whole tiles, so its height is even. Small images share a strip.
     rows = 2 * -(-height // (2 * strips))
     images = largest_divisor(batch, fitting // rows)
     extra = strips * rows - height, columns - width
     x = jnp.pad(x, [(0, 0), (0, extra[0]), (0, extra[1]), (0, 0)])
+    # The input's gradient convolves the padded cotangent with the kernel, flipped and transposed.
     halo = [(2 - low, 2 - high + more, 0) for (low, high), more in zip(padding, extra, strict=True)]
     dz = lax.pad(dz, jnp.float32(0), [(0, 0, 0), *halo, (0, 0, 0)])
     flipped = [[kernel[2 - i, 2 - j].T for j in range(3)] for i in range(3)]
-    filters = _stacked(_both_ways(_from_kernel, flipped))
+    filters = _stack(_both_ways(_from_kernel, flipped))
 
     def step(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         dx, dfilters = carry
         start = index // strips * images, index % strips * rows, 0, 0
         wide = lax.dynamic_slice(dz, start, (images, rows + 2, *dz.shape[2:]))
         own = lax.dynamic_slice(x, start, (images, rows, *x.shape[2:]))
-        data = _stacked(_both_ways(_from_data, _tiles(wide, 4)))
-        outputs = _stacked(_both_ways(_from_output, _tiles(own, 2)))
-        piece = _stacked(_both_ways(_to_output, _unstacked(data @ filters)))
+        data = _stack(_both_ways(_from_data, _tiles(wide, 4)))
+        outputs = _stack(_both_ways(_from_output, _tiles(own, 2)))
+        # Each of the 16 places in a transformed tile is one matmul over the channels.
+        piece = _stack(_both_ways(_to_output, _unstack(data @ filters)))
         piece = piece.reshape(2, 2, images, rows // 2, columns // 2, channels)
         piece = piece.transpose(2, 3, 0, 4, 1, 5).reshape(own.shape)
         return lax.dynamic_update_slice(dx, piece, start), dfilters + data.mT @ outputs
 
     zeros = jnp.zeros_like(x), jnp.zeros_like(filters)
     dx, dfilters = lax.fori_loop(0, batch // images * strips, step, zeros)
-    dflipped = _stacked(_both_ways(_to_kernel, _unstacked(dfilters)))
+    dflipped = _stack(_both_ways(_to_kernel, _unstack(dfilters)))
     return dx[:, :height, :width], dflipped[::-1].mT.reshape(kernel.shape)

@@ -1,10 +1,14 @@
-"""Attention as XLA loops over tiles."""
+"""Attention as XLA loops over tiles.
+
+A line is the tiles that hold the same queries. The outer loop goes over lines, and the inner one
+goes along a line's keys. `operands.DIMS` explains the letters that name dimensions.
+"""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,26 +29,34 @@ from rlx_jax.lowering.common.attention.operands import (
 from rlx_jax.lowering.common.attention.tile import Saved, Softmax, Tile
 from rlx_jax.lowering.common.numerics import accumulator, even_piece
 
+Carry = TypeVar("Carry")
+
 Tiling = dict[str, int]
-"""The size of a tile along any of b, k, t and s. The first two must divide their dimensions."""
-Place = dict[str, Any]
-"""A tile's number along each dimension that is cut."""
+"""Maps any of b, k, t and s to a tile's size. The sizes for b and k must divide their
+dimensions."""
+Place = dict[str, Array]
+"""Maps each dimension that is cut to a tile's number along it."""
 
 FEW_QUERIES = 16
+"""A call with no more queries than this counts as decoding: reading the keys is most of its
+work."""
 _TRANSPOSED = "bksgt"
 
 
 def portable_tiling(call: Operands) -> Tiling:
-    """The batch and the heads stay whole, so that XLA can partition them."""
+    """Returns a tiling that leaves the batch and the heads whole, so XLA can partition them."""
+    # A symbolic length cannot be cut, and a few queries have few scores. Both get one tile.
     queries, keys = call.sizes["t"], call.sizes["s"]
     if not (isinstance(queries, int) and isinstance(keys, int)) or queries <= FEW_QUERIES:
         return {}
     side = 512 if min(queries, keys) > 2048 else 256
+    # A tile holds about side² scores of each head, so one with fewer queries has more keys.
     height = even_piece(queries, side)
     return {"t": height, "s": even_piece(keys, side * side // height)}
 
 
 def _each(f: Callable[..., Array], call: Operands, *others: Operands) -> Operands:
+    """Applies `f` field by field, and keeps None for each operand that `call` lacks."""
     rows = zip(call, *others, strict=True)
     return Operands(*(None if row[0] is None else f(*row) for row in rows))
 
@@ -60,23 +72,26 @@ class Loops:
     options: Options
     tiling: Tiling
     reversible: bool = False
-    """Whether trip counts are static, as reverse-mode differentiation needs."""
+    """If true, trip counts are static, as reverse-mode differentiation needs."""
     make_tile: type[Tile] = Tile
 
     @functools.cached_property
     def _counts(self) -> dict[str, int]:
+        """The number of tiles along each dimension that has more than one."""
         counts = {dim: -(-self.call.sizes[dim] // size) for dim, size in self.tiling.items()}
         return {dim: count for dim, count in counts.items() if count > 1}
 
-    def _size(self, dim: str) -> Any:
+    def _size(self, dim: str) -> int:
         return self.tiling[dim] if dim in self._counts else self.call.sizes[dim]
 
-    def _start(self, place: Place, dim: str) -> Any:
+    def _start(self, place: Place, dim: str) -> Array:
         if dim not in place:
             return jnp.int32(0)
         return jnp.minimum(place[dim] * self.tiling[dim], self.call.sizes[dim] - self.tiling[dim])
 
-    def _window(self, array: Array, dims: str, place: Place) -> tuple[list[Any], list[Any]]:
+    def _window(self, array: Array, dims: str, place: Place) -> tuple[list[Array], list[int]]:
+        """Returns the starts and the sizes of a tile's part of `array`."""
+        # An axis of size 1 is broadcast, so every tile takes it whole.
         cut = {d: place[d] for d, n in zip(dims, array.shape, strict=True) if d in place and n > 1}
         sizes = [self._size(d) if d in cut else n for d, n in zip(dims, array.shape, strict=True)]
         return [self._start(cut, dim) for dim in dims], sizes
@@ -98,15 +113,17 @@ class Loops:
         return self._put(array, dims, place, self._cut(array, dims, place) + piece)
 
     def _positions(self, place: Place, dim: str, scores: str) -> tuple[Array, Array | None]:
-        """Along t or s: the tile's indices, and which of them no earlier tile has."""
+        """Returns a tile's indices along t or s, and a mask of those that no earlier tile has."""
         index = self._start(place, dim) + jnp.arange(self._size(dim), dtype=jnp.int32)
         index = arrange(index, dim, scores)
         overlaps = dim in place and self.call.sizes[dim] % self.tiling[dim]
         return index, index >= place[dim] * self.tiling[dim] if overlaps else None
 
     def _tiles(self, call: Operands, scores: str = SCORES) -> Callable[[Place], Tile]:
-        """A function that cuts tiles. Arrays that many tiles read are rearranged only once."""
+        """Returns a function that cuts out the tile at a place."""
         in_a_tile = Operands("bkgth", "bksh", "bkse", *[scores] * 7)
+        # An array that many tiles read is rearranged once, beforehand. With few queries each key is
+        # read only once, so it is rearranged in its tile. A symbolic length is in no range.
         stored = DIMS if call.sizes["t"] in range(FEW_QUERIES + 1) else in_a_tile
         whole = _each(arrange, call, DIMS, stored)
 
@@ -124,41 +141,44 @@ class Loops:
 
         return tile_at
 
-    def _each_line(self, visit: Callable[[Place, Any], Any], carry: Any) -> Any:
-        """Goes backwards, so that a whole tile overwrites its overlap with the last one."""
+    def _each_line(self, visit: Callable[[Place, Carry], Carry], carry: Carry) -> Carry:
+        """Threads `carry` through `visit`, once for each line of tiles."""
         counts = {dim: count for dim, count in self._counts.items() if dim != "s"}
         if not counts:
             return visit({}, carry)
 
-        def step(carry: Any, line: Array) -> tuple[Any, None]:
+        def step(carry: Carry, line: Array) -> tuple[Carry, None]:
             numbers = jnp.unravel_index(line, tuple(counts.values()))
             return visit(dict(zip(counts, numbers, strict=True)), carry), None
 
         lines = jnp.arange(math.prod(counts.values()), dtype=jnp.int32)
+        # Without the checkpoint, reverse mode would keep the scores of every line.
         body = jax.checkpoint(step, prevent_cse=False) if self.reversible else step
+        # It goes backwards, so that a whole tile overwrites its overlap with the last one.
         return lax.scan(body, carry, lines, reverse=True)[0]
 
-    def _along_lines(self) -> Callable[[Place, Callable[[Place, Any], Any], Any], Any]:
-        """A function that visits the live tiles of one line."""
+    def _along_lines(self) -> Callable[[Place, Callable[[Place, Carry], Carry], Carry], Carry]:
+        """Returns a function that threads a carry through the live tiles of one line."""
         if "s" not in self._counts:
             return lambda line, visit, carry: visit(line, carry)
         live = masking.live_tiles(self.call, self.options, self._size("t"), self._size("s"))
+        # A tile may hold several sequences, and is live if it is live for any of them.
         groups = 1 if live.shape[0] == 1 else self._counts.get("b", 1)
         live = live.reshape(groups, -1, *live.shape[1:]).any(1)
         plan = masking.schedule(live, skip_gaps=self.call.mask is not None)
 
-        def along(line: Place, visit: Callable[[Place, Any], Any], carry: Any) -> Any:
+        def along(line: Place, visit: Callable[[Place, Carry], Carry], carry: Carry) -> Carry:
             at = (line["b"] if groups > 1 else 0, line.get("t", 0))
             if self.reversible:
 
-                def if_live(number: Array, carry: Any) -> Any:
+                def if_live(number: Array, carry: Carry) -> Carry:
                     visit_it = functools.partial(visit, line | {"s": number})
                     return lax.cond(live[*at, number], visit_it, lambda same: same, carry)
 
                 numbers = jnp.arange(self._counts["s"], dtype=jnp.int32)
                 return lax.scan(lambda carry, n: (if_live(n, carry), None), carry, numbers)[0]
 
-            def step(index: Array, carry: Any) -> Any:
+            def step(index: Array, carry: Carry) -> Carry:
                 number = index if plan.order is None else plan.order[*at, index]
                 return visit(line | {"s": number}, carry)
 
@@ -167,9 +187,10 @@ class Loops:
         return along
 
     def attend(self, *, trust_padding: bool = False) -> passes.Attended:
-        """Padding that is trusted to be finite is not cleaned, which saves a copy."""
+        """Runs the forward. `trust_padding` assumes finite padding, which saves a copy."""
         call, sizes, wide = self.call, self.call.sizes, accumulator(self.call.query)
         along, may_be_empty = self._along_lines(), masking.may_see_nothing(call, self.options)
+        # A tile that holds every key can average the values for an empty row by itself.
         at_once = may_be_empty and "s" not in self._counts
 
         # A masked score hides its key and query, except from a reverse-mode derivative.
@@ -202,8 +223,9 @@ class Loops:
         return attended
 
     def differentiate(self, saved: Saved, cotangent: Array) -> passes.Gradients:
+        """Runs the backward, which forms each tile's weights again from the saved statistics."""
         call, along, wide = self.call, self._along_lines(), saved.top.dtype
-        # Transposed scores suit XLA:CPU's products. But a bias would have to be copied, and with
+        # Transposed scores suit XLA:CPU's matmuls. But a bias would have to be copied, and with
         # one tile XLA shares the forward's scores if they are the same.
         scores = _TRANSPOSED if self._counts and call.bias is None else SCORES
         tile_at, scale = self._tiles(call.cleaned(), scores), self.options.scale
@@ -228,29 +250,33 @@ class Loops:
                     dbias,
                 )
 
+            # A line owns its queries, so their gradient is rounded and stored once. Every line adds
+            # to the other gradients, which therefore stay wide until the end.
             start = jnp.zeros([self._size(dim) for dim in "bkgth"], wide)
-            dquery, *others = along(line, step, (start, *gradients[1:]))
+            dquery, dkey, dvalue, dbias = along(line, step, (start, *gradients[1:]))
             dquery = arrange(dquery * scale, "bkgth", DIMS.query)
-            return self._put(gradients[0], DIMS.query, line, dquery), *others
+            return self._put(gradients[0], DIMS.query, line, dquery), dkey, dvalue, dbias
 
         totals = jax.tree.map(lambda array: jnp.zeros(array.shape, wide), call[1:4])
         return self._each_line(visit, (jnp.zeros(call.query.shape, call.query.dtype), *totals))
 
 
 def forward(
-    *operands: Any,
+    *operands: Array | None,
     options: Options,
     tiling: Callable[[Operands], Tiling] = portable_tiling,
     reversible: bool = False,
-) -> Any:
+) -> passes.Results:
     call = Operands(*operands)
     return passes.forward_results(options, Loops(call, options, tiling(call), reversible).attend())
 
 
 def backward(
     *inputs: Any, options: Options, tiling: Callable[[Operands], Tiling] = portable_tiling
-) -> Any:
-    def differentiate(call: Operands, options: Options, *rest: Any) -> passes.Gradients:
-        return Loops(call, options, tiling(call)).differentiate(*rest)
+) -> tuple[Array | None, ...]:
+    def differentiate(
+        call: Operands, options: Options, saved: Saved, cotangent: Array
+    ) -> passes.Gradients:
+        return Loops(call, options, tiling(call)).differentiate(saved, cotangent)
 
     return passes.backward_with(differentiate, *inputs, options=options)

@@ -2,23 +2,30 @@
 
 import functools
 import operator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.lowering.common.attention.operands import SCORES, Operands, Options
 
-_FAR = 2**31 - 1
+T = TypeVar("T")
+
+_FAR = 2**31 - 1  # The largest int32, which is past every key.
 
 
-def key_range(tile: Operands, options: Options, rows: Array) -> tuple[Any, Any]:
-    """The first key that positions allow each query, and one past the last. None is no limit."""
+def key_range(tile: Operands, options: Options, rows: Array) -> tuple[Array | None, Array | None]:
+    """Returns the first key that positions allow each query, and one past the last.
+
+    Either is None if there is no such limit.
+    """
     position = rows if tile.offset is None else rows + tile.offset
     first = None if options.before is None else position - options.before
     stops = [
         None if options.after is None else position + (options.after + 1),
         tile.key_lengths,
+        # A query in the padding stops at key 0, and so sees nothing.
         None if tile.query_lengths is None else jnp.where(rows < tile.query_lengths, _FAR, 0),
     ]
     stops = [stop for stop in stops if stop is not None]
@@ -26,7 +33,7 @@ def key_range(tile: Operands, options: Options, rows: Array) -> tuple[Any, Any]:
 
 
 def visible(tile: Operands, options: Options, rows: Array, columns: Array) -> Array | None:
-    """Which scores count, or None if all do. The arguments broadcast against the scores."""
+    """Returns which scores count, or None if all do. The arguments broadcast against the scores."""
     first, stop = key_range(tile, options, rows)
     terms = [
         None if first is None else columns >= first,
@@ -47,7 +54,7 @@ def bounded(tile: Operands, sizes: dict[str, int], height: int, width: int) -> O
 
 
 def may_see_nothing(call: Operands, options: Options) -> bool:
-    """Whether a query that is not padding could be left with no key."""
+    """Returns whether a query that is not padding could be left with no key."""
     if any(a is not None for a in (call.bias, call.mask, call.key_lengths, call.key_segments)):
         return True
     before, after, sizes = options.before, options.after, call.sizes
@@ -58,6 +65,7 @@ def may_see_nothing(call: Operands, options: Options) -> bool:
     spare = sizes["s"] - sizes["t"]
     if before is None:
         return False
+    # The last query's window may start after the last key, or the window may be empty.
     return not isinstance(spare, int) or spare + before < 0 or before + (after or 0) < 0
 
 
@@ -68,17 +76,22 @@ def bias_grid(call: Operands, counts: dict[str, int]) -> tuple[dict[str, int], d
     return kept, {dim: counts[dim] for dim in SCORES if dim not in own}
 
 
-def _per_block(reduce: Any, array: Array, axis: int, size: int) -> Array:
+def _per_block(reduce: Callable[[Array, int], Array], array: Array, axis: int, size: int) -> Array:
+    """Reduces each run of `size` elements along an axis. An axis of size 1 stays as it is."""
     axis %= array.ndim
     if array.shape[axis] == 1:
         return array
+    # Repeating the last element changes no minimum, maximum or `any`.
     padding = [(0, -length % size * (a == axis)) for a, length in enumerate(array.shape)]
     array = jnp.pad(array, padding, mode="edge") if any(padding[axis]) else array
     return reduce(array.reshape(*array.shape[:axis], -1, size, *array.shape[axis + 1 :]), axis + 1)
 
 
 def live_tiles(call: Operands, options: Options, height: int, width: int) -> Array:
-    """`[batch or 1, query blocks, key blocks]`: false where no head can have a visible score."""
+    """Returns `[batch or 1, query blocks, key blocks]` flags for the tiles that must be visited.
+
+    A flag is false only if no head can have a visible score in that tile.
+    """
     queries, keys = call.sizes["t"], call.sizes["s"]
     names = ("query_lengths", "key_lengths", "offset")
     scalars = {name: a[:, None] for name in names if (a := getattr(call, name)) is not None}
@@ -92,6 +105,7 @@ def live_tiles(call: Operands, options: Options, height: int, width: int) -> Arr
     if stop is not None:
         live &= _per_block(jnp.max, stop, 1, height)[..., None] > starts
     if call.key_segments is not None:
+        # Two blocks can share a segment only if their ranges of ids overlap.
         low, high = (_per_block(f, call.query_segments, 1, height) for f in (jnp.min, jnp.max))
         live &= low[..., None] <= _per_block(jnp.max, call.key_segments, 1, width)[:, None]
         live &= high[..., None] >= _per_block(jnp.min, call.key_segments, 1, width)[:, None]
@@ -102,15 +116,18 @@ def live_tiles(call: Operands, options: Options, height: int, width: int) -> Arr
     return live
 
 
-class Schedule(NamedTuple):
-    """For each line of tiles, those to visit: `order[start:stop]`, or else `range(start, stop)`."""
+class Schedule(NamedTuple, Generic[T]):
+    """The tiles to visit in each line: `order[start:stop]`, or else `range(start, stop)`.
 
-    start: Any
-    stop: Any
-    order: Any = None
+    The fields are arrays, or a kernel's references to them.
+    """
+
+    start: T
+    stop: T
+    order: T | None = None
 
 
-def schedule(live: Array, *, skip_gaps: bool) -> Schedule:
+def schedule(live: Array, *, skip_gaps: bool) -> Schedule[Array]:
     """Lists the live tiles along the last axis.
 
     Positions and packed segments leave no gap between the first and the last, and need no list.
@@ -118,6 +135,7 @@ def schedule(live: Array, *, skip_gaps: bool) -> Schedule:
     index = jnp.arange(live.shape[-1], dtype=jnp.int32)
     if skip_gaps:
         count = live.sum(-1, dtype=jnp.int32)
+        # Adding the size sorts the dead tiles after the live ones, and `%` takes it off again.
         order = lax.sort(jnp.where(live, index, index + index.size), is_stable=False) % index.size
         return Schedule(jnp.zeros_like(count), count, order)
     stop = jnp.where(live, index + 1, 0).max(-1)

@@ -7,22 +7,28 @@ import jax.numpy as jnp
 from jax import Array
 
 LARGEST_HEAD = 256
-"""That a Pallas kernel takes."""
+"""The Pallas kernels take no head size above this."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The static options of a call."""
+
     scale: float
     before: int | None = None
     """A query at position p sees no key earlier than `p - before`."""
     after: int | None = None
-    """Nor any later than `p + after`. A causal call has 0."""
+    """A query at position p sees no key later than `p + after`. A causal call has 0."""
     softcap: float | None = None
     with_logsumexp: bool = False
 
 
 class Operands(NamedTuple):
-    """Whole arrays, one tile of each, or a kernel's references to them. See `DIMS`."""
+    """The operands of a call, whose axes `DIMS` names. All but the first three may be None.
+
+    The fields hold whole arrays, their types, one tile of each, or a kernel's references to them.
+    They are untyped because each backend knows which of these it has, and which are present.
+    """
 
     query: Any
     key: Any
@@ -36,22 +42,23 @@ class Operands(NamedTuple):
     key_segments: Any = None
 
     @property
-    def sizes(self) -> dict[str, Any]:
-        """The size of each dimension of whole arrays."""
+    def sizes(self) -> dict[str, int]:
+        """The size of each dimension, by its letter. The operands must be whole arrays."""
         shapes = (*self.query.shape, self.key.shape[1], self.value.shape[-1])
         return dict(zip("btkghse", shapes, strict=True))
 
     def too_wide(self) -> str | None:
+        """Returns why the Pallas kernels cannot take this head size, or None if they can."""
         size = max(self.sizes["h"], self.sizes["e"])
         return f"takes head sizes up to {LARGEST_HEAD}, not {size}" if size > LARGEST_HEAD else None
 
     def over_scores(self) -> "Operands":
-        """Whole arrays, with all after the values arranged like `SCORES`."""
+        """Arranges every whole operand after the values so that it broadcasts against `SCORES`."""
         pairs = zip(self[3:], DIMS[3:], strict=True)
         return Operands(*self[:3], *(a if a is None else arrange(a, d, SCORES) for a, d in pairs))
 
     def cleaned(self) -> "Operands":
-        """Whole arrays, with zeros for their padding."""
+        """Returns the whole operands with zeros in the padding of the queries, keys and values."""
         return self._replace(
             query=unpadded(self.query, self.query_lengths),
             key=unpadded(self.key, self.key_lengths),
@@ -60,9 +67,11 @@ class Operands(NamedTuple):
 
 
 DIMS = Operands("btkgh", "bskh", "bske", "bkgts", "bkgts", "b", "b", "b", "bt", "bs")
-"""Batch, query position t, key position s, key head k, query head g of its group, and the head
-sizes h and e. The bias, the mask and the offset may have size 1 along any dimension."""
+"""Names the axes of each operand. They are the batch b, query position t, key position s, key head
+k, query head g within its group, and the head sizes h and e. The bias, the mask and the offset may
+have size 1 along any dimension."""
 OUTPUT, ROWS, SCORES = "btkge", "bkgt", "bkgts"
+"""These name the axes of the output, of a statistic that each query has, and of the scores."""
 
 
 def arrange(array: Array, dims: str, to: str) -> Array:
@@ -72,18 +81,21 @@ def arrange(array: Array, dims: str, to: str) -> Array:
 
 
 def _within(lengths: Array, array: Array) -> Array:
-    """Which entries of a `[batch, position, ...]` array are not padding."""
+    """Returns which entries of a `[batch, position, ...]` array are not padding."""
     inside = jnp.arange(array.shape[1], dtype=jnp.int32) < lengths[:, None]
     return jnp.expand_dims(inside, range(2, array.ndim))
 
 
 def unpadded(array: Array, lengths: Array | None) -> Array:
-    """With zeros for padding, because a weight of 0 does not cancel a NaN."""
+    """Returns the array with zeros in its padding, because a weight of 0 does not cancel a NaN."""
     return array if lengths is None else jnp.where(_within(lengths, array), array, 0)
 
 
 def finite_padding(value: Array, lengths: Array | None) -> Array:
-    """The values that a query with no key averages: all of them, but for NaNs in the padding."""
+    """Returns the values that a query with no key averages.
+
+    Those are all of them, the padding included, but a NaN or an infinity there counts as 0.
+    """
     if lengths is None:
         return value
     return jnp.where(_within(lengths, value) | jnp.isfinite(value), value, 0)

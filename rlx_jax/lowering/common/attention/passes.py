@@ -26,16 +26,20 @@ from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.contract import Launch
 
 JAX_FILL = -0.7 * float(np.finfo(np.float32).max)
-"""The score that `jax.nn` gives a masked key, and so its logsumexp of a row with no key."""
+"""`jax.nn` gives a masked key this score, which is therefore its logsumexp of a row with no key."""
 
 Attended = tuple[Array, Array, Array]
-"""The output, and the top and total of each query, with dimensions `ROWS`."""
+"""Holds the output, and each query's top and total (see `tile.Softmax`) with dimensions `ROWS`."""
+Outputs = Array | tuple[Array, Array]
+"""Holds the output, paired with the logsumexp if the call asks for that."""
+Results = tuple[Outputs, Attended]
+"""Holds a forward's outputs and its residuals."""
 Gradients = tuple[Array, Array, Array, Array | None]
-"""Of the query, the key, the value and the bias."""
+"""Holds the gradients of the query, the key, the value and the bias."""
 
 
 def needs_statistics(launch: Launch, options: Options) -> bool:
-    """Whether anything reads a forward's top and total."""
+    """Returns whether anything reads a forward's top and total."""
     return launch.training or launch.source is not None or options.with_logsumexp
 
 
@@ -49,16 +53,18 @@ def averaged(call: Operands, options: Options, attended: Attended) -> Attended:
     return unpadded(filled, call.query_lengths), top, total
 
 
-def forward_results(options: Options, attended: Attended) -> tuple[Any, Attended]:
-    """The kernel's outputs and residuals."""
+def forward_results(options: Options, attended: Attended) -> Results:
+    """Returns the kernel's outputs and residuals, from what a backend's loops computed."""
     output, top, total = attended
     if not options.with_logsumexp:
         return output, attended
+    # The top is a constant to autodiff, so the whole gradient passes through the total.
     logsumexp = jnp.where(total == 0, JAX_FILL, lax.stop_gradient(top) + _log(total))
     return (output, arrange(logsumexp, ROWS, "btkg").astype(output.dtype)), attended
 
 
 def _log(total: Array) -> Array:
+    """Returns `log(total)`, but 0 for an empty row, so that its gradients stay finite."""
     return jnp.log(jnp.where(total == 0, 1.0, total))
 
 
@@ -67,10 +73,15 @@ def backward_with(
     *inputs: Any,
     options: Options,
 ) -> tuple[Array | None, ...]:
-    """A kernel's backward. `differentiate` must ignore the cotangent of a padded query."""
+    """Runs a kernel's backward around a backend's loops.
+
+    `differentiate` is those loops. It must ignore the cotangent of a padded query.
+    """
     count = len(Operands._fields)
     call, (output, top, total), cotangent = Operands(*inputs[:count]), *inputs[count : count + 2]
     wide, is_empty = accumulator(output), total == 0
+    # The softmax's gradient needs `Σ weight · (value · cotangent)` over all keys. That equals
+    # `output · cotangent`, so no pass over the keys is needed (Dao et al., 2022).
     overlap = arrange((output.astype(wide) * cotangent.astype(wide)).sum(-1), "btkg", ROWS)
     if options.with_logsumexp:
         # A score's gradient is `weight · (value · cotangent - overlap)`, and the logsumexp adds
@@ -79,6 +90,8 @@ def backward_with(
     saved = Saved(top, _log(total), jnp.where(is_empty, 0.0, overlap))
     dquery, dkey, dvalue, dbias = differentiate(call, options, saved, cotangent)
     if may_see_nothing(call, options):
+        # An empty row's output is the mean of the values, so each gets an equal share of its
+        # cotangent.
         spread = jnp.where(arrange(is_empty, ROWS, OUTPUT), cotangent, 0)
         share = unpadded(spread, call.query_lengths).sum((1, 3), wide) / call.sizes["s"]
         dvalue += share[:, None]

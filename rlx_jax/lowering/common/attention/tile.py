@@ -1,26 +1,33 @@
 """The arithmetic of one tile of scores, which every backend shares."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from rlx_jax.lowering.common.attention.operands import Operands, Options
-from rlx_jax.lowering.common.numerics import accumulator, soft_capped
+from rlx_jax.lowering.common.numerics import accumulator, soft_cap
+
+T = TypeVar("T")
 
 
 class Softmax(NamedTuple):
-    """For each query: its largest score m, `Σ exp(score - m)`, and `Σ exp(score - m) · value`."""
+    """The running state of an online softmax (Milakov and Gimelshein, 2018), for each query."""
 
-    top: Any
-    total: Any
-    weighted: Any
+    top: Array
+    """The largest score so far."""
+    total: Array
+    """`Σ exp(score - top)`, which is 0 for a query that has seen no key."""
+    weighted: Array
+    """`Σ exp(score - top) · value`."""
 
     @classmethod
-    def start(cls, rows: tuple[int, ...], size: int, dtype: Any) -> "Softmax":
-        """The lowest top is finite, so that a query with no key so far gets no NaN."""
+    def start(cls, rows: tuple[int, ...], size: int, dtype: DTypeLike) -> "Softmax":
+        """Returns the state before any key."""
+        # The top starts finite. With -inf, a query with no key so far would compute -inf + inf.
         top = jnp.full((*rows, 1), jnp.finfo(dtype).min, dtype)
         return cls(top, jnp.zeros((*rows, 1), dtype), jnp.zeros((*rows, size), dtype))
 
@@ -28,13 +35,16 @@ class Softmax(NamedTuple):
         return self.weighted * (1 / jnp.where(self.total == 0, 1.0, self.total))
 
 
-class Saved(NamedTuple):
-    """What a backward needs of each query. `top + log_total` would round away the second term."""
+class Saved(NamedTuple, Generic[T]):
+    """What a backward needs of each query, as arrays or as a kernel's references to them.
 
-    top: Any
-    log_total: Any
-    overlap: Any
-    """`Σ output · cotangent`, less the cotangent of the logsumexp."""
+    The top and the log of the total stay apart, because their sum could round the second away.
+    """
+
+    top: T
+    log_total: T
+    overlap: T
+    """This is `Σ output · cotangent`, less the cotangent of the logsumexp."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,13 +60,19 @@ class Tile:
     options: Options
     visible: Array | None
     transposed: bool = False
-    precision: Any = None
+    precision: lax.PrecisionLike = None
     exp: Callable[[Array], Array] = jnp.exp
 
     def fold(self, state: Softmax, *, average_if_empty: bool = False) -> Softmax:
-        """Adds this tile's keys. If they are the only ones, it can average for an empty row."""
+        """Adds this tile's keys to the state.
+
+        `average_if_empty` gives a row with no key the mean of the values. The tile must then hold
+        all the keys.
+        """
         scores, _ = self._scores()
+        # The top cancels out of the softmax, so it needs no gradient.
         top = jnp.maximum(state.top, lax.stop_gradient(scores).max(-1)[..., None])
+        # The sums so far are relative to the old top, and `shrink` moves them to the new one.
         weights, shrink = self.exp(scores - top), self.exp(state.top - top)
         total = state.total * shrink + weights.sum(-1)[..., None]
         if average_if_empty:
@@ -64,46 +80,55 @@ class Tile:
         weighted = self._over_keys(weights, self.operands.value)
         return Softmax(top, total, state.weighted * shrink + weighted)
 
-    def differentiate(self, saved: Saved, cotangent: Array) -> tuple[Array, Array, Array]:
-        """The weights, the bias's gradient, and that of the scaled products of queries and keys."""
+    def differentiate(self, saved: Saved[Array], cotangent: Array) -> tuple[Array, Array, Array]:
+        """Returns the weights, the scores' gradient, and that gradient before the soft cap.
+
+        The second is also the bias's gradient. The third is the `dproducts` of the methods below.
+        """
         scores, slope = self._scores()
+        # The forward stored no weights. With the final statistics, these need no running softmax.
         weights = self.exp(scores - saved.top - saved.log_total)
+        # This is the softmax's VJP, whose sum over all the keys is `overlap`.
         dbias = weights * (self._pairs(cotangent, self.operands.value) - saved.overlap)
         return weights, dbias, dbias if slope is None else dbias * slope
 
     def query_gradient(self, dproducts: Array) -> Array:
-        """It has yet to be scaled, like that of the keys."""
+        """Returns this tile's part of the queries' gradient, which the caller must still scale."""
         return self._over_keys(dproducts, self.operands.key)
 
     def key_gradient(self, dproducts: Array) -> Array:
+        """Returns this tile's part of the keys' gradient, which the caller must still scale."""
         return self._over_queries(dproducts, self.operands.query)
 
     def value_gradient(self, weights: Array, cotangent: Array) -> Array:
         return self._over_queries(weights, cotangent)
 
     def _scores(self) -> tuple[Array, Array | None]:
-        """The scores, and the derivative of the soft cap."""
+        """Returns the scores, and the derivative of the soft cap if there is one."""
         options, bias, slope = self.options, self.operands.bias, None
         scores = self._pairs(self.operands.query, self.operands.key)
         if options.softcap is None:
             scores *= options.scale
         else:
-            scores, slope = soft_capped(scores * (options.scale / options.softcap), options.softcap)
+            scores, slope = soft_cap(scores * (options.scale / options.softcap), options.softcap)
         if bias is not None:
             scores += bias.astype(scores.dtype)
         return scores if self.visible is None else jnp.where(self.visible, scores, -jnp.inf), slope
 
     def _pairs(self, of_queries: Array, of_keys: Array) -> Array:
+        """Returns the dot product of each query's vector with each key's, laid out as scores."""
         a, b = (of_keys, of_queries) if self.transposed else (of_queries, of_keys)
         return self._dot(a, b, [a.ndim - 1], [b.ndim - 1])
 
     def _over_keys(self, weights: Array, of_keys: Array) -> Array:
+        """Returns, for each query, the weighted sum of the keys' vectors."""
         weights, axis = weights.astype(of_keys.dtype), of_keys.ndim - 2
         if self.transposed:
             return jnp.moveaxis(self._dot(of_keys, weights, [axis], [axis]), axis, -1)
         return self._dot(weights, of_keys, [weights.ndim - 1], [axis])
 
     def _over_queries(self, weights: Array, of_queries: Array) -> Array:
+        """Returns, for each key, the weighted sum of the vectors of a whole group's queries."""
         weights = weights.astype(of_queries.dtype)
         axes = range(self.operands.key.ndim - 2, of_queries.ndim - 1)
         if self.transposed:
@@ -111,7 +136,7 @@ class Tile:
         # XLA:CPU copies a left operand to transpose it, so that should be the small one.
         return self._dot(of_queries, weights, axes, axes).mT
 
-    def _dot(self, a: Array, b: Array, a_axes: Any, b_axes: Any) -> Array:
+    def _dot(self, a: Array, b: Array, a_axes: Sequence[int], b_axes: Sequence[int]) -> Array:
         batch = tuple(range(self.operands.key.ndim - 2))
         numbers = ((tuple(a_axes), tuple(b_axes)), (batch, batch))
         return lax.dot_general(a, b, numbers, self.precision, accumulator(a))

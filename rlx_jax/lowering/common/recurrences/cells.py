@@ -1,4 +1,4 @@
-"""Recurrent layers. Only the product with the last output is inside the loop, in both passes.
+"""Recurrent layers. Only the matmul with the last output is inside the loop, in both passes.
 
 Operands are `(x, input_kernel, recurrent_kernel, bias, recurrent_bias, *state)`, where the state
 ends in the output `h`.
@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from rlx_jax.lowering.common.numerics import accumulator, activate
 from rlx_jax.lowering.common.recurrences.chunks import first_state, last_state
@@ -20,28 +21,37 @@ State = tuple[Array, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
+    """A kind of recurrent layer, with its forward and its backward."""
+
     update: Callable[..., State]
     """`(state, gates, **attrs)` gives the next state, elementwise."""
     mix: Callable[[Array, Array], Array] = jnp.add
-    """The gates, as a linear function of the projections of the input and of `h`."""
+    """Forms the gates from the projections of the input and of `h`. It must be linear."""
 
-    def forward(self, *operands: Any, reverse: bool, **attrs: Any) -> tuple[Any, Any]:
+    def forward(
+        self, *operands: Any, reverse: bool, **attrs: object
+    ) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+        """Returns `(y, *last_state)`, and as residuals every step's gates and incoming state."""
         x, input_kernel, recurrent_kernel, bias, recurrent_bias, *given = operands
         wide = accumulator(*operands)
         kernel = recurrent_kernel.astype(x.dtype)
 
-        def step(state: State, projected: Array) -> tuple[State, Any]:
+        def step(state: State, projected: Array) -> tuple[State, tuple[Array, Array, State]]:
             recurrent = _project(state[-1].astype(x.dtype), kernel, recurrent_bias, wide)
             gates = lax.optimization_barrier(self.mix(projected, recurrent))
             after = self.update(state, gates, **attrs)
             return after, (after[-1].astype(x.dtype), gates, state)
 
         state = tuple(first_state(part, (x.shape[0], len(kernel)), wide) for part in given)
+        # The input's projection does not depend on the state, so it is one matmul for all steps.
         projected = _project(x.swapaxes(0, 1), input_kernel.astype(x.dtype), bias, wide)
         state, (y, gates, before) = lax.scan(step, state, projected, reverse=reverse)
         return (y.swapaxes(0, 1), *map(last_state, state, given)), (gates, *before)
 
-    def backward(self, *inputs: Any, reverse: bool, **attrs: Any) -> tuple[Any, ...]:
+    def backward(self, *inputs: Any, reverse: bool, **attrs: object) -> tuple[Array, ...]:
+        """Returns each operand's gradient, by running the steps in the opposite order."""
+        # Beside five operands, the residuals and `dy`, each part of the state appears twice: as an
+        # operand and as a cotangent.
         count = (len(inputs) - 7) // 2
         x, input_kernel, recurrent_kernel = inputs[:3]
         (gates, *before), dy, *dstate = inputs[5 + count :]
@@ -51,7 +61,7 @@ class Cell:
             projection = jax.ShapeDtypeStruct((*dgates.shape[:-1], len(transposed)), wide)
             return jax.linear_transpose(self.mix, projection, projection)(dgates)
 
-        def step(dstate: State, saved: Any) -> tuple[State, Array]:
+        def step(dstate: State, saved: tuple[State, Array, Array]) -> tuple[State, Array]:
             state, gates, dy = saved
             _, pull_back = jax.vjp(lambda *args: self.update(*args, **attrs), state, gates)
             (*others, dh), dgates = pull_back((*dstate[:-1], dstate[-1] + dy.astype(wide)))
@@ -61,6 +71,7 @@ class Cell:
         saved = tuple(before), gates, dy.swapaxes(0, 1)
         start = tuple(part.astype(wide) for part in dstate)
         dstate, dgates = lax.scan(step, start, saved, reverse=not reverse)
+        # The loop only collects the gates' gradients. Each weight's is then one large matmul.
         dprojected, drecurrent = unmix(dgates)
 
         def outer(rows: Array, gradient: Array) -> Array:
@@ -78,19 +89,20 @@ class Cell:
         )
 
 
-def _project(x: Array, kernel: Array, bias: Array | None, wide: Any) -> Array:
-    product = jnp.dot(x, kernel, preferred_element_type=wide)
-    return product if bias is None else product + bias.astype(wide)
+def _project(x: Array, kernel: Array, bias: Array | None, wide: DTypeLike) -> Array:
+    y = jnp.dot(x, kernel, preferred_element_type=wide)
+    return y if bias is None else y + bias.astype(wide)
 
 
 def _lstm(state: State, gates: Array) -> State:
+    # These are the input gate, the forget gate, the cell's candidate and the output gate.
     write, keep, candidate, show = jnp.split(gates, 4, -1)
     memory = lax.logistic(keep) * state[0] + lax.logistic(write) * jnp.tanh(candidate)
     return memory, lax.logistic(show) * jnp.tanh(memory)
 
 
 def _gru_gates(projected: Array, recurrent: Array) -> Array:
-    """The candidate's two halves stay apart, as the reset gate comes between them."""
+    """Adds the projections, but keeps the candidate's apart, as the reset gate scales one."""
     (a, new), (b, old) = (jnp.split(p, [2 * p.shape[-1] // 3], -1) for p in (projected, recurrent))
     return jnp.concatenate([a + b, new, old], -1)
 

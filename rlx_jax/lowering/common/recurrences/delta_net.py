@@ -1,7 +1,10 @@
-"""The gated delta rule. What a chunk's steps write is the solution of one triangular system."""
+"""The gated delta rule (Yang, Kautz and Hatamizadeh, 2024), a chunk at a time.
+
+Each step writes the difference between its value and what the state predicts for its key. That
+depends on the chunk's earlier writes, so together they solve one triangular system.
+"""
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,57 +15,64 @@ from rlx_jax.lowering.common.recurrences.chunks import (
     Chunked,
     first_state,
     last_state,
-    of_columns,
-    of_rows,
+    matmul_nt,
+    matmul_tn,
 )
 from rlx_jax.lowering.common.recurrences.decays import Decays
 
 
 def _chunk(state: Array, weights: None, *pieces: Array) -> tuple[Array, Array]:
+    """Returns the state after a chunk, and the chunk's outputs."""
     value, query, key, gate, beta = (piece.swapaxes(1, 2) for piece in pieces)
     decays, beta = Decays.of(gate.mT), beta[..., None]
     since_start = decays.since_start.mT
-    # Queries and keys meet the same two matrices, so they go through each product together.
+    # Queries and keys meet the same two matrices, so they go through each matmul together.
     rows = jnp.concatenate([query * query.shape[-1] ** -0.5, key * beta], -2)
+    # `reads` and `system` pair the queries and the keys with the chunk's own keys. `recalled` and
+    # `predicted` are what they find in the state that the chunk started with.
     if gate.shape[-1] == 1:
-        reads, system = (p * decays.between.squeeze(2) for p in _halves(of_rows(rows, key)))
+        reads, system = (p * decays.between.squeeze(2) for p in _halves(matmul_nt(rows, key)))
         recalled, predicted = (part * since_start for part in _halves(rows @ state))
     else:
+        # A decay for each channel does not factor out of the dot products, so this is no matmul.
         keys_left = key.mT[..., None, :] * decays.between
         reads, system = ((part.mT[..., None] * keys_left).sum(2) for part in _halves(rows))
         recalled, predicted = (part * since_start @ state for part in _halves(rows))
-    written = _solved(jnp.tril(system, -1), beta * value - predicted)
-    state = state * decays.whole[..., None] + of_columns(key * decays.until_end.mT, written)
+    written = _solve(jnp.tril(system, -1), beta * value - predicted)
+    state = state * decays.whole[..., None] + matmul_tn(key * decays.until_end.mT, written)
     return state, (recalled + reads @ written).swapaxes(1, 2)
 
 
-def _solved(lower: Array, right: Array) -> Array:
-    """The `x` with `x + lower @ x = right`, where `lower` is strictly lower triangular.
+def _solve(lower: Array, right: Array) -> Array:
+    """Returns the `x` with `x + lower @ x = right`, where `lower` is strictly lower triangular.
 
-    It is all products. On a CPU, `triangular_solve` starts LAPACK's threads, which then spin
+    It uses only matmuls. On a CPU, `triangular_solve` starts LAPACK's threads, which then spin
     beside XLA's and halve the speed of the whole scan.
     """
+    # `custom_linear_solve` differentiates the equation, so no gradient passes through the inverse.
     inverse = _inverse(lax.stop_gradient(lower))
     return lax.custom_linear_solve(
         lambda x: x + lower @ x,
         right,
         lambda _, right: inverse @ right,
-        lambda _, right: of_columns(inverse, right),
+        lambda _, right: matmul_tn(inverse, right),
     )
 
 
 def _inverse(lower: Array) -> Array:
-    """Of `1 + lower`. Each round joins the inverses of diagonal blocks in pairs."""
+    """Returns the inverse of `I + lower`. Each round joins diagonal blocks in pairs."""
     steps = lower.shape[-1]
     rows, columns = np.indices((steps, steps))
-    product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
     def corners(size: int) -> Array:
+        """Keeps the entries that link two neighbouring diagonal blocks of `size` into a pair."""
         return jnp.where((rows ^ columns) // size == 1, lower, 0)
 
+    # If D inverts the diagonal blocks and C holds the corners, `D - D C D` inverts the pairs.
     inverse = jnp.eye(steps, dtype=lower.dtype) - corners(1)
     for level in range(1, (steps - 1).bit_length()):
-        inverse -= product(product(inverse, corners(2**level)), inverse)
+        inverse -= matmul(matmul(inverse, corners(2**level)), inverse)
     return inverse
 
 
@@ -71,20 +81,32 @@ def _halves(rows: Array) -> list[Array]:
 
 
 def _scan(gate: Array) -> Chunked:
-    """With a gate for each channel, a chunk's work is elementwise and grows with its square."""
+    """Returns the recurrence, with a length of chunk that suits the gate."""
+    # With a gate for each channel, a chunk's work is elementwise and grows with its square.
     return Chunked(_chunk, 32 if gate.shape[-1] == 1 else 16)
 
 
 def forward(
-    query: Array, key: Array, value: Array, gate: Array, beta: Array, given: Any
-) -> tuple[Any, Any]:
+    query: Array, key: Array, value: Array, gate: Array, beta: Array, given: Array | None
+) -> tuple[tuple[Array, Array], tuple[Array]]:
     wide = accumulator(query, key, value, gate, beta, given)
     state = first_state(given, (key.shape[0], *key.shape[2:], value.shape[-1]), wide)
+    # The values go first, because the output is shaped like the first sequence.
     y, state, firsts = _scan(gate).forward(state, None, value, query, key, gate, beta)
     return (y.astype(query.dtype), last_state(state, given)), (firsts,)
 
 
-def backward(*inputs: Any) -> tuple[Any, ...]:
-    query, key, value, gate, beta, _, (firsts,), dy, dstate = inputs
+def backward(
+    query: Array,
+    key: Array,
+    value: Array,
+    gate: Array,
+    beta: Array,
+    given: Array | None,
+    saved: tuple[Array],
+    dy: Array,
+    dstate: Array,
+) -> tuple[Array, ...]:
+    (firsts,) = saved
     dstate, _, parts = _scan(gate).backward(firsts, dy, dstate, None, value, query, key, gate, beta)
     return *parts[1:3], parts[0], *parts[3:], dstate

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,28 +18,43 @@ from jax import Array, lax
 
 from rlx_jax.lowering.common.attention import masking
 from rlx_jax.lowering.common.attention.operands import OUTPUT, ROWS, Operands, Options, arrange
+from rlx_jax.lowering.common.attention.passes import Attended
 from rlx_jax.lowering.common.numerics import accumulator, capped
+from rlx_jax.lowering.contract import Body
 
-_QUERIES = 16  # In one step. XLA reserves the memory for their scores even if no step runs.
-_TIME_AXES = {"query": 1, "bias": 3, "mask": 3}
+Carry = TypeVar("Carry")
+
+# A step redoes only this many queries, as XLA reserves their scores' memory even if no step runs.
+_QUERIES = 16
+_TIME_AXES = {"query": 1, "bias": 3, "mask": 3}  # The axis of each that goes over the queries.
+
+
+_Sums = tuple[list[Any], Array]
+"""Holds the gradients so far, and whether they are the kernel's and must be thrown away."""
 
 
 @dataclasses.dataclass(frozen=True)
 class PlainAttention:
-    """How the code masks. Its calls have no lengths, segments or window with an empty row."""
+    """The `Source` of a raised attention, which records how the plain code masks its scores.
+
+    Its calls have no lengths, no segments, and no window that leaves a row empty.
+    """
 
     fill: float = -math.inf
     how: Literal["replaces", "before_bias", "adds", "softmax_where"] = "replaces"
     """The fill replaces a masked score, replaces it before the bias is added, or is added to it.
     `jax.nn.softmax(where=)` replaces it, and then also sets the weight to 0."""
     shifts: bool = True
-    """Whether the softmax subtracts the largest score."""
+    """If true, the softmax subtracts the largest score."""
 
-    def forward(self, run: Callable[..., Any], *operands: Any, options: Options) -> Any:
+    def forward(
+        self, run: Body, *operands: Array | None, options: Options
+    ) -> tuple[Array, Attended]:
+        """Runs the kernel, and redoes the rows for which the plain code could differ."""
         call = Operands(*operands)
         output, (_, top, total) = run(*operands, options=options)
-        doubtful = self._doubtful(call, options, top, total)
-        if skipped := self.skipped(call, options):
+        doubtful = self._doubtful_rows(call, options, top, total)
+        if skipped := self.skipped_operands(call, options):
             doubtful |= _any_not_finite(*(getattr(call, name) for name in skipped))
             if self.how == "before_bias" and call.bias is not None:
                 doubtful |= ~(call.bias < jnp.inf).all()
@@ -54,9 +69,10 @@ class PlainAttention:
         output = _for_rows(doubtful, redo, output)
         return output, (output, top, total)
 
-    def backward(self, run: Callable[..., Any], *inputs: Any, options: Options) -> Any:
+    def backward(self, run: Body, *inputs: Any, options: Options) -> tuple[Array | None, ...]:
+        """Runs the kernel's backward, and takes doubtful rows' gradients from the dense formula."""
         call, (output, top, total), cotangent = Operands(*inputs[:-2]), *inputs[-2:]
-        doubtful, seed = self._doubtful(call, options, top, total), cotangent
+        doubtful, seed = self._doubtful_rows(call, options, top, total), cotangent
         # A NaN may spoil the kernel's gradients anywhere, and then none of them is kept.
         is_spoilt = _any_not_finite(output)
         if is_masked(call, options):  # The output shows whether the values are finite.
@@ -64,27 +80,31 @@ class PlainAttention:
         if call.bias is None:  # No row is doubtful unless something overflowed.
             is_spoilt |= doubtful.any()
         else:
+            # The dense formula will add these rows' gradients, so the kernel must add none.
             seed = jnp.where(arrange(doubtful, ROWS, OUTPUT), 0, seed)
         if self.how == "softmax_where":
             seed = jnp.where(arrange(total == 0, ROWS, OUTPUT), 0, seed)
         gradients = run(*inputs[:-1], seed, options=options)
 
-        def redo(start: Array, chosen: Array, carry: Any) -> Any:
+        def redo(start: Array, chosen: Array, carry: _Sums) -> _Sums:
             (sums, is_stale), piece = carry, _cut(call, start)
 
-            def attend(*varied: Any) -> Array:
+            def attend(*varied: Array | None) -> Array:
                 return self._dense(Operands._make((*varied, *piece[4:])), options, start)
 
             more = jax.vjp(attend, *piece[:4])[1](jnp.where(chosen, _rows(cotangent, start, 1), 0))
+            # Spoilt gradients are cleared here in the first step, which costs nothing if none runs.
             sums = jax.tree.map(lambda array: jnp.where(is_stale, 0, array), sums)
             places = zip(sums, more, map(_TIME_AXES.get, Operands._fields), strict=False)
-            return [_added(*each, start) for each in places], jnp.zeros_like(is_stale)
+            return [_accumulate(*each, start) for each in places], jnp.zeros_like(is_stale)
 
         sums, _ = _for_rows(doubtful | is_spoilt, redo, (list(gradients[:4]), is_spoilt))
         return *sums, *gradients[4:]
 
-    def differentiable(self, run: Callable[..., Any], *operands: Any, options: Options) -> Any:
-        """Reverse mode needs a fixed number of steps, so every query gets the dense formula."""
+    def differentiable(
+        self, run: Body, *operands: Array | None, options: Options
+    ) -> tuple[Array, Attended]:
+        """Gives every query the dense formula, as reverse mode needs a fixed number of steps."""
         call = Operands(*operands)
         output, residuals = run(*jax.tree.map(lax.stop_gradient, operands), options=options)
         if not isinstance(queries := call.sizes["t"], int):
@@ -98,21 +118,21 @@ class PlainAttention:
         starts = jnp.arange(0, queries, _QUERIES).clip(max=max(queries - _QUERIES, 0))
         return lax.scan(step, jnp.zeros_like(output), starts)[0], residuals
 
-    def decomposed(self, *operands: Any, options: Options) -> Array:
+    def decomposed(self, *operands: Array | None, options: Options) -> Array:
         return self._dense(Operands(*operands), options, 0)
 
     def can_leak(self, call: Operands, options: Options) -> bool:
-        """Whether low visible scores would give the masked keys some weight."""
+        """Returns whether low visible scores would give the masked keys some weight."""
         return self.fill > -math.inf and is_masked(call, options)
 
-    def skipped(self, call: Operands, options: Options) -> tuple[str, ...]:
-        """The operands in whose masked part a NaN reaches the output of plain code."""
+    def skipped_operands(self, call: Operands, options: Options) -> tuple[str, ...]:
+        """Names the operands in whose masked part a NaN reaches the output of the plain code."""
         if not is_masked(call, options):
             return ()
         return ("value", "key") if self.how == "adds" else ("value",)
 
-    def _doubtful(self, call: Operands, options: Options, top: Array, total: Array) -> Array:
-        """The rows whose visible scores do not outweigh the fill, from the kernel's statistics."""
+    def _doubtful_rows(self, call: Operands, options: Options, top: Array, total: Array) -> Array:
+        """Returns the rows whose visible scores may not outweigh the fill."""
         is_empty = total == 0
         can_leak = self.can_leak(call, options)
         if call.mask is not None and (can_leak or self.how == "softmax_where"):
@@ -120,13 +140,14 @@ class PlainAttention:
             # the values is right for it. The barrier keeps XLA from slowly folding a constant mask.
             shielded = call._replace(mask=lax.optimization_barrier(call.mask))
             is_empty &= _visible(shielded, options, 0).any(-1)
+        # A top above half the fill is so far above the fill that masked keys get a weight of 0.
         return jnp.where(total == 0, is_empty, top <= self.fill / 2) if can_leak else is_empty
 
-    def _dense(self, call: Operands, options: Options, first: Any) -> Array:
-        """The output of the call's queries, of which the first is at position `first`."""
+    def _dense(self, call: Operands, options: Options, first: Array | int) -> Array:
+        """Computes the output as the plain code does. The first query is at position `first`."""
         wide, visible = accumulator(call.query), _visible(call, options, first)
-        product = functools.partial(jnp.einsum, preferred_element_type=wide)
-        scores = product("btkgh,bskh->bkgts", call.query, call.key) * options.scale
+        matmul = functools.partial(jnp.einsum, preferred_element_type=wide)
+        scores = matmul("btkgh,bskh->bkgts", call.query, call.key) * options.scale
         scores = capped(scores, options.softcap)
         bias = 0.0 if call.bias is None else call.bias.astype(wide)
         if visible is None:
@@ -143,7 +164,7 @@ class PlainAttention:
         weights /= weights.sum(-1, keepdims=True)
         if self.how == "softmax_where" and visible is not None:
             weights = jnp.where(visible, weights, 0.0)
-        output = product("bkgts,bske->btkge", weights.astype(call.value.dtype), call.value)
+        output = matmul("bkgts,bske->btkge", weights.astype(call.value.dtype), call.value)
         return output.astype(call.query.dtype)
 
 
@@ -151,23 +172,25 @@ def is_masked(call: Operands, options: Options) -> bool:
     return any(part is not None for part in (call.mask, options.before, options.after))
 
 
-def _visible(call: Operands, options: Options, first: Any) -> Any:
+def _visible(call: Operands, options: Options, first: Array | int) -> Any:
     rows, columns = (jnp.arange(call.sizes[dim], dtype=jnp.int32) for dim in "ts")
     return masking.visible(call, options, (first + rows)[:, None], columns)
 
 
 def _any_not_finite(*arrays: Array) -> Array:
-    """One sum is the fastest way to ask. If it merely overflows, that costs only time."""
+    """Returns whether any element may be NaN or infinite."""
+    # One sum is the fastest way to ask. If it merely overflows, that costs only time.
     sums = (array.sum(dtype=accumulator(array)) for array in arrays)
     return ~jnp.isfinite(lax.stop_gradient(sum(sums)))
 
 
-def _height(length: Any) -> Any:
+def _height(length: int) -> int:
+    """Returns how many queries a step takes. With a symbolic length, it takes them all."""
     return min(length, _QUERIES) if isinstance(length, int) else length
 
 
 def _rows(array: Array, start: Array, axis: int) -> Array:
-    """One step's queries. An array that is the same for all queries stays as it is."""
+    """Cuts out one step's queries. An array that is the same for all queries stays as it is."""
     return lax.dynamic_slice_in_dim(array, start, _height(array.shape[axis]), axis)
 
 
@@ -176,7 +199,8 @@ def _cut(call: Operands, start: Array) -> Operands:
     return call._replace(**{n: _rows(a, start, axis) for n, a, axis in given if a is not None})
 
 
-def _added(total: Array | None, more: Array, axis: int | None, start: Array) -> Array | None:
+def _accumulate(total: Array | None, more: Array, axis: int | None, start: Array) -> Array | None:
+    """Adds a step's gradient to the total: at its queries, or everywhere if `axis` is None."""
     if total is None:
         return None
     if axis is None:
@@ -185,12 +209,14 @@ def _added(total: Array | None, more: Array, axis: int | None, start: Array) -> 
     return lax.dynamic_update_slice_in_dim(total, piece, start, axis)
 
 
-def _for_rows(wanted: Array, visit: Callable[[Array, Array, Any], Any], carry: Any) -> Any:
-    """Calls `visit(start, chosen, carry)` for pieces of the queries, until each wanted row has been
-    chosen once. Unlike a `cond`, a loop still does nothing under `vmap`."""
+def _for_rows(wanted: Array, visit: Callable[[Array, Array, Carry], Carry], carry: Carry) -> Carry:
+    """Calls `visit(start, chosen, carry)` until each wanted row has been chosen once.
+
+    It is a loop because, unlike a `cond`, a loop with no steps still does nothing under `vmap`.
+    """
     length = wanted.shape[-1]
 
-    def step(state: tuple[Array, Any]) -> tuple[Array, Any]:
+    def step(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
         pending, carry = state
         first = pending.any((0, 1, 2)).argmax().astype(jnp.int32)
         start = jnp.minimum(first, length - _height(length))

@@ -1,7 +1,6 @@
 """Every Gaussian against every pixel, in loops of fixed length that JAX can reverse."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +11,11 @@ from rlx_jax.lowering.common.splats.footprints import CHANNELS, FIELDS, Footprin
 
 
 def blend(table: Array, width: int, height: int) -> Array:
-    """The image's planes. Reversing this keeps a few images for each of `2·√N` steps."""
+    """Returns the image's planes, from a table of footprints in depth order."""
     x = jnp.arange(width, dtype=table.dtype) + 0.5
     y = jnp.arange(height, dtype=table.dtype)[:, None] + 0.5
 
-    def one(state: tuple[Array, Array], row: Array) -> Any:
+    def one(state: tuple[Array, Array], row: Array) -> tuple[tuple[Array, Array], None]:
         (before, planes), footprint = state, Footprint.of(row)
         alpha = footprint.alpha(x, y)
         after, values = before * (1 - alpha), jnp.array(footprint.values, table.dtype)
@@ -24,9 +23,11 @@ def blend(table: Array, width: int, height: int) -> Array:
         return (after, planes), None
 
     @jax.checkpoint
-    def several(state: tuple[Array, Array], rows: Array) -> Any:
+    def several(state: tuple[Array, Array], rows: Array) -> tuple[tuple[Array, Array], None]:
         return lax.scan(one, state, rows)
 
+    # With √N checkpointed runs of √N Gaussians, reverse mode keeps a few images for each of 2·√N
+    # steps, and not for all N. The padding has an opacity of 0.
     count = table.shape[0]
     run = math.isqrt(count) if isinstance(count, int) else 1
     runs = jnp.pad(table, ((0, -count % run), (0, 0))).reshape(-1, run, FIELDS)

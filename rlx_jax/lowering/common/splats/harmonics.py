@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 COEFFICIENT_COUNTS = (1, 4, 9, 16)
-"""For each degree."""
+"""A scene of degree 0, 1, 2 or 3 has this many coefficients for each colour."""
 
 
 def _weight(numerator: int, denominator: int) -> float:
@@ -12,11 +12,11 @@ def _weight(numerator: int, denominator: int) -> float:
 
 
 CONSTANT = _weight(1, 4)
-"""The harmonic of degree 0."""
+"""The harmonic of degree 0 has this value in every direction."""
 
 
 def basis(x: Any, y: Any, z: Any, count: int) -> list[Any]:
-    """The first `count` harmonics at a unit vector."""
+    """Returns the first `count` harmonics at a unit vector, given as NumPy or JAX arrays."""
     values: list[Any] = [CONSTANT]
     if count > 1:
         values += [-_weight(3, 4) * y, _weight(3, 4) * z, -_weight(3, 4) * x]

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 
 from rlx_jax.lowering.common.splats import dense, projection
 from rlx_jax.lowering.common.splats.binning import Bins, Tiling, depth_order, in_passes, take
@@ -18,13 +18,17 @@ from rlx_jax.lowering.common.splats.footprints import CHANNELS, Footprint, Momen
 from rlx_jax.lowering.contract import Launch, Lowering
 
 Image = tuple[Array, Array, Array]
-"""Colour, alpha and depth."""
+"""Holds the colour, the alpha and the depth."""
 Residuals = tuple[Array, Array, Array]
-"""The footprints from near to far, the index that each had, and the image's five planes."""
+"""Holds the footprints from near to far, the index that each had, and the image's five planes."""
 
 
 class Blender(Protocol):
-    """`table` holds a footprint in each row. `state` and `seeds` are `[tiles, planes, pixels]`."""
+    """Blends the Gaussians of one pass into the tiles. Each backend has its own.
+
+    `table` holds a footprint in each row. `state` and `seeds` are `[tiles, planes, pixels]`. `side`
+    and `entries` are the blender's choice of those fields of `Tiling`.
+    """
 
     side: int
     entries: int
@@ -44,7 +48,7 @@ class Blender(Protocol):
 
 
 def prepare(*operands: Array, **view: Any) -> tuple[Array, ...]:
-    """Centres, factors, depths, colours, opacities and extents."""
+    """Returns a scene's projected centres, factors, depths, colours, opacities and extents."""
     f = projection.project(*operands, **view)
     seen = f.opacity > 0
     extents = f._replace(opacity=jnp.where(seen, f.opacity, 1)).extents()
@@ -60,17 +64,19 @@ class Rasterize:
     """A kernel that draws what `prepare` returns, less the extents."""
 
     def footprints(self, *operands: Array, **view: Any) -> Footprint:
+        """Returns the footprints that the operands describe."""
         centers, factors, depths, colors, opacities = operands
         parts = [centers, factors, opacities[:, None], colors, depths[:, None]]
-        return projection.drawable(Footprint.of(jnp.concatenate(parts, -1)))
+        return projection.hide_undrawable(Footprint.of(jnp.concatenate(parts, -1)))
 
     def pull_back(
         self, gradient: Footprint, seen: Array, *operands: Array, **view: Any
     ) -> tuple[Array, ...]:
+        """Returns the operands' gradients, given that of the footprints."""
         return _arrays(gradient)
 
     def forward(self, blender: Blender, *operands: Array, **view: Any) -> tuple[Image, Residuals]:
-        table, order = _sorted(self.footprints(*operands, **view))
+        table, order = _sort_by_depth(self.footprints(*operands, **view))
         tiling = _tiling(blender, view)
         state = _start(tiling, jnp.zeros((CHANNELS, tiling.height, tiling.width), table.dtype))
 
@@ -86,6 +92,7 @@ class Rasterize:
         cotangents = jnp.concatenate([jnp.moveaxis(color, -1, 0), depth[None], alpha[None]])
         # An empty pixel depends on nothing, and `depth / alpha` gives it a cotangent of NaN.
         cotangents = jnp.where(planes[-1] == 0, 0, cotangents)
+        # At first all the Gaussians lie behind, so `behind` starts as the finished pixel's worth.
         seeds, state = tiling.split(cotangents), (planes * cotangents).sum(0, keepdims=True)
 
         def blend(bins: Bins, state: Array, moments: Array) -> tuple[Array, Array]:
@@ -94,12 +101,14 @@ class Rasterize:
         moments = in_passes(table, tiling, blend, _start(tiling, state), jnp.zeros_like(table))[1]
         footprint = Footprint.of(table)
         gradient = Moments(*jnp.unstack(moments, axis=-1)).gradient(footprint)
+        # The inverse permutation takes the gradients from depth order back to the order given.
         rank = jnp.zeros_like(order).at[order].set(jnp.arange(order.size, dtype=order.dtype))
         gradient, seen = take(jnp.stack(gradient, -1), rank), take(footprint.opacity > 0, rank)
         return self.pull_back(Footprint.of(gradient), seen, *operands, **view)
 
     def differentiable(self, *operands: Array, **view: Any) -> tuple[Image, Residuals]:
-        table, order = _sorted(self.footprints(*operands, **view))
+        """Runs the forward densely, since JAX cannot reverse the passes' `while` loops."""
+        table, order = _sort_by_depth(self.footprints(*operands, **view))
         planes = dense.blend(table, view["width"], view["height"])
         return _image(planes), (table, order, planes)
 
@@ -129,13 +138,15 @@ def with_blender(
     `limit` says why the blender cannot take that many Gaussians on that tiling, if it cannot.
     """
 
-    def forward(launch: Launch, *operands: Array, **view: Any) -> Any:
+    def forward(launch: Launch, *operands: Array, **view: object) -> tuple[Image, Residuals]:
         return kernel.forward(blender(launch), *operands, **view)
 
-    def backward(launch: Launch, *inputs: Any, **view: Any) -> Any:
+    def backward(launch: Launch, *inputs: object, **view: object) -> tuple[Array, ...]:
         return kernel.backward(blender(launch), *inputs, **view)
 
-    def unsupported_reason(launch: Launch, first: Any, *others: Any, **view: Any) -> str | None:
+    def unsupported_reason(
+        launch: Launch, first: ShapeDtypeStruct, *others: ShapeDtypeStruct, **view: object
+    ) -> str | None:
         return limit(launch, _tiling(blender(launch), view), first.shape[0])
 
     return Lowering(forward, backward, unsupported_reason=unsupported_reason)
@@ -145,13 +156,15 @@ def _tiling(blender: Blender, view: dict[str, Any]) -> Tiling:
     return Tiling(view["width"], view["height"], blender.side, blender.entries)
 
 
-def _sorted(footprint: Footprint) -> tuple[Array, Array]:
+def _sort_by_depth(footprint: Footprint) -> tuple[Array, Array]:
+    """Returns the table of footprints from near to far, and the index that each had."""
     order = depth_order(footprint)
     return take(jnp.stack(footprint, -1), order), order
 
 
 def _start(tiling: Tiling, planes: Array) -> Array:
-    """A state. Pixels outside the image have no transmittance, so they hold no tile open."""
+    """Returns the first state: a transmittance of 1, and then `planes`, cut into tiles."""
+    # Pixels outside the image get no transmittance, so they hold no tile open.
     return tiling.split(jnp.concatenate([jnp.ones_like(planes[:1]), planes]))
 
 

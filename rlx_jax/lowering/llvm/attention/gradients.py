@@ -8,12 +8,13 @@ and a second stage adds those in order.
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
 
 from rlx_jax.lowering.common.attention.operands import ROWS, Operands, Options, arrange
+from rlx_jax.lowering.common.sources.attention import PlainAttention
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.llvm.attention.heads import Head, keys_in_a_tile, work_of
 from rlx_jax.lowering.llvm.attention.source import is_generated, redo_gradients
@@ -44,23 +45,25 @@ from rlx_jax.lowering.llvm.language import (
 )
 from rlx_jax.lowering.llvm.row_loops import each_row
 from rlx_jax.lowering.llvm.runtime.launch import launch_kernel, like
-from rlx_jax.lowering.llvm.tiles import ROW_MULTIPLE, Tile, adding, storing
+from rlx_jax.lowering.llvm.tiles import ROW_MULTIPLE, Tile, add_to, store_to
 from rlx_jax.policy.configs import Config
 
-_KEYS = 128
-_BLOCK_ROWS = 96
+T = TypeVar("T")
+
+_KEYS = 128  # A tile has this many keys, unless tuning chose otherwise.
+_BLOCK_ROWS = 96  # The weights of this many rows exist at once. It is a multiple of ROW_MULTIPLE.
 _MOST_PARTS = 8  # Each holds a gradient of all the queries.
-_AHEAD = 8
+_AHEAD = 8  # Rows are prefetched this far ahead.
 
 
-class Saved(NamedTuple):
-    """The forward's residuals, and the cotangents of its results."""
+class Saved(NamedTuple, Generic[T]):
+    """The forward's residuals and its results' cotangents, as arrays or as `Ref`s to them."""
 
-    output: Any
-    top: Any
-    total: Any
-    cotangent: Any
-    dlogsumexp: Any = None
+    output: T
+    top: T
+    total: T
+    cotangent: T
+    dlogsumexp: T | None = None
 
 
 @dataclasses.dataclass
@@ -70,23 +73,28 @@ class _Task:
     program: Program
     head: Head
     height: int
-    """The head's rows, padding included."""
+    """The number of the head's rows, padding included."""
     keys: int
-    """In a tile."""
+    """The number of keys in a tile."""
     dbias: Ref | None
 
     def __post_init__(self) -> None:
         private, size, value_size = self.program.private, *self._sizes
         self.block = min(self.height, _BLOCK_ROWS)
-        self.over_keys = Tile.fitting(self.block, self.keys)
-        self.over_size, self.over_values = (Tile.fitting(ROW_MULTIPLE, n) for n in self._sizes)
-        padded, padded_values = self.over_size.padded(size), self.over_values.padded(value_size)
+        # Each register tile is named for the axis that lies along its lanes.
+        self.over_keys = Tile.fit(self.block, self.keys)
+        self.over_size, self.over_values = (Tile.fit(ROW_MULTIPLE, n) for n in self._sizes)
+        padded, padded_values = (
+            self.over_size.pad_columns(size),
+            self.over_values.pad_columns(value_size),
+        )
         rows, width = (
             round_up(self.height, ROW_MULTIPLE),
-            self.over_keys.padded(self.keys) + 2 * PADDING,
+            self.over_keys.pad_columns(self.keys) + 2 * PADDING,
         )
         self.queries, self.cotangents = private(rows, padded), private(rows, padded_values)
         self.top, self.share, self.overlap = (private(rows) for _ in range(3))
+        # This is the gradient that every value gets from the queries that see no key.
         self.spread = private(padded_values)
         self.weights, self.dscores = (
             private(round_up(self.block, ROW_MULTIPLE), width) for _ in "ws"
@@ -94,14 +102,16 @@ class _Task:
         self.key_columns, self.value_columns = (
             private(round_up(n, 16), width) for n in self._sizes
         )
+        # The keys are packed both ways: as columns for the scores, and as rows for `dquery`.
         self.key_rows = private(self.keys, padded)
+        # A register tile is at most 8 rows high, so the last one passes the last key by under 8.
         self.dkey, self.dvalue = (private(self.keys + 8, n) for n in (padded, padded_values))
 
     @property
     def _sizes(self) -> tuple[int, int]:
         return self.head.key.shape[1], self.head.value.shape[1]
 
-    def pack_rows(self, query: Ref, saved: Saved) -> None:
+    def pack_rows(self, query: Ref, saved: Saved[Ref]) -> None:
         """Gathers the head's rows, with `Σ output · cotangent` for each."""
         head, (size, value_size) = self.head, self._sizes
         fill(self.spread, 0.0)
@@ -135,9 +145,11 @@ class _Task:
         for row, count in blocks(head.rows, self.block):
             low, high = head.live(row, count, start, start + keys)
             with when(low < high):
+                # Packing waits for the first live block, so a wholly masked tile is never read.
                 with when(~is_packed.value):
                     self._pack_keys(start, minimum(keys, head.keys - start))
                     is_packed.value = True
+                # Hidden keys at the start are skipped in whole register tiles.
                 skipped = (low - start) // self.over_keys.width * self.over_keys.width
                 self._block(row, count, start, skipped, high - start - skipped, dqueries)
         copy(dkey.shifted(start), self.dkey, keys, size)
@@ -154,33 +166,39 @@ class _Task:
     def _block(
         self, top: Index, rows: Index, start: Index, skipped: Index, keys: Index, dqueries: Ref
     ) -> None:
-        """The five products of some rows and some keys of the tile."""
+        """Runs the five matmuls of some rows and some keys of the tile."""
         size, value_size = self._sizes
         queries, cotangents = self.queries.shifted(top), self.cotangents.shifted(top)
+        # The first two form the scores and the weights' gradient.
         for left, right, depth, result in (
             (queries, self.key_columns, size, self.weights),
             (cotangents, self.value_columns, value_size, self.dscores),
         ):
-            self.over_keys.product(
-                left, right.shifted(0, skipped), rows, depth, keys, storing(result)
+            self.over_keys.matmul(
+                left, right.shifted(0, skipped), rows, depth, keys, store_to(result)
             )
         for row in loop(rows):
             self._through_softmax(
                 top + row, self.weights[row], self.dscores[row], start + skipped, keys
             )
+        # The other three add to the gradients of the values, the keys and the queries.
         dkey, dvalue, key_rows = (
             ref.shifted(skipped) for ref in (self.dkey, self.dvalue, self.key_rows)
         )
-        self.over_values.product(self.weights.T, cotangents, keys, rows, value_size, adding(dvalue))
-        self.over_size.product(self.dscores.T, queries, keys, rows, size, adding(dkey))
-        self.over_size.product(
-            self.dscores, key_rows, rows, keys, size, adding(dqueries.shifted(top))
+        self.over_values.matmul(self.weights.T, cotangents, keys, rows, value_size, add_to(dvalue))
+        self.over_size.matmul(self.dscores.T, queries, keys, rows, size, add_to(dkey))
+        self.over_size.matmul(
+            self.dscores, key_rows, rows, keys, size, add_to(dqueries.shifted(top))
         )
 
     def _through_softmax(
         self, row: Index, weights: Ref, dscores: Ref, first: Index, keys: Index
     ) -> None:
-        """From a row's products and its weights' gradient, to its weights and its products'."""
+        """Takes one row through the softmax and back, in place.
+
+        `weights` comes in as the dot products of the query and the keys, and leaves as the weights.
+        `dscores` comes in as the weights' gradient, and leaves as that of the dot products.
+        """
         top, share, overlap = self.top[row], self.share[row], self.overlap[row]
         dbias = self.dbias and self.dbias.broadcast()[self.head.place(row)]
         for span, scores, slope in self.head.scores(row, weights, first, keys):
@@ -190,12 +208,13 @@ class _Task:
             if dbias:
                 dbias[span + first] += gradient
             dscores[whole] = gradient if slope is None else gradient * slope
-        # The keys are the rows of two products, whose last tiles pass the last key.
+        # The keys are the rows of two matmuls, whose last tiles pass the last key.
         for past in range(0, 8, machine().lanes):
             weights[Span(keys + past)] = dscores[Span(keys + past)] = 0.0
 
 
 def _write_queries(dquery: Ref, head: Head, parts: Ref, height: int) -> None:
+    """Adds the parts of the queries' gradient in order, and scales it. Padded rows get 0."""
     for row in loop(height):
         own = head.vector(dquery, row)
         for span in spans(len(own)):
@@ -206,7 +225,7 @@ def _write_queries(dquery: Ref, head: Head, parts: Ref, height: int) -> None:
 def _differentiate(
     program: Program,
     call: Operands,
-    saved: Saved,
+    saved: Saved[Ref],
     dquery: Ref,
     dkey: Ref,
     dvalue: Ref,
@@ -214,16 +233,19 @@ def _differentiate(
     *,
     options: Options,
     config: Config,
-    source: Any,
+    source: PlainAttention | None,
 ) -> None:
+    """Generates the backward kernel."""
     sizes = call.sizes
     heads, rows, keys = (sizes["b"], sizes["k"]), sizes["t"] * sizes["g"], sizes["s"]
     # Heads that share a bias add to one gradient, so one task takes them in turn.
     apart = dbias.shape[:2] if dbias else heads
     tile = keys_in_a_tile(call, config.size("keys", _KEYS))
+    # Heads are split until there are about two tasks a thread. The split changes the order of a
+    # sum, so it goes by `slots` and not by `cores`.
     wanted = ceil_div(2 * program.slots, math.prod(apart))
     parts = min(2 ** (wanted - 1).bit_length(), program.slots, _MOST_PARTS, ceil_div(keys, tile))
-    shape = parts, round_up(rows, ROW_MULTIPLE), Tile.fitting(rows, sizes["h"]).padded(sizes["h"])
+    shape = parts, round_up(rows, ROW_MULTIPLE), Tile.fit(rows, sizes["h"]).pad_columns(sizes["h"])
     shared = program.shared(*heads, *shape) if parts > 1 else None
 
     if dbias:
@@ -232,6 +254,7 @@ def _differentiate(
             fill(lines[line], 0.0)
         program.barrier()
     for *firsts, part in program.tasks(*apart, parts):
+        # Each of these two loops runs once, unless the bias is shared along its axis.
         for batch in loop(firsts[0], heads[0], apart[0]):
             for index in loop(firsts[1], heads[1], apart[1]):
                 head = Head(call, options, batch, index)
@@ -240,6 +263,7 @@ def _differentiate(
                 task.pack_rows(call.query, saved)
                 fill(sums[part], 0.0)
                 own_keys, own_values = head.of_keys(dkey), head.of_keys(dvalue)
+                # The parts take tiles in turn, so that a causal mask leaves them similar work.
                 for start in loop(part * tile, keys, parts * tile):
                     task.differentiate(start, sums[part], own_keys, own_values)
                 if not shared:
@@ -252,8 +276,11 @@ def _differentiate(
         redo_gradients(program, call, options, source, saved, (dquery, dkey, dvalue))
 
 
-def _gradient_of_a_shift(bias: Array, saved: Saved) -> Array:
-    """A bias that is the same for all keys leaves the softmax as it is, and moves the logsumexp."""
+def _gradient_of_a_shift(bias: Array, saved: Saved[Array]) -> Array:
+    """Returns the gradient of a bias that is the same for all keys.
+
+    Such a bias leaves the softmax as it is, and moves only the logsumexp.
+    """
     if saved.dlogsumexp is None:
         return jnp.zeros_like(bias)
     rows = jnp.where(saved.total == 0, 0, arrange(saved.dlogsumexp, "btkg", ROWS))[..., None]
@@ -261,7 +288,7 @@ def _gradient_of_a_shift(bias: Array, saved: Saved) -> Array:
     return rows.sum(shared, jnp.float32, keepdims=True)
 
 
-def backward(launch: Launch, *inputs: Any, options: Options) -> Any:
+def backward(launch: Launch, *inputs: Any, options: Options) -> tuple[Array | None, ...]:
     count = len(Operands._fields)
     call, saved = Operands(*inputs[:count]), Saved(*inputs[count], *inputs[count + 1 :])
     if launch.source and not is_generated(launch.source, call):

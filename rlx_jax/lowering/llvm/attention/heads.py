@@ -19,7 +19,7 @@ from rlx_jax.lowering.llvm.language import (
     maximum,
     minimum,
     round_up,
-    soft_capped,
+    soft_cap,
     spans,
     splat,
     when,
@@ -28,19 +28,24 @@ from rlx_jax.lowering.llvm.language import (
 
 
 def work_of(call: Operands) -> int:
-    """The size of a forward, as `launch_kernel` counts it."""
+    """Returns the size of a forward, in the unit of `launch_kernel`'s `work`."""
     sizes = call.sizes
     return (call.key.size + call.value.size) * (1 + sizes["t"] * sizes["g"] // 16)
 
 
 def keys_in_a_tile(call: Operands, wanted: int) -> int:
-    """Wide heads get half as many, so that the packed tile stays in the second-level cache."""
+    """Returns how many keys a tile has, which is a multiple of every vector width."""
     sizes = call.sizes
+    # Wide heads get half as many, so that the packed tile stays in the second-level cache.
     return round_up(min(wanted // (1 + (sizes["h"] + sizes["e"] > 256)), sizes["s"]), 16)
 
 
 class Head:
-    """Row `t · G + g` is the query at position `t` of the `g`-th head of the group."""
+    """One key head of one sequence, with the queries of its whole group as rows.
+
+    Row `t · G + g` is the query at position `t` of the `g`-th head of the group. So positions never
+    fall from one row to the next, and a range of rows sees a range of keys.
+    """
 
     def __init__(self, call: Operands, options: Options, batch: Index, head: Index) -> None:
         self.options, self._batch, self._head, sizes = options, batch, head, call.sizes
@@ -51,24 +56,29 @@ class Head:
             ref and ref.broadcast()[batch] for ref in call[5:]
         )
         self.rows: Index = self.group * (sizes["t"] if queries is None else _wide(queries))
-        """Those that are not padding. Nothing of the others is read."""
+        """The number of rows that are not padding. Nothing of the others is read."""
         self.keys: Index = sizes["s"] if keys is None else _wide(keys)
+        """The number of keys that are not padding."""
         self._offset: Index = 0 if offset is None else _wide(offset)
 
     def of_keys(self, array: Ref) -> Ref:
-        """This head's matrix in an array that is laid out like the keys."""
+        """Returns this head's matrix in an array that is laid out like the keys."""
         return array.transpose(0, 2, 1, 3)[self._batch, self._head]
 
     def vector(self, array: Ref, row: Index) -> Ref:
-        """A row's part of an array that is laid out like the queries."""
+        """Returns a row's part of an array that is laid out like the queries."""
         return array[self._batch, row // self.group, self._head, row % self.group]
 
     def place(self, row: Index) -> tuple[Index, ...]:
-        """A row's index in an array of statistics, and the start of its index in the bias."""
+        """Returns a row's index in an array of statistics, or that of its line of the bias."""
         return self._batch, self._head, row % self.group, row // self.group
 
-    def window(self, row: Index) -> tuple[Any, Any]:
-        """The first key that a row's position allows, and one past the last. None is no limit."""
+    def window(self, row: Index) -> "tuple[Index | None, Index | None]":
+        """Returns the first key that a row's position allows, and one past the last.
+
+        Either is None if there is no such limit.
+        """
+        # A causal mask is the window with `after` = 0 and no `before`.
         position, before, after = row // self.group + self._offset, *self._reach
         return (
             None if before is None else position - before,
@@ -81,12 +91,16 @@ class Head:
 
     def allowed(self, top: Index, rows: Index, first: Index, stop: Index) -> tuple[Index, Index]:
         """Narrows a range of keys to those that the positions of some rows allow."""
+        # The window only moves forward, so the first and the last row bound it for all.
         low, high = self.window(top)[0], self.window(top + rows - 1)[1]
         first, stop = first if low is None else maximum(first, low), minimum(stop, self.keys)
         return first, maximum(stop if high is None else minimum(stop, high), first)
 
     def live(self, top: Index, rows: Index, first: Index, stop: Index) -> tuple[Index, Index]:
-        """Narrows it further, to the vectors in which the mask and the segments leave any key."""
+        """Narrows a range of keys to those that some rows' positions, mask and segments allow.
+
+        The range may still hold hidden keys. It is empty if the rows see none at all.
+        """
         first, stop = self.allowed(top, rows, first, stop)
         if not self.mask and not self._key_segments:
             return first, stop
@@ -95,6 +109,7 @@ class Head:
         for span in spans(stop - first, first):
             seen = self._seen_by_any(top, rows, span)
             if ids:
+                # A key whose id lies outside the rows' range of ids matches none of them.
                 seen &= (self._key_segments[span] >= ids[0]) & (self._key_segments[span] <= ids[1])
             with when(lane_any(span.keep(seen, False))):
                 lowest.value = minimum(lowest.value, span.start)
@@ -111,34 +126,38 @@ class Head:
     def _seen_by_any(self, top: Index, rows: Index, span: Span) -> Value:
         seen = Variable(splat(not self.mask))
         if self.mask:
+            # If all rows share the mask, one of them is enough.
             for row in loop(top, top + (rows if any(self.mask.strides[:2]) else 1)):
                 seen.value |= self.mask[*self.place(row)[2:], span]
         return seen.value
 
     @property
     def changes_products(self) -> bool:
-        """Whether a score is anything but the scaled product of a query and a key."""
+        """Whether a score is anything but the scaled dot product of a query and a key."""
         parts = *self._reach, self.options.softcap, self.bias, self.mask, self._key_segments
         return any(part is not None for part in parts)
 
     def scores(
         self, row: Index, products: Ref, first: Index, count: Index
     ) -> Iterator[tuple[Span, Value, Value | None]]:
-        """Loops over a row's products with the keys from `first` on.
+        """Loops over a row's dot products with the keys from `first` on.
 
         It gives the span of `products`, the scores, which are -inf where a key is hidden or does
         not exist, and the derivative of the soft cap.
         """
         bias, sees = self.bias and self.bias[self.place(row)[2:]], self.sees(row)
         for span in spans(count):
-            scores, slope = soft_capped(products[Span(span.start)], self.options.softcap)
+            scores, slope = soft_cap(products[Span(span.start)], self.options.softcap)
             if bias:
                 scores += bias[span + first]
             seen = sees(span + first)
             yield span, scores if seen is None else where(seen, scores, -math.inf), slope
 
     def sees(self, row: Index) -> Callable[[Span], Any]:
-        """A function that says which of some keys exist and a row sees, or None if all."""
+        """Returns a function that says which keys of a span exist and are visible to a row.
+
+        That function returns None if all of them are.
+        """
         mask = self.mask and self.mask[self.place(row)[2:]]
         own = self._query_segments[row // self.group] if self._key_segments else None
         low, high = self.window(row)

@@ -11,8 +11,11 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from jax import Array
+
 from rlx_jax.lowering.common.attention import masking, passes
 from rlx_jax.lowering.common.attention.operands import OUTPUT, ROWS, Operands, Options
+from rlx_jax.lowering.common.sources.attention import PlainAttention
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.llvm.attention.heads import Head, keys_in_a_tile, work_of
 from rlx_jax.lowering.llvm.attention.source import is_generated, redo_outputs
@@ -47,22 +50,23 @@ from rlx_jax.lowering.llvm.language import (
     where,
 )
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
-from rlx_jax.lowering.llvm.tiles import ROW_MULTIPLE, Tile, storing
+from rlx_jax.lowering.llvm.tiles import ROW_MULTIPLE, Tile, store_to
 from rlx_jax.policy.configs import Config
 
-_KEYS = 256
-_BLOCK_ROWS = 48
+_KEYS = 256  # A tile has this many keys, unless tuning chose otherwise.
+_BLOCK_ROWS = 48  # The scores of this many rows exist at once. It is a multiple of ROW_MULTIPLE.
 _TASK_ROWS = 576  # Enough to pay for packing each tile of keys.
 _ROWS_IN_PLACE = 24  # For so few, packing the keys would cost more than it saves.
 _FEW_ROWS = 128  # 16 queries, each in 8 heads.
+# With fewer heads than enough, few rows split their keys into parts of at least `_SPLIT_KEYS`.
 _SPLIT_KEYS, _MOST_SPLITS, _ENOUGH_HEADS = 256, 32, 16
-_AHEAD = 8
+_AHEAD = 8  # Rows are prefetched this far ahead.
 
 
 class Softmax(NamedTuple):
-    """For each row: its largest score m, `Σ exp(score - m)`, and `Σ exp(score - m) · value`.
+    """The running state of an online softmax, as in `common.attention.tile.Softmax`, in scratch.
 
-    A total is kept as a vector, whose lanes are added at the end.
+    A row's total is kept as a vector, whose lanes are added only at the end.
     """
 
     top: Ref
@@ -88,20 +92,24 @@ class _Task:
     program: Program
     head: Head
     height: int
-    """The most rows that the task has."""
+    """The task has at most this many rows."""
     keys: int
-    """In a tile."""
+    """The number of keys in a tile."""
 
     def __post_init__(self) -> None:
         private, (size, value_size) = self.program.private, self._sizes
         self.block = min(self.height, _BLOCK_ROWS)
-        self.over_keys = Tile.fitting(self.block, self.keys)
-        self.over_values = Tile.fitting(self.block, value_size)
-        room, width = round_up(self.block, ROW_MULTIPLE), self.over_keys.padded(self.keys) + PADDING
+        self.over_keys = Tile.fit(self.block, self.keys)
+        self.over_values = Tile.fit(self.block, value_size)
+        room, width = (
+            round_up(self.block, ROW_MULTIPLE),
+            self.over_keys.pad_columns(self.keys) + PADDING,
+        )
         self.queries = private(round_up(self.height, ROW_MULTIPLE), size)
         self.scores, self.highest, self.shrink = private(room, width), private(room), private(room)
-        is_few, padded = self.height <= _ROWS_IN_PLACE, self.over_values.padded(value_size)
+        is_few, padded = self.height <= _ROWS_IN_PLACE, self.over_values.pad_columns(value_size)
         self.packed_keys = None if is_few else private(round_up(size, 16), width)
+        # The matmul reads whole register tiles, so values of any other width must be copied.
         self.packed_values = None if is_few and padded == value_size else private(self.keys, padded)
 
     @property
@@ -112,6 +120,7 @@ class _Task:
         """Folds a range of keys into the state of the rows from `top` on."""
         head, rows = self.head, minimum(self.head.rows - top, self.height)
         state.clear()
+        # Scaling the queries once spares a multiplication for every score.
         for row in loop(rows):
             for span in spans(self._sizes[0]):
                 self.queries[row, span] = head.vector(query, top + row)[span] * head.options.scale
@@ -122,9 +131,11 @@ class _Task:
             for row, count in blocks(rows, self.block):
                 low, high = head.live(top + row, count, start, start + keys)
                 with when(low < high):
+                    # Packing waits for the first live block, so a masked tile is never read.
                     with when(~is_packed.value):
                         self._pack(start, keys)
                         is_packed.value = True
+                    # Hidden keys at the start are skipped in whole register tiles.
                     skipped = (low - start) // self.over_keys.width * self.over_keys.width
                     own = Softmax(*(ref.shifted(row) for ref in state))
                     live = high - start - skipped
@@ -142,10 +153,11 @@ class _Task:
     def _multiply(
         self, queries: Ref, rows: Index, start: Index, skipped: Index, keys: Index
     ) -> None:
+        """Writes the dot products of some queries and keys to `scores`."""
         size = self._sizes[0]
         if self.packed_keys:
             packed = self.packed_keys.shifted(0, skipped)
-            self.over_keys.product(queries, packed, rows, size, keys, storing(self.scores))
+            self.over_keys.matmul(queries, packed, rows, size, keys, store_to(self.scores))
         else:
             few = queries.reshape(self.height, size)
             inner_products(self.scores, few, self.head.key.shifted(start + skipped), keys)
@@ -153,7 +165,7 @@ class _Task:
     def _exponentiate(
         self, state: Softmax, top: Index, rows: Index, first: Index, keys: Index
     ) -> None:
-        """Turns the products into weights, relative to each row's new maximum."""
+        """Turns the dot products into weights, relative to each row's new maximum."""
         for row in loop(rows):
             highest = Variable(splat(state.top[row]))
             for span, scores, _ in self.head.scores(top + row, self.scores[row], first, keys):
@@ -162,6 +174,7 @@ class _Task:
                 highest.value = maximum(scores, highest.value)  # A NaN reaches the total instead.
             self.highest[row] = lane_max(highest.value)
         for span in spans(rows):
+            # Here the rows lie along the lanes, so one `exp` serves a vector of them.
             self.shrink[span] = exp(state.top[span] - self.highest[span])
             state.top[span] = self.highest[span]
         for row in loop(rows):
@@ -173,11 +186,13 @@ class _Task:
             state.total[row, Span(0)] = total.value
 
     def _mix(self, state: Softmax, rows: Index, start: Index, skipped: Index, keys: Index) -> None:
+        """Moves each row's weighted sum to its new maximum, and adds this tile's values."""
+
         def finish(row: Index, span: Span, more: Value) -> None:
             state.weighted[row, span] = fma(state.weighted[row, span], self.shrink[row], more)
 
         values = (self.packed_values or self.head.value.shifted(start)).shifted(skipped)
-        self.over_values.product(self.scores, values, rows, keys, self._sizes[1], finish)
+        self.over_values.matmul(self.scores, values, rows, keys, self._sizes[1], finish)
 
 
 def _merge(merged: Softmax, parts: Softmax, rows: int) -> None:
@@ -195,7 +210,10 @@ def _merge(merged: Softmax, parts: Softmax, rows: int) -> None:
 
 
 def _average(mean: Ref, head: Head) -> None:
-    """What a query with no key gets: the mean of all values, with 0 for a NaN in the padding."""
+    """Writes the output of a query with no key, which is the mean of all the values.
+
+    A NaN or an infinity in the padding counts as 0.
+    """
     for span in spans(len(mean)):
         total = Variable(splat(0.0))
         for key in loop(head.all_keys):
@@ -207,6 +225,7 @@ def _average(mean: Ref, head: Head) -> None:
 def _write(
     head: Head, state: Softmax, top: Index, rows: Index, results: tuple[Any, ...], mean: Ref | None
 ) -> None:
+    """Divides each row's weighted sum by its total, and stores the output and the statistics."""
     (output, tops, totals), has_mean = results, Variable(False)
     for row in loop(rows):
         is_padding, own = top + row >= head.rows, head.vector(output, top + row)
@@ -217,6 +236,7 @@ def _write(
         if tops:
             tops[head.place(top + row)], totals[head.place(top + row)] = state.top[row], total
         if mean:
+            # Empty rows are rare, so the mean is computed only when the first one is met.
             with when(is_empty & (top + row < head.rows)):
                 with when(~has_mean.value):
                     _average(mean, head)
@@ -226,17 +246,25 @@ def _write(
 
 
 def _attend(
-    program: Program, call: Operands, *results: Any, options: Options, config: Config, source: Any
+    program: Program,
+    call: Operands,
+    *results: Ref | None,
+    options: Options,
+    config: Config,
+    source: PlainAttention | None,
 ) -> None:
+    """Generates the forward kernel. `results` are the output, and the tops and totals or None."""
     sizes = call.sizes
     heads, rows, keys = (sizes["b"], sizes["k"]), sizes["t"] * sizes["g"], sizes["s"]
+    # A head's rows are cut further, towards four tasks a core, while a task keeps about 192.
     pieces = max(
         ceil_div(rows, _TASK_ROWS), min(ceil_div(4 * program.cores, math.prod(heads)), rows // 192)
     )
     height = min(round_up(ceil_div(rows, pieces), ROW_MULTIPLE), rows)
     pieces, room = ceil_div(rows, height), round_up(height, ROW_MULTIPLE)
     tile = keys_in_a_tile(call, config.size("keys", _KEYS))
-    size = Tile.fitting(min(height, _BLOCK_ROWS), sizes["e"]).padded(sizes["e"])
+    size = Tile.fit(min(height, _BLOCK_ROWS), sizes["e"]).pad_columns(sizes["e"])
+    # Splitting the keys changes the order of the sums, so it must not depend on the cores.
     is_split = rows <= _FEW_ROWS and math.prod(heads) < _ENOUGH_HEADS
     length = round_up(max(_SPLIT_KEYS, ceil_div(keys, _MOST_SPLITS)), tile) if is_split else keys
     splits = ceil_div(keys, length)
@@ -269,9 +297,10 @@ def _attend(
         redo_outputs(program, call, options, source, results)
 
 
-def forward(launch: Launch, *operands: Any, options: Options) -> Any:
+def forward(launch: Launch, *operands: Array | None, options: Options) -> passes.Results:
     call = Operands(*operands)
     if launch.source and not is_generated(launch.source, call):
+        # The source's jnp form reads the statistics, which `training` makes the kernel keep.
         bare = functools.partial(forward, dataclasses.replace(launch, source=None, training=True))
         return launch.source.forward(bare, *operands, options=options)
     output = like(floats(*(call.sizes[dim] for dim in OUTPUT)), call.query.dtype)

@@ -30,7 +30,7 @@ from rlx_jax.lowering.llvm.language import (
     machine,
     maximum,
     round_up,
-    soft_capped,
+    soft_cap,
     spans,
     splat,
     when,
@@ -39,13 +39,14 @@ from rlx_jax.lowering.llvm.language import (
 
 
 def is_generated(source: Any, call: Operands) -> bool:
-    """With a bias or `softmax(where=)`, a padded batch needs the dense formula for some rows of
-    every head. The jnp form is better at that."""
+    """Returns whether the kernel itself reproduces the `PlainAttention` that is its source."""
+    # With a bias or `softmax(where=)`, a padded batch needs the dense formula for some rows of
+    # every head. The jnp form is better at that.
     return call.bias is None and source.how != "softmax_where"
 
 
 class _DenseHead:
-    """One head's rows by the dense formula."""
+    """Computes one head's rows by the dense formula, which skips no key."""
 
     def __init__(
         self, program: Program, call: Operands, head: Head, source: PlainAttention
@@ -57,11 +58,18 @@ class _DenseHead:
         self.weights, self.slopes = program.private(1, room), program.private(room)
 
     def any_not_finite(self, *, keys: tuple[Ref, ...] = (), rows: tuple[Ref, ...] = ()) -> Value:
-        """For this head's matrices of keys or values, and arrays laid out like the queries."""
+        """Returns whether any of this head's elements is NaN or infinite.
+
+        `keys` are this head's matrices of keys or values. `rows` are whole arrays that are laid out
+        like the queries.
+        """
+        # A finite number times 0 is 0, and any other gives NaN. So this sum cannot overflow.
         zeros = Variable(splat(0.0))
 
         def add(line: Ref) -> None:
-            zeros.value += sum((line[span] * 0.0 for span in _unrolled(len(line))), splat(0.0))
+            zeros.value += sum(
+                (line[span] * 0.0 for span in _unrolled_spans(len(line))), splat(0.0)
+            )
 
         for matrix in keys:
             for key in loop(len(matrix)):
@@ -73,10 +81,11 @@ class _DenseHead:
         return lane_any(zeros.value.differs(0.0))
 
     def is_doubtful(self, row: Index, top: Ref, total: Ref) -> Value:
-        """As in `PlainAttention`: whether the visible scores fail to outweigh the fill."""
+        """Returns whether a row's visible scores may fail to outweigh the fill."""
         place, fill = self.head.place(row), self.source.fill
         result = Variable(total[place].equals(0.0))
         if self.can_leak:
+            # If the mask alone empties the row, the kernel's mean of the values is right.
             with when(result.value):
                 seen = Variable(splat(False))
                 for span in spans(self.head.all_keys):
@@ -86,14 +95,14 @@ class _DenseHead:
         return result.value
 
     def weigh(self, row: Index) -> Ref:
-        """The row's weights. `slopes` gets the derivative of each score by its product."""
+        """Returns the row's weights. `slopes` gets each score's derivative by its dot product."""
         head, weights, options = self.head, self.weights[0], self.head.options
         inner_products(
             self.weights, _as_matrix(head.vector(self.query, row)), head.key, head.all_keys
         )
         top, total, sees = Variable(splat(-math.inf)), Variable(splat(0.0)), head.sees(row)
         for span in spans(head.all_keys):
-            scores, slope = soft_capped(weights[span] * options.scale, options.softcap)
+            scores, slope = soft_cap(weights[span] * options.scale, options.softcap)
             self.slopes[span] = options.scale if slope is None else slope * options.scale
             if self.is_masked:
                 hidden = (
@@ -101,6 +110,7 @@ class _DenseHead:
                 )
                 scores = where(sees(span), scores, hidden)
             weights[span] = scores
+            # Unlike the kernel's, this top may be -inf, which gives NaN just as plain code does.
             top.value = maximum(span.keep(scores, -math.inf), top.value)
         highest = lane_max(top.value) if self.source.shifts else 0.0
         for span in spans(head.all_keys):
@@ -112,7 +122,8 @@ class _DenseHead:
         return weights
 
 
-def _unrolled(count: int) -> Iterator[Span]:
+def _unrolled_spans(count: int) -> Iterator[Span]:
+    """Yields the spans of `spans(count)` while the code is written, with no generated loop."""
     lanes = machine().lanes
     return (Span.of(start, count - start) for start in range(0, count, lanes))
 
@@ -132,18 +143,24 @@ def _write_weighted_sum(target: Ref, weights: Ref, matrix: Ref) -> None:
 def _heads(
     program: Program, call: Operands, options: Options, source: PlainAttention
 ) -> Iterator[_DenseHead]:
+    """Starts a new stage, with a task for each key head of each sequence."""
     program.barrier()
     for batch, index in program.tasks(call.sizes["b"], call.sizes["k"]):
         yield _DenseHead(program, call, Head(call, options, batch, index), source)
 
 
 def redo_outputs(
-    program: Program, call: Operands, options: Options, source: PlainAttention, results: Any
+    program: Program,
+    call: Operands,
+    options: Options,
+    source: PlainAttention,
+    results: tuple[Any, ...],
 ) -> None:
+    """Adds a stage that overwrites the rows for which the plain code could give another output."""
     output, top, total = results
     for dense in _heads(program, call, options, source):
         head = dense.head
-        skipped = tuple(getattr(head, name) for name in source.skipped(call, options))
+        skipped = tuple(getattr(head, name) for name in source.skipped_operands(call, options))
         is_spoilt = dense.any_not_finite(keys=skipped)
         for row in loop(dense.rows):
             with when(dense.is_doubtful(row, top, total) | is_spoilt):
@@ -158,6 +175,7 @@ def redo_gradients(
     saved: Any,
     gradients: tuple[Ref, Ref, Ref],
 ) -> None:
+    """Adds a stage that overwrites all of a head's gradients if any of its rows is in doubt."""
     for dense in _heads(program, call, options, source):
         head = dense.head
         is_spoilt = Variable(False)
@@ -173,8 +191,10 @@ def redo_gradients(
 def _differentiate(
     program: Program, dense: _DenseHead, cotangent: Ref, dquery: Ref, dkey: Ref, dvalue: Ref
 ) -> None:
+    """Writes one head's gradients by the dense formula, a row at a time."""
     head, dscores = dense.head, program.private(*dense.weights.shape)
     keys, line = head.all_keys, dscores[0]
+    # Every row adds to the keys' and values' gradients, so they are summed in float32 scratch.
     sums = [program.private(*matrix.shape) for matrix in (head.key, head.value)]
     for each in sums:
         fill(each, 0.0)
@@ -188,6 +208,7 @@ def _differentiate(
         for span in spans(keys):
             gradient = weights[span] * (line[span] - overlap)
             if dense.is_masked and dense.source.how != "adds":
+                # The fill replaced a hidden score, so nothing flows back to its dot product.
                 gradient = where(sees(span), gradient, 0.0)
             line[span] = gradient * dense.slopes[span]
         _write_weighted_sum(head.vector(dquery, row), line, head.key)

@@ -21,7 +21,7 @@ from rlx_jax.lowering.llvm.language.lanes import (
     splat,
     transposed,
 )
-from rlx_jax.lowering.llvm.language.maths import exp, rsqrt, soft_capped
+from rlx_jax.lowering.llvm.language.maths import exp, rsqrt, soft_cap
 from rlx_jax.lowering.llvm.language.memory import (
     PADDING,
     Ref,
@@ -75,7 +75,7 @@ __all__ = [
     "round_up",
     "rounded",
     "rsqrt",
-    "soft_capped",
+    "soft_cap",
     "spans",
     "splat",
     "sums_over",

@@ -24,13 +24,15 @@ class Builder:
         self._numbers = itertools.count()
 
     def fresh(self) -> str:
-        """A name that no value or block has yet."""
+        """Returns a name that no value or block has yet."""
         return f"n{next(self._numbers)}"
 
     def emit(self, instruction: str) -> None:
+        """Appends an instruction to the open function."""
         self.body.append(instruction)
 
     def define(self, entry: str) -> None:
+        """Adds a top-level entry to the module, unless it is there already."""
         self.definitions[entry] = None
 
     @contextlib.contextmanager
@@ -54,10 +56,10 @@ _open: contextvars.ContextVar[Builder] = contextvars.ContextVar("builder")
 
 
 def builder() -> Builder:
-    """The builder that this thread is writing a function with."""
+    """Returns the builder with which this thread is writing a function."""
     return _open.get()
 
 
 def machine() -> Machine:
-    """The machine that the open function is for."""
+    """Returns the machine that the open function is for."""
     return builder().machine

@@ -22,6 +22,7 @@ class Variable:
     def __init__(self, start: Operand) -> None:
         self._start = as_value(start)
         self._slot = f"%{builder().fresh()}"
+        # LLVM turns an `alloca` into registers only if it is in the function's first block.
         builder().entry.append(f"{self._slot} = alloca {self._start.type}")
         self.value = start
 
@@ -51,7 +52,7 @@ def when(condition: Value | bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def repeating(again: Variable) -> Iterator[None]:
+def repeat_while(again: Variable) -> Iterator[None]:
     """Runs the block for as long as a boolean variable holds, which may be not at all."""
     body, after = builder().fresh(), builder().fresh()
     _branch(again.value, body, after)
@@ -62,15 +63,16 @@ def repeating(again: Variable) -> Iterator[None]:
 
 
 def loop(first: Index, stop: "Index | None" = None, step: int = 1) -> Iterator[Index]:
-    """`range`, for a `for` statement whose body is generated once. The step is positive."""
+    """Generates a loop like `range`, with a positive step. The `for` body is written once."""
     if stop is None:
         first, stop = 0, first
+    # A loop that is known to run at most once needs no code, and its index stays a Python int.
     if isinstance(first, int) and isinstance(stop, int) and stop - first <= step:
         yield from range(first, stop, step)
         return
     counter = Variable(converted(first, INT64, 1))
     again = Variable(counter.value < stop)
-    with repeating(again):
+    with repeat_while(again):
         index = counter.value
         yield index
         counter.value = index + step
@@ -84,7 +86,7 @@ def blocks(count: Index, size: int) -> Iterator[tuple[Index, Index]]:
 
 
 def block_length(count: Index, start: Index, size: int) -> Index:
-    """The length of the piece at `start`, which is static if all pieces have the same."""
+    """Returns the length of the piece at `start`, which is static if all pieces have the same."""
     if isinstance(count, int) and (count % size == 0 or count < size):
         return min(count, size)
     return minimum(count - start, size)

@@ -23,61 +23,65 @@ def _integers(numbers: Iterable[int]) -> Value:
 
 
 def iota() -> Value:
-    """The number of each lane."""
+    """Returns a vector that holds the number of each lane."""
     return _integers(range(machine().lanes))
 
 
 def splat(x: Operand) -> Value:
-    """A vector with `x` in every lane."""
+    """Returns a vector with `x` in every lane."""
     return converted(x, as_value(x).kind, machine().lanes)
 
 
-def _shuffled(a: Value, b: Value, picks: Iterable[int]) -> Value:
+def _shuffle(a: Value, b: Value, picks: Iterable[int]) -> Value:
+    """Returns the lanes `picks` of `a` and `b`, which are numbered as one vector."""
     order = _integers(picks)
     return instruction(a.kind, order.lanes, f"shufflevector {a}, {b}, {order}")
 
 
-def _reduced(combine: Callable[[Value, Value], Value], x: Value) -> Value:
+def _reduce(combine: Callable[[Value, Value], Value], x: Value) -> Value:
+    """Combines all the lanes into a scalar, by halving the vector in a fixed order."""
     while (half := x.lanes // 2) > 1:
-        x = combine(_shuffled(x, x, range(half)), _shuffled(x, x, range(half, 2 * half)))
+        x = combine(_shuffle(x, x, range(half)), _shuffle(x, x, range(half, 2 * half)))
     return combine(*(instruction(x.kind, 1, f"extractelement {x}, i32 {i}") for i in range(2)))
 
 
 def lane_sum(x: Value) -> Value:
-    return _reduced(operator.add, x)
+    return _reduce(operator.add, x)
 
 
 def lane_max(x: Value) -> Value:
-    return _reduced(maximum, x)
+    return _reduce(maximum, x)
 
 
 def lane_any(x: Value) -> Value:
     return call(f"llvm.vector.reduce.or.v{x.lanes}i1", BOOL, 1, x)
 
 
-def _exchanged(a: Value, b: Value, run: int) -> tuple[Value, Value]:
+def _exchange(a: Value, b: Value, run: int) -> tuple[Value, Value]:
     """Swaps the odd runs of lanes of `a` with the even ones of `b`."""
     evens = [i + (a.lanes - run) * bool(i & run) for i in range(a.lanes)]
-    return _shuffled(a, b, evens), _shuffled(a, b, [i + run for i in evens])
+    return _shuffle(a, b, evens), _shuffle(a, b, [i + run for i in evens])
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:
-    """The columns of a square of vectors."""
+    """Returns the columns of a square of vectors."""
     rows, run = list(rows), 1
+    # Each round swaps the off-diagonal blocks of side `run`, in every square of twice that.
     while run < len(rows):
         for i in range(len(rows)):
             if not i & run:
-                rows[i], rows[i + run] = _exchanged(rows[i], rows[i + run], run)
+                rows[i], rows[i + run] = _exchange(rows[i], rows[i + run], run)
         run *= 2
     return rows
 
 
 def lane_sums(rows: Sequence[Value]) -> Value:
-    """The sum of row `i` in lane `i`, for a third of the work of summing each by itself."""
+    """Returns the sum of row `i` in lane `i`, for a third of the work of summing each by itself."""
     rows, run = list(rows), 1
+    # This is a transpose that adds each exchanged pair, so every round halves the vectors.
     while run < rows[0].lanes:
         rows += rows[-1:] * (len(rows) % 2)
         pairs = zip(rows[::2], rows[1::2], strict=True)
-        rows = [operator.add(*_exchanged(a, b, run)) for a, b in pairs]
+        rows = [operator.add(*_exchange(a, b, run)) for a, b in pairs]
         run *= 2
     return rows[0]

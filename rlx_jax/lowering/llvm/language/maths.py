@@ -31,8 +31,13 @@ _LN2_HIGH = round(_LN2 * 2**12) / 2**12  # So short that its product with an exp
 _ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits of a float32.
 
 
-def _polynomial(f: Callable[[float], float], low: float, high: float, degree: int) -> Callable:
-    """Generates the polynomial that meets `f` at the Chebyshev points of an interval."""
+def _polynomial(
+    f: Callable[[float], float], low: float, high: float, degree: int
+) -> Callable[..., Value]:
+    """Returns a function that generates a polynomial approximation of `f` on an interval.
+
+    The polynomial meets `f` at the Chebyshev points, which nearly minimises its largest error.
+    """
 
     @functools.cache
     def coefficients() -> list[float]:
@@ -47,7 +52,7 @@ def _polynomial(f: Callable[[float], float], low: float, high: float, degree: in
 
 
 def _of_square(f: Callable[[float], float]) -> Callable[[float], float]:
-    """For an odd function, the `g` with `f(x) = x · g(x²)`."""
+    """Returns the `g` with `f(x) = x · g(x²)`, for an odd function `f`."""
     return lambda square: f(math.sqrt(square)) / math.sqrt(square)
 
 
@@ -62,13 +67,18 @@ _erfc_factor = _polynomial(
 
 
 def exp(x: Value) -> Value:
-    """It is exactly 1 at 0, and exactly 0 below about -87."""
+    """Computes `exp(x)`, which is exactly 1 at 0, and exactly 0 below about -87."""
     has_scaling = machine().has_avx512 and x.lanes == 16
+    # Past these bounds the result is inf or 0 anyway. In this order, the clamps keep a NaN.
     x = minimum(89.0, maximum(-104.0 if has_scaling else -126 * _LN2, x))
+    # Write x = whole · ln 2 + rest. Taking ln 2 in two parts keeps `rest` accurate (Cody and
+    # Waite).
     shifted = fma(x, 1 / _LN2, _ROUNDER)
     whole = shifted - _ROUNDER
     rest = fma(whole, _LN2_HIGH - _LN2, fma(whole, -_LN2_HIGH, x))
     if has_scaling:
+        # AVX-512 scales by a power of two in one instruction. The options ask for all lanes, and
+        # for the current rounding mode.
         series, options = (
             fma(_exp_slope(rest), rest, 1.0),
             (constant(-1, "i16"), constant(4, INT32)),
@@ -82,11 +92,14 @@ def exp(x: Value) -> Value:
 
 
 def expm1(x: Value) -> Value:
+    """Computes `exp(x) - 1`, without the cancellation near 0."""
     return where(abs(x) < _LN2 / 2, x * _exp_slope(x), exp(x) - 1)
 
 
 def log(x: Value) -> Value:
-    """With `x = m · 2ⁿ` and `m` between √½ and √2, `log m = 2 atanh((m - 1) / (m + 1))`."""
+    """Computes `log(x)`."""
+    # With x = m · 2ⁿ and m between √½ and √2, log m = 2 atanh((m - 1) / (m + 1)). The offset makes
+    # the exponent's bits carry at √2 and not at 2.
     lowest = int(np.float32(math.sqrt(0.5)).view(np.int32))
     bits = x.cast("bitcast", INT32) + ((127 << 23) - lowest)
     power = ((bits >> 23) - 127).cast("sitofp", FLOAT)
@@ -98,7 +111,8 @@ def log(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    """The quotient undoes the rounding of `1 + x`."""
+    """Computes `log(1 + x)`, accurately for small `x` too."""
+    # The quotient `x / (total - 1)` undoes the rounding of this sum.
     total = x + 1
     return where(total.equals(1.0) | x.equals(math.inf), x, log(total) * (x / (total - 1)))
 
@@ -117,11 +131,12 @@ def logistic(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     large = intrinsic("copysign", 1 - 2 / (exp(2 * abs(x)) + 1), x)
+    # Near 0 that difference cancels, so a polynomial takes over.
     return where(abs(x) < 0.55, x * _small_tanh(x * x), large)
 
 
-def soft_capped(x: Value, cap: float | None) -> tuple[Value, Value | None]:
-    """`cap · tanh(x / cap)` and its derivative; without a cap, `x` and None."""
+def soft_cap(x: Value, cap: float | None) -> tuple[Value, Value | None]:
+    """Returns `cap · tanh(x / cap)` and its derivative. Without a cap, it returns `x` and None."""
     if not cap:
         return x, None
     bent = tanh(x * (1 / cap))

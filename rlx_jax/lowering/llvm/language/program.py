@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from rlx_jax.lowering.llvm.language.builder import builder
 from rlx_jax.lowering.llvm.language.control import when
@@ -25,7 +26,7 @@ TASK_PARAMETERS = {
     "task": INT64,
     "sample": INT64,
 }
-"""Of the function that runs one task. `runtime/scheduler.py` says what a job and a ticket are."""
+"""The function that runs one task takes these. `runtime/scheduler.py` explains jobs and tickets."""
 WAIT = "rlx_wait"
 _buffers, _job, _worker, _ticket, _round, _task, _sample = (
     Value(kind, 1, f"%{name}") for name, kind in TASK_PARAMETERS.items()
@@ -41,15 +42,15 @@ class Program:
     def __init__(self, mapped: Sequence[int], cores: int) -> None:
         self.cores = cores
         self.slots = max(cores, 4)
-        """The threads to plan for where the split of the work changes a sum. Up to 4 cores then
-        give the same bits."""
+        """Plan for this many threads where the split of the work changes a sum. Up to 4 cores
+        then give the same bits."""
         self.mapped = tuple(mapped)
         """The size of each `vmap`, outermost first."""
         self.task_count = 0
         self.round_count = 1
         self.buffer_count = 0
         self.scratch: dict[int, tuple[int, bool]] = {}
-        """By buffer, the float32 values of one copy, and whether each thread has its own."""
+        """Maps a scratch buffer to its size in floats, and whether each thread has a copy."""
         self._private: list[int] = []
         self._private_in_use = 0
         self._stage_start = 0
@@ -60,9 +61,11 @@ class Program:
         self.task_count, self._private_in_use = first + count, 0
         with when((_task >= first) & (_task < first + count)):
             if self._stage_start or self.round_count > 1:
+                # `earlier` counts this stage's tickets before ours. So the task waits until as many
+                # tasks are done as came before the stage.
                 earlier = (_task - self._stage_start) * math.prod(self.mapped) + _sample
                 call(WAIT, "void", 1, _job, _ticket - earlier)
-            indices = _unravelled(_task - first, counts)
+            indices = _unravel(_task - first, counts)
             yield indices if len(counts) > 1 else indices[0]
 
     def barrier(self) -> None:
@@ -75,23 +78,23 @@ class Program:
         return _round if count > 1 else 0
 
     def buffer(
-        self, dtype: Any, shape: Sequence[int], is_mapped: Sequence[bool] | None = None
+        self, dtype: DTypeLike, shape: Sequence[int], is_mapped: Sequence[bool] | None = None
     ) -> Ref:
-        """This sample's part of the call's next buffer. By default every `vmap` maps it."""
+        """Returns this sample's part of the call's next buffer. By default every `vmap` maps it."""
         is_mapped = [True] * len(self.mapped) if is_mapped is None else is_mapped
         sizes = [size if on else 1 for size, on in zip(self.mapped, is_mapped, strict=True)]
         whole = Ref.dense(self._pointer(self.buffer_count), dtype, *sizes, math.prod(shape))
         self.buffer_count += 1
-        own = whole.broadcast().address(*_unravelled(_sample, self.mapped))
+        own = whole.broadcast().address(*_unravel(_sample, self.mapped))
         return Ref.dense(own, dtype, *shape)
 
     def shared(self, *shape: int) -> Ref:
-        """Float32 scratch in which one stage leaves results for a later one."""
+        """Allocates float32 scratch in which one stage leaves results for a later one."""
         self.scratch[self.buffer_count] = math.prod(shape), False
         return self.buffer(np.float32, shape)
 
     def private(self, *shape: int) -> Ref:
-        """Float32 scratch for the task that is open. It holds garbage when the task starts."""
+        """Allocates float32 scratch for the open task. It holds garbage when the task starts."""
         if self._private_in_use == len(self._private):  # Else an earlier stage's buffer serves.
             self._private.append(self.buffer_count)
             self.buffer_count += 1
@@ -113,10 +116,11 @@ class Program:
 
 
 def _size_of(buffer: int) -> Value:
+    """Returns the size of a private buffer, as a value that `Program.finish` defines later."""
     return Value(INT64, 1, f"%size{buffer}")
 
 
-def _unravelled(index: Value, sizes: Sequence[int]) -> list[Index]:
+def _unravel(index: Value, sizes: Sequence[int]) -> list[Index]:
     return [
         index // math.prod(sizes[axis + 1 :]) % size if size > 1 else 0
         for axis, size in enumerate(sizes)

@@ -14,15 +14,18 @@ from rlx_jax.lowering.llvm.language.builder import builder
 
 FLOAT, BOOL, INT32, INT64, POINTER = "float", "i1", "i32", "i64", "ptr"
 LOWEST = float(np.finfo(np.float32).min)
-"""Where a running maximum starts. Were it -inf, subtracting it from -inf would give NaN."""
+"""A running maximum starts here. Were it -inf, subtracting it from -inf would give NaN."""
 
 Index: TypeAlias = "int | Value"
+"""An index or a count is known either while the code is written, or only when it runs."""
 Operand: TypeAlias = "float | Value"
 
 
 def _operator(integer: str, real: str = "", *, swap: bool = False) -> Callable[..., "Value"]:
+    """Returns a method that emits the opcode `integer`, or `real` for floats."""
+
     def apply(self: "Value", other: Operand) -> "Value":
-        a, b = unified(other, self) if swap else unified(self, other)
+        a, b = unify(other, self) if swap else unify(self, other)
         opcode = real if a.kind == FLOAT else integer
         return instruction(BOOL if "cmp" in opcode else a.kind, a.lanes, f"{opcode} {a}, {b.name}")
 
@@ -56,6 +59,7 @@ class Value:
     __xor__, __lshift__, __rshift__ = _operator("xor"), _operator("shl"), _operator("lshr")
     __lt__, __le__ = _operator("icmp slt", "fcmp olt"), _operator("icmp sle", "fcmp ole")
     __gt__, __ge__ = _operator("icmp sgt", "fcmp ogt"), _operator("icmp sge", "fcmp oge")
+    # These are methods, so that `==` and hashing still compare the Python objects.
     equals, differs = _operator("icmp eq", "fcmp oeq"), _operator("icmp ne", "fcmp une")
 
     def __neg__(self) -> "Value":
@@ -68,7 +72,7 @@ class Value:
         return intrinsic("fabs", self) if self.kind == FLOAT else maximum(self, -self)
 
     def cast(self, opcode: str, kind: str) -> "Value":
-        """One of LLVM's conversions, such as "sitofp" or "bitcast", applied to each lane."""
+        """Applies one of LLVM's conversions, such as "sitofp" or "bitcast", to each lane."""
         return instruction(kind, self.lanes, f"{opcode} {self} to {type_name(kind, self.lanes)}")
 
 
@@ -77,7 +81,7 @@ def type_name(kind: str, lanes: int) -> str:
 
 
 def mangled(kind: str, lanes: int) -> str:
-    """A type as the names of LLVM's intrinsics spell it."""
+    """Returns a type as the names of LLVM's intrinsics spell it."""
     return f"v{lanes}" * (lanes > 1) + {FLOAT: "f32", "half": "f16"}.get(kind, kind)
 
 
@@ -98,13 +102,14 @@ def constant(number: float, kind: str, lanes: int = 1) -> Value:
 
 
 def as_value(x: Operand) -> Value:
+    """Returns `x` as a `Value`. A Python int becomes an int64, and a float a float32."""
     if isinstance(x, Value):
         return x
     return constant(x, BOOL if isinstance(x, bool) else FLOAT if isinstance(x, float) else INT64)
 
 
 def converted(x: Operand, kind: str, lanes: int) -> Value:
-    """`x` in a given type. Only the width of an integer and the number of lanes can change."""
+    """Converts `x` to a type. Only the width of an integer and the number of lanes can change."""
     if not isinstance(x, Value):
         return constant(x, kind, lanes)
     if x.kind != kind:
@@ -117,8 +122,8 @@ def converted(x: Operand, kind: str, lanes: int) -> Value:
     return instruction(kind, lanes, text)
 
 
-def unified(*operands: Operand, lanes: int = 1) -> list[Value]:
-    """The operands in one type: that of the vectors among them, or else of the widest scalar."""
+def unify(*operands: Operand, lanes: int = 1) -> list[Value]:
+    """Converts the operands to one type: that of the vectors among them, or the widest scalar's."""
     values = [x for x in operands if isinstance(x, Value)] or [as_value(operands[0])]
     leader = max(values, key=lambda x: (x.lanes, x.kind == INT64))
     return [converted(x, leader.kind, max(leader.lanes, lanes)) for x in operands]
@@ -142,40 +147,45 @@ def call_pointer(callee: str, kind: str, lanes: int, *args: Value) -> Value:
 
 def intrinsic(name: str, *operands: Operand) -> Value:
     """Calls an intrinsic whose operands and result all have one type."""
-    first, *_ = args = unified(*operands)
+    first, *_ = args = unify(*operands)
     return call(f"llvm.{name}.{mangled(first.kind, first.lanes)}", first.kind, first.lanes, *args)
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
-    """`a · b + c`, rounded once."""
+    """Returns `a · b + c`, rounded once."""
     return intrinsic("fma", a, b, c)
 
 
 def where(condition: Value | bool, a: Operand, b: Operand) -> Value:
     condition = as_value(condition)
-    a, b = unified(a, b, lanes=condition.lanes)
+    a, b = unify(a, b, lanes=condition.lanes)
     return instruction(a.kind, a.lanes, f"select {condition}, {a}, {b}")
 
 
 def maximum(a: Operand, b: Operand) -> Any:
-    """The larger, or `b` if either is NaN, which is one instruction. Python numbers stay such."""
+    """Returns the larger, or `b` if either is NaN, which takes one instruction on x86.
+
+    Two Python numbers give a Python number, and anything else gives a `Value`.
+    """
     if not isinstance(a, Value) and not isinstance(b, Value):
         return max(a, b)
-    a, b = unified(a, b)
+    a, b = unify(a, b)
     return where(a > b, a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Any:
-    """The smaller, on the terms of `maximum`."""
+    """Returns the smaller, or `b` if either is NaN. Two Python numbers give a Python number."""
     if not isinstance(a, Value) and not isinstance(b, Value):
         return min(a, b)
-    a, b = unified(a, b)
+    a, b = unify(a, b)
     return where(a < b, a, b)
 
 
 def ceil_div(count: Index, size: int) -> Any:
+    """Divides and rounds up. A Python int gives an int, and a `Value` gives a `Value`."""
     return (count + (size - 1)) // size
 
 
 def round_up(count: Index, multiple: int) -> Any:
+    """Rounds up to a multiple. A Python int gives an int, and a `Value` gives a `Value`."""
     return ceil_div(count, multiple) * multiple

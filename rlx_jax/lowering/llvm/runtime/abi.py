@@ -4,15 +4,14 @@ A test derives every offset from the header that jaxlib ships. The structs only 
 each starts with its own size.
 """
 
-from typing import Any
-
 import numpy as np
+from jax.typing import DTypeLike
 
 from rlx_jax.lowering.llvm.language import Ref, Value
 
 POINTER = np.uint64
 
-FIELDS: dict[str, tuple[int, Any]] = {
+FIELDS: dict[str, tuple[int, DTypeLike]] = {
     "CallFrame.struct_size": (0, np.int64),
     "CallFrame.extension_start": (8, POINTER),
     "CallFrame.api": (16, POINTER),
@@ -35,7 +34,7 @@ FIELDS: dict[str, tuple[int, Any]] = {
     "Api.XLA_FFI_ThreadPool_Schedule": (136, POINTER),
     "Api.XLA_FFI_ThreadPool_NumThreads": (144, POINTER),
 }
-"""The offset in bytes and the dtype of each field. Struct names lack their prefix `XLA_FFI_`."""
+"""Maps each field to its offset in bytes and its dtype. Names lack their prefix `XLA_FFI_`."""
 
 ARGUMENTS = {
     "Error_Create": ("message", "errc"),
@@ -43,21 +42,21 @@ ARGUMENTS = {
     "ThreadPool_Schedule": ("ctx", "task", "data"),
     "ThreadPool_NumThreads": ("ctx", "num_threads"),
 }
-"""The fields of each function's struct of arguments. They follow its size and a null pointer, and
-start 8 bytes apart."""
+"""Lists the fields of each function's struct of arguments. They follow its size and a null pointer,
+and start 8 bytes apart."""
 
 METADATA_EXTENSION = 1
 FAILED_PRECONDITION = 9
 
 
 def field(struct: Value, name: str) -> Ref:
-    """A field of the struct at a pointer, as an array of one element."""
+    """Returns a field of the struct at a pointer, as an array of one element."""
     offset, dtype = FIELDS[name]
     return Ref.dense(Ref.dense(struct, np.bool_, offset + 1).address(offset), dtype, 1)
 
 
 def holds(struct: Value, name: str) -> Value:
-    """Whether the struct is large enough to have this field."""
+    """Returns whether the struct is large enough to have this field."""
     offset, dtype = FIELDS[name]
     size = field(struct, f"{name.partition('.')[0]}.struct_size")[0]
     return size >= offset + np.dtype(dtype).itemsize

@@ -1,4 +1,4 @@
-"""From a module's text to machine code that XLA can call."""
+"""Compiles a module's text to machine code, and registers that with XLA."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ HANDLER = "rlx_handler"
 
 _lock = threading.Lock()
 handlers: dict[str, int] = {}
-"""The address of each registered target. Code is never unloaded, as an executable may call it."""
+"""Maps each registered target to its address. Code is never unloaded: an executable may call it."""
 
 
 def _target_machine(machine: Machine) -> llvm.TargetMachine:
@@ -30,7 +30,7 @@ def _target_machine(machine: Machine) -> llvm.TargetMachine:
 
 @contextlib.contextmanager
 def optimized(text: str, machine: Machine) -> Iterator[tuple[llvm.ModuleRef, llvm.TargetMachine]]:
-    """A module that is ready for code generation, and what generates code for any machine."""
+    """Parses and optimises a module. It yields that, and the target that generates its code."""
     with (
         _target_machine(machine) as target,
         llvm.create_context() as context,
@@ -68,6 +68,7 @@ def register(label: str, text: str, machine: Machine) -> str:
     name = f"rlx_llvm_{label}_{digest[:20]}"
     with _lock:
         if name not in handlers:
+            # Every kernel calls the scheduler, so that is loaded once, before the first of them.
             if not handlers:
                 _load(_engine(), scheduler.module_text(host()), host())
             _load(_engine(), text.replace(f"@{HANDLER}", f"@{name}"), machine)

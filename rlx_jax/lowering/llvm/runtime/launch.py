@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
+from jax.typing import DTypeLike
 
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.llvm import machine
@@ -29,23 +30,23 @@ class KernelSpec:
     """Everything that a kernel's code depends on."""
 
     body: Callable[..., None]
-    options: tuple[tuple[str, Any], ...]
+    options: tuple[tuple[str, Hashable], ...]
     structure: Any
-    """Of the pair of operands and results."""
+    """The pytree structure of the pair `(operands, results)`."""
     operands: tuple[ShapeDtypeStruct, ...]
     results: tuple[ShapeDtypeStruct, ...]
     machine: machine.Machine
     cores: int
     work: int
     vmaps: tuple[tuple[int, tuple[bool, ...]], ...] = ()
-    """For each `vmap`, outermost first, its size and which operands it maps."""
+    """Holds each `vmap`'s size and which operands it maps, with the outermost first."""
 
     def __repr__(self) -> str:
         return f"{self.label}({', '.join(f'{name}={value}' for name, value in self.options)})"
 
     @property
     def label(self) -> str:
-        """What profiles call it."""
+        """The kernel's name in profiles."""
         return f"{self.body.__module__.rpartition('.')[2]}_{self.body.__name__.strip('_')}"
 
     @property
@@ -56,11 +57,11 @@ class KernelSpec:
 def launch_kernel(
     launch: Launch,
     body: Callable[..., None],
-    operands: Any,
-    results: Any,
+    operands: Sequence[object],
+    results: Sequence[object],
     *,
     work: int,
-    **options: Any,
+    **options: Hashable,
 ) -> Any:
     """Runs `body(program, *operands, *results, **options)`, with a `Ref` for each array.
 
@@ -71,7 +72,7 @@ def launch_kernel(
         results: A sequence of pytrees of `ShapeDtypeStruct`s. Arrays are returned in their place.
         work: About how many elements could be streamed from memory in the kernel's time. Small
             kernels use fewer threads.
-        **options: Hashable.
+        **options: Static arguments of `body`. They are part of the key that caches its code.
     """
     arrays = jax.tree.leaves(operands)
     kernel = KernelSpec(
@@ -87,17 +88,24 @@ def launch_kernel(
     return jax.tree.unflatten(jax.tree.structure(results), _kernel_p.bind(*arrays, kernel=kernel))
 
 
-def like(array: Any, dtype: Any = None) -> Any:
-    """The type of an array, perhaps with another dtype. None stays None."""
+@overload
+def like(array: Array | ShapeDtypeStruct, dtype: DTypeLike | None = None) -> ShapeDtypeStruct: ...
+@overload
+def like(array: None, dtype: DTypeLike | None = None) -> None: ...
+def like(
+    array: Array | ShapeDtypeStruct | None, dtype: DTypeLike | None = None
+) -> ShapeDtypeStruct | None:
+    """Returns the type of an array, perhaps with another dtype. None stays None."""
     return None if array is None else ShapeDtypeStruct(array.shape, dtype or array.dtype)
 
 
 def floats(*shape: int) -> ShapeDtypeStruct:
+    """Returns the type of a float32 array of this shape."""
     return ShapeDtypeStruct(shape, np.float32)
 
 
 def generate(kernel: KernelSpec) -> tuple[str, list[int]]:
-    """The kernel's module, and the float32 values in each of its scratch buffers."""
+    """Returns the text of the kernel's module, and the size in floats of each scratch buffer."""
     module, program = Builder(kernel.machine), Program(kernel.mapped, kernel.cores)
     parameters = ", ".join(f"{kind} %{name}" for name, kind in TASK_PARAMETERS.items())
     with module.function(f"internal void @task({parameters})"):
@@ -114,13 +122,14 @@ def generate(kernel: KernelSpec) -> tuple[str, list[int]]:
     workers = max(min(kernel.cores, samples * program.task_count, busy), 1)
     counts = workers, program.task_count, program.round_count, samples
     scheduler.write_handler(module, compiler.HANDLER, program.buffer_count, *counts)
+    # Private scratch has a copy for each thread, and shared scratch has one for each sample.
     sizes = [size * (workers if own else samples) for size, own in program.scratch.values()]
     return module.text(), sizes
 
 
 @functools.lru_cache(maxsize=4096)
 def compiled(kernel: KernelSpec) -> tuple[str, list[int]]:
-    """The name of the kernel's FFI target, and the sizes of its scratch."""
+    """Compiles a kernel once, and returns the name of its FFI target and its scratch sizes."""
     text, sizes = generate(kernel)
     return compiler.register(kernel.label, text, kernel.machine), sizes
 
@@ -136,7 +145,7 @@ def _result_types(*operands: ShapedArray, kernel: KernelSpec) -> list[ShapedArra
 def _batch(
     operands: Sequence[Array], axes: Sequence[int | None], *, kernel: KernelSpec
 ) -> tuple[list[Array], list[int]]:
-    """The kernel itself goes over the samples, so that nothing is sliced or broadcast."""
+    """Records a `vmap` in the kernel, which goes over the samples with no slice or broadcast."""
     pairs = list(zip(operands, axes, strict=True))
     size = next(array.shape[axis] for array, axis in pairs if axis is not None)
     moved = [array if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in pairs]
@@ -146,8 +155,9 @@ def _batch(
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, kernel: KernelSpec) -> Any:
-    """Scratch is a further result, which XLA allocates, reuses and counts as a temporary."""
+    """Lowers a kernel to an FFI call."""
     name, sizes = compiled(kernel)
+    # Scratch is a further result, which XLA allocates, reuses and counts as a temporary.
     results = [*ctx.avals_out, *(ShapedArray((size,), np.float32) for size in sizes)]
     called: Any = jax.ffi.ffi_lowering(name)(ctx.replace(avals_out=results), *operands)
     return called[: len(kernel.results)]

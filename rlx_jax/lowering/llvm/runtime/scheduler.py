@@ -14,7 +14,7 @@ import numpy as np
 
 from rlx_jax.lowering.llvm.language import Ref, Value, Variable, loop, machine, minimum, when
 from rlx_jax.lowering.llvm.language.builder import Builder, builder
-from rlx_jax.lowering.llvm.language.control import repeating
+from rlx_jax.lowering.llvm.language.control import repeat_while
 from rlx_jax.lowering.llvm.language.program import WAIT
 from rlx_jax.lowering.llvm.language.values import (
     INT32,
@@ -36,7 +36,8 @@ _NULL = Value(POINTER, 1, "null")
 _MISMATCH = "rlx-jax: XLA's FFI is not the one in jaxlib's headers. Reinstall jaxlib."
 _SPINS = 2000  # Some 50 µs. After that, the thread that we wait for may need our core.
 
-# The words of a job. The two counters that every task changes have a cache line each.
+# These index the 8-byte words of a job. `_NEXT` is the next ticket and `_DONE` counts finished
+# tasks. Every task changes both, so each has a cache line to itself.
 _NEXT, _DONE, _OWNERS, _WORKERS, _TASKS, _ROUNDS, _SAMPLES, _FUNCTION, _BUFFERS = (
     0,
     8,
@@ -60,18 +61,19 @@ def _add(job: Value, word: int, amount: int, ordering: str) -> Value:
 
 
 def _return(value: Value) -> None:
+    """Emits an early return, and opens a block for whatever is written after it."""
     builder().emit(f"ret {value}\n{builder().fresh()}:")
 
 
 def _write_wait(job: Value, count: Value) -> None:
-    """Returns when `count` tasks are done, and what they wrote can be read."""
+    """Writes the function that returns once `count` tasks are done and their writes are visible."""
 
     def is_early() -> Value:
         text = f"load atomic i64, {_words(job).address(_DONE)} acquire, align 8"
         return instruction(INT64, 1, text) < count
 
     again, spins = Variable(is_early()), Variable(0)
-    with repeating(again):
+    with repeat_while(again):
         if machine().is_x86:
             call("llvm.x86.sse2.pause", "void", 1)
         else:
@@ -84,8 +86,11 @@ def _write_wait(job: Value, count: Value) -> None:
 
 
 @contextlib.contextmanager
-def _flushing_subnormals() -> Iterator[None]:
-    """XLA has this mode on its own threads. A result must not depend on which thread made it."""
+def _flush_subnormals() -> Iterator[None]:
+    """Flushes subnormal numbers to zero within the block, and then restores the thread's mode.
+
+    XLA has this mode on its own threads, and a result must not depend on which thread made it.
+    """
     if machine().is_x86:
         modes = Ref.on_stack(np.int32, 2)
         call("llvm.x86.sse.stmxcsr", "void", 1, modes.address(0))
@@ -95,7 +100,7 @@ def _flushing_subnormals() -> Iterator[None]:
         call("llvm.x86.sse.ldmxcsr", "void", 1, modes.address(0))
     else:
         mode = call("llvm.aarch64.get.fpcr", INT64, 1)
-        call("llvm.aarch64.set.fpcr", "void", 1, mode | 1 << 24)
+        call("llvm.aarch64.set.fpcr", "void", 1, mode | 1 << 24)  # Bit 24 is flush-to-zero.
         yield
         call("llvm.aarch64.set.fpcr", "void", 1, mode)
 
@@ -105,16 +110,18 @@ def _ticket_count(job: Value) -> Value:
 
 
 def _write_work(job: Value) -> None:
-    """Runs tasks until no ticket is left."""
+    """Writes the function that runs tasks until no ticket is left."""
     worker, count = _add(job, _WORKERS, 1, "monotonic"), _ticket_count(job)
     tasks, samples = _words(job)[_TASKS], _words(job)[_SAMPLES]
     function, buffers = (_words(job, abi.POINTER)[word] for word in (_FUNCTION, _BUFFERS))
     ticket = Variable(_add(job, _NEXT, 1, "monotonic"))
     again = Variable(ticket.value < count)
-    with _flushing_subnormals(), repeating(again):
+    with _flush_subnormals(), repeat_while(again):
+        # Tickets count the samples fastest, then the tasks, and then the rounds.
         step = ticket.value // samples
         place = step // tasks, step % tasks, ticket.value % samples
         call_pointer(function.name, "void", 1, buffers, job, worker, ticket.value, *place)
+        # This release pairs with the acquire in `_write_wait`, and publishes the task's writes.
         _add(job, _DONE, 1, "release")
         ticket.value = _add(job, _NEXT, 1, "monotonic")
         again.value = ticket.value < count
@@ -122,6 +129,7 @@ def _write_work(job: Value) -> None:
 
 
 def _release(job: Value) -> None:
+    """Gives up one share of the job. The last owner frees it."""
     with when(_add(job, _OWNERS, -1, "acq_rel").equals(1)):
         call("free", "void", 1, job)
 
@@ -139,7 +147,10 @@ def _call_api(frame: Value, name: str, **fields: Value) -> Value:
 
 
 def _fails(frame: Value, name: str, **fields: Value) -> Value:
-    """Calls a function of the thread pool. It fails if there is none, which does no harm."""
+    """Calls a function of the thread pool, and returns whether it failed.
+
+    It fails if there is no pool. That does no harm, as the calling thread then runs every task.
+    """
     error = _call_api(frame, name, ctx=field(frame, "CallFrame.ctx")[0], **fields)
     with when(error.differs(_NULL)):
         _call_api(frame, "Error_Destroy", error=error)
@@ -147,7 +158,7 @@ def _fails(frame: Value, name: str, **fields: Value) -> Value:
 
 
 def _answer_query(frame: Value) -> None:
-    """When a handler is registered, XLA calls it to ask which version of the FFI it is for."""
+    """Answers the call that XLA makes at registration, to ask which FFI version we are for."""
     extension = field(frame, "CallFrame.extension_start")[0]
     with when(extension.differs(_NULL)):
         sort = field(extension, "Metadata_Extension.extension_base.type")[0]
@@ -160,6 +171,7 @@ def _answer_query(frame: Value) -> None:
 
 
 def _require(frame: Value, condition: Value) -> None:
+    """Returns an error to XLA from the generated function, unless the condition holds."""
     with when(~condition):
         message, code = Value(POINTER, 1, "@mismatch"), constant(abi.FAILED_PRECONDITION, INT32)
         _return(_call_api(frame, "Error_Create", message=message, errc=code))
@@ -181,6 +193,7 @@ def _gather_buffers(frame: Value, buffers: Ref, count: Value) -> None:
 
 
 def _write_run(frame: Value, function: Value, buffers: Value, *counts: Value) -> None:
+    """Writes the function that starts a job, works on it, and waits until it is done."""
     buffer_count, most_workers, *shape = counts
     _answer_query(frame)
     _gather_buffers(frame, Ref.dense(buffers, abi.POINTER, 1), buffer_count)
@@ -192,6 +205,7 @@ def _write_run(frame: Value, function: Value, buffers: Value, *counts: Value) ->
     helpers, heap = minimum(threads[0], most_workers) - 1, Variable(_NULL)
     with when(helpers > 0):
         heap.value = call("malloc", POINTER, 1, as_value(8 * _JOB_WORDS))
+    # With no helper, or if `malloc` failed, the job is on this stack and this thread runs it alone.
     is_shared, own = heap.value.differs(_NULL), Ref.on_stack(np.int64, _JOB_WORDS)
     job = instruction(POINTER, 1, f"select {is_shared}, {heap.value}, {own.pointer}")
 
@@ -201,6 +215,7 @@ def _write_run(frame: Value, function: Value, buffers: Value, *counts: Value) ->
     pointers = _words(job, abi.POINTER)
     pointers[_FUNCTION], pointers[_BUFFERS] = function, buffers
     with when(is_shared):
+        # Each helper already counts as an owner, so one that cannot start gives its share up.
         for _ in loop(helpers):
             with when(
                 _fails(frame, "ThreadPool_Schedule", task=Value(POINTER, 1, "@help"), data=job)
@@ -214,7 +229,7 @@ def _write_run(frame: Value, function: Value, buffers: Value, *counts: Value) ->
 
 
 def module_text(target: Machine) -> str:
-    """The module that defines `RUN` and `WAIT`."""
+    """Returns the text of the module that defines `RUN` and `WAIT`."""
     module, job = Builder(target), _parameter("job")
     module.define(f'@mismatch = private constant [{len(_MISMATCH) + 1} x i8] c"{_MISMATCH}\\00"')
     with module.function(f"void @{WAIT}({job}, i64 %count)"):
