@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Writes a file whole or not at all."""
 
 import contextlib
 import os
@@ -11,12 +11,14 @@ from typing import BinaryIO
 
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` if the block ends well. Links are followed."""
+    """Yields a new file, which replaces `path` if the block ends well. Links are followed."""
     path = path.resolve()
+    # A rename is atomic only within one file system, so the draft goes in the same folder.
     draft = path.with_name(f".rlx-{secrets.token_hex(8)}.part")
     try:
         file = draft.open("xb")
     except OSError as error:
+        # The error names the user's path, and not the draft's.
         raise type(error)(error.errno, error.strerror, str(path)) from None
     try:
         with file:

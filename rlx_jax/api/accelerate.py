@@ -1,4 +1,4 @@
-"""The one line: `model = rlx.accelerate(model)`."""
+"""`accelerate`, which moves a whole Flax model onto rlx kernels."""
 
 import sys
 from typing import Any, TypeVar, cast
@@ -9,20 +9,23 @@ Model = TypeVar("Model")
 
 
 def accelerate(model: Model, *, fuse: bool = True) -> Model:
-    """A copy of a Flax model that runs on rlx kernels.
+    """Returns a copy of a Flax model that runs on rlx kernels.
 
     Its norm and attention layers are replaced, and under `jit` or `grad` its calls go through
     `rlx.fuse`. The parameter tree is the same, so checkpoints load both ways. The original is left
     as it was.
 
     Args:
-        model: An NNX module, whose copy has new Variables that hold the same arrays, so that
-            donating either's state deletes both; or a Linen
-            module, whose copy takes the same variables.
-        fuse: False only replaces the layers. That is for a model that stores traced arrays outside
-            itself, such as in a global list.
+        model: An instance of `flax.nnx.Module` or `flax.linen.Module`.
+        fuse: Whether to fuse the model's calls too. Pass False for a model that stores traced
+            arrays outside itself, such as in a global list.
+
+    Returns:
+        The copy. A Linen one takes the same variables. An NNX one has new Variables that hold the
+        same arrays, so donating either model's state deletes both.
 
     Raises:
+        TypeError: If `model` is not an instance of a Flax module.
         ValueError: If an attribute points back at the model and cannot be made to point at the
             copy.
     """

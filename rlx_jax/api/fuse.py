@@ -1,63 +1,97 @@
-"""Functions that run another function by way of the passes."""
+"""`fuse`, `jit` and `rewrite_for_backend`, which run a function by way of the passes."""
 
 import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, overload
 
 import jax
+from jax.stages import Wrapped
 
 from rlx_jax.ir.kinds import KindNames, as_kinds
 from rlx_jax.passes import eager
 from rlx_jax.passes.legalize.decomposition import for_backend
 from rlx_jax.passes.pipeline import fuse_program
-from rlx_jax.passes.staging import Untraceable, staged, staged_if_possible
+from rlx_jax.passes.staging import Untraceable, stage_call, stage_if_possible
 from rlx_jax.passes.tracing import check_callable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def fuse(f: Function) -> Function:
-    """`f`, with the norms, attention and losses in its plain code raised to kernels and fused.
+    """Returns `f` with the norms, attention and losses in its plain code replaced by kernels.
 
-    The result has the same signature and gives the same values. Differentiate it, not `f`:
-    nothing can be recognised in a derivative. `explain` lists what was fused and what nearly was.
+    Elementwise steps beside a kernel, a matmul or a convolution are fused into it. Differentiate
+    the result, and not `f` beforehand: nothing can be recognised in a derivative. `explain` lists
+    what was fused and what nearly was.
 
-    `f` is traced at each call, so call the result under `jax.jit`. Like a jitted function, it must
-    not store a traced array outside itself, except in an NNX module that it is given. A call that
-    cannot be traced runs unfused, and so does an eager one on small arrays.
+    `f` is traced at each call, so call the result under `jax.jit`. A call that cannot be traced
+    runs unfused, and so does an eager one on small arrays.
 
-    >>> import jax.numpy as jnp, rlx_jax as rlx
-    >>> f = fuse(lambda x: x / jnp.sqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6))
-    >>> [entry.kind.value for entry in rlx.explain(f, jnp.ones((2, 8)))]
-    ['rms_norm']
+    Args:
+        f: The function, or an NNX module. Like a jitted function, it must not store a traced array
+            outside itself, except in an NNX module that it is given.
+
+    Returns:
+        A function with the signature of `f`, whose values and gradients are the same up to
+        rounding.
+
+    Raises:
+        TypeError: If `f` is not callable.
+
+    Examples:
+        >>> import jax.numpy as jnp, rlx_jax as rlx
+        >>> f = fuse(lambda x: x / jnp.sqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6))
+        >>> [entry.kind.value for entry in rlx.explain(f, jnp.ones((2, 8)))]
+        ['rms_norm']
     """
     check_callable(f)
 
     @functools.wraps(f, updated=())
-    def fused(*args: Any, **kwargs: Any) -> Any:
-        stage, call, arguments = _prepared(f, args, kwargs)
+    def fused(*args: object, **kwargs: object) -> object:
+        stage, call, arguments = _prepare(f, args, kwargs)
         is_eager = eager.is_eager(arguments)
         change = eager.pass_for(f, arguments, fuse_program) if is_eager else fuse_program
         if change is None:
             return f(*args, **kwargs)
-        return staged_if_possible(call, change, *arguments, stage=stage)
+        return stage_if_possible(call, change, *arguments, stage=stage)
 
     return cast(Function, fused)
 
 
-def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """`jax.jit(fuse(f), **options)`. Without `f`, it is a decorator."""
+@overload
+def jit(f: Callable[..., object], /, **options: object) -> Wrapped: ...
+@overload
+def jit(f: None = None, /, **options: object) -> Callable[[Callable[..., object]], Wrapped]: ...
+def jit(
+    f: Callable[..., object] | None = None, /, **options: Any
+) -> Wrapped | Callable[[Callable[..., object]], Wrapped]:
+    """Fuses a function and compiles it: `jax.jit(rlx.fuse(f), **options)`.
+
+    Args:
+        f: The function. Leave it out to get a decorator, as in `@rlx.jit(static_argnums=1)`.
+        **options: The keyword arguments of `jax.jit`.
+
+    Returns:
+        The jitted function, or without `f` a decorator that makes one.
+    """
     return functools.partial(jit, **options) if f is None else jax.jit(fuse(f), **options)
 
 
 def rewrite_for_backend(f: Function, supported: KindNames) -> Function:
-    """`f`, in only the kinds that a backend claims.
+    """Returns `f` rewritten to use only the kinds of operation that a backend claims to run.
 
-    Kernels go to their common bodies as the dispatch policy says, and FUSED kinds that are not
+    Kernels become their common bodies as the dispatch policy says, and `FUSED` kinds that are not
     claimed are taken apart. If the claim has `reduce`, `transpose` and `reshape`, every reduction
-    becomes one over the last axis. An empty claim is no claim.
+    becomes one over the last axis.
+
+    Args:
+        f: A pure function, or an NNX module.
+        supported: The kinds that the backend claims. An empty claim accepts every kind.
+
+    Returns:
+        A function with the signature and the results of `f`.
 
     Raises:
         LegalizeError: When the result is called, if kinds remain that are not claimed.
@@ -66,8 +100,8 @@ def rewrite_for_backend(f: Function, supported: KindNames) -> Function:
     change = functools.partial(for_backend, claim=as_kinds(supported))
 
     @functools.wraps(f, updated=())
-    def rewritten(*args: Any, **kwargs: Any) -> Any:
-        stage, call, arguments = _prepared(f, args, kwargs)
+    def rewritten(*args: object, **kwargs: object) -> object:
+        stage, call, arguments = _prepare(f, args, kwargs)
         try:
             return stage(call, change, *arguments)
         except Untraceable as error:
@@ -79,13 +113,19 @@ def rewrite_for_backend(f: Function, supported: KindNames) -> Function:
     return cast(Function, rewritten)
 
 
-def _prepared(f: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
-    """How to stage the call, and the call with every NNX object among its arguments."""
-    stage = staged
-    if "flax.nnx" in sys.modules:  # Otherwise no argument can be an NNX object.
-        from rlx_jax.nnx.staging import is_object, staged_with_state
+def _prepare(
+    f: Any, args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[Callable[..., object], Callable[..., object], tuple[object, ...]]:
+    """Returns the function that stages a call, the function to stage, and its arguments.
 
-        stage = staged_with_state
+    An NNX module that is `f`, or that `f` is a method of, becomes an argument, so its state is
+    traced.
+    """
+    stage = stage_call
+    if "flax.nnx" in sys.modules:  # Otherwise no argument can be an NNX object.
+        from rlx_jax.nnx.staging import is_object, stage_with_state
+
+        stage = stage_with_state
         if inspect.ismethod(f) and is_object(f.__self__):
             f, args = f.__func__, (f.__self__, *args)
         elif is_object(f):

@@ -16,7 +16,9 @@ if TYPE_CHECKING:  # A kernel makes its own primitives, whose parameter is a `Ca
     from rlx_jax.core.kernel import Kernel
 
 T = TypeVar("T")
+U = TypeVar("U")
 Mask = tuple[bool, ...]
+"""One flag for each operand or input."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Derivative:
 
     wrt: Mask
     transposed: bool = False
+    """Whether it is a VJP, and not a JVP."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,23 +39,27 @@ class Call:
     """A kernel, or a derivative of it of any order, under any number of `vmap`s."""
 
     kernel: "Kernel"
-    attr_items: tuple[tuple[str, Any], ...]
+    attr_items: tuple[tuple[str, object], ...]
+    """The static attributes, sorted by name. They are a tuple so that a call is hashable."""
     given_operands: Mask
     """Which operands are given. The others are None, and no input of the primitive."""
     signature: sig.Signature
-    """The kernel's, fitted to the operands that are given."""
+    """The kernel's signature, fitted to the operands that are given."""
     batch_rank: int
+    """How many leading axes the signature's `...` stands for."""
     scope: Scope
-    """Stamped at bind, like `precision`, so that a backward traced later agrees."""
+    """The dispatch settings when the call was made. They are recorded, like `precision`, so that a
+    backward that is traced later agrees with its forward.
+    """
     precision: str | None
     mesh: AbstractMesh
     """The mesh in context, which holds for inputs that have none of their own."""
     source: Source | None = None
-    """Of a call that stands in for plain code, whose behaviour it keeps."""
+    """The plain code that the call replaces and whose behaviour it keeps, if a pass made it."""
     returns_residuals: bool = False
     """Whether a forward returns its residuals after its outputs."""
     derivatives: tuple[Derivative, ...] = ()
-    """Innermost first. The first takes the residuals too, after the operands."""
+    """The differentiations, innermost first. The first takes the residuals after the operands."""
     vmaps: tuple[Mask, ...] = ()
     """For each `vmap`, innermost first, the inputs that it maps on axis 0. It maps all outputs."""
 
@@ -62,7 +69,7 @@ class Call:
         facts += ["vjp" if step.transposed else "jvp" for step in self.derivatives]
         return f"({', '.join([self.scope.config.policy, *facts])})"
 
-    def replace(self, **changes: Any) -> "Call":
+    def replace(self, **changes: object) -> "Call":
         return dataclasses.replace(self, **changes)
 
     @property
@@ -93,7 +100,7 @@ class Call:
         return merge([None] * len(self.given_operands), given, self.given_operands)
 
     def dims(self) -> tuple[list[sig.Dims], list[sig.Dims]]:
-        """The names of the dimensions of each input and each output."""
+        """Returns the names of the dimensions of each input and each output."""
         signature = self.signature
         inputs, outputs, residuals = (
             [sig.expand(dims, self.batch_rank) for dims in arrays]
@@ -103,6 +110,7 @@ class Call:
             outputs += residuals
         for order, step in enumerate(self.derivatives):
             varied = select(inputs, step.wrt)
+            # Only the first derivative is given the residuals, and a linear kernel saves nothing.
             if order == 0:
                 inputs = [] if self.kernel.is_linear else inputs + residuals
             if step.transposed:
@@ -115,8 +123,8 @@ class Call:
             outputs = [name + dims for dims in outputs]
         return inputs, outputs
 
-    def unmapped(self, input_shapes: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
-        """The inputs' shapes as the kernel sees them, inside every `vmap`."""
+    def shapes_inside_vmaps(self, input_shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
+        """Returns the inputs' shapes as the kernel sees them, inside every `vmap`."""
         return [
             shape[sum(mapped[index] for mapped in self.vmaps) :]
             for index, shape in enumerate(input_shapes)
@@ -124,11 +132,11 @@ class Call:
 
 
 def select(items: Iterable[T], mask: Mask) -> list[T]:
-    """The items that `mask` marks."""
+    """Returns the items that `mask` marks."""
     return list(itertools.compress(items, mask))
 
 
-def merge(items: Iterable[Any], replacements: Iterable[Any], mask: Mask) -> list[Any]:
-    """`items`, with the marked ones replaced in order."""
+def merge(items: Iterable[T], replacements: Iterable[U], mask: Mask) -> list[T | U]:
+    """Returns `items`, with those that `mask` marks replaced in order. It undoes `select`."""
     fresh = iter(replacements)
     return [next(fresh) if marked else item for item, marked in zip(items, mask, strict=True)]

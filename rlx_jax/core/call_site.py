@@ -1,4 +1,6 @@
-"""Which lowering a call gets. `explain` and the real lowering both ask here."""
+"""Decides which lowering a call gets. `explain` and the real lowering both ask here, so
+they agree.
+"""
 
 import dataclasses
 import math
@@ -27,7 +29,7 @@ from rlx_jax.policy.targets import Target
 
 @dataclasses.dataclass
 class CallSite:
-    """A call, with the types of its inputs and outputs."""
+    """A call with the types of its inputs and outputs. It is the policy's `Request`."""
 
     call: Call
     avals_in: Sequence[ShapedArray]
@@ -40,6 +42,7 @@ class CallSite:
         self.exporting |= self.call.scope.exportable
 
     def select(self, target: Target) -> Choice | Unsupported:
+        """Returns the lowering that the call gets on `target`, or why none can run it."""
         call, kernel = self.call, self.call.kernel
         if call.role == "tangent" or len(call.derivatives) > 1:
             choice = Choice(COMMON, "tangents and higher derivatives use the common body", target)
@@ -53,12 +56,15 @@ class CallSite:
         if lacks_role and kernel.kind != OpKind.CUSTOM:
             return Choice(COMMON, f"it has no native {call.role}, as XLA's is as fast", target)
         kinds, policy = self._kinds, policy_for(call.scope.config, *self._kinds)
+        # A custom op with no common body has nothing to fall back on, so the policy has no say.
         if fix := kernel.missing_common(call.role):
             choice = choose(self, "prefer_native", target, call.scope)
             is_native = isinstance(choice, Choice) and choice.backend != COMMON
             return choice if is_native else Unsupported(choice.reason, fix)
-        choice = self._measured(target) or choose(self, policy, target, call.scope)
+        choice = self._tuned_choice(target) or choose(self, policy, target, call.scope)
         if isinstance(choice, Unsupported):
+            # Plain code would have run, so a call that a pass made is refused only if the user
+            # forced its kind by name.
             unasked = call.scope.implicit and call.scope.config.force_native.isdisjoint(kinds)
             left_out = self.backends != kernel.backends()  # A native has no backward.
             return Choice(COMMON, choice.reason, target) if unasked or left_out else choice
@@ -72,6 +78,7 @@ class CallSite:
 
     @property
     def _kinds(self) -> tuple[OpKind, ...]:
+        """The kinds whose override applies to the call, the most specific first."""
         kernel = self.call.kernel
         return *(kernel.backward_kinds if self.call.role == "backward" else ()), kernel.kind
 
@@ -91,18 +98,20 @@ class CallSite:
 
     @property
     def key(self) -> str:
-        """The text under which a tuning file keeps its timing."""
+        """The text under which a tuning file keeps the call's timing."""
         dtypes = (aval.dtype for aval in self.avals_in)
         return tuning_key(self.call, list(map(ShapeDtypeStruct, self._shard_shapes()[0], dtypes)))
 
     def can_take(self, backend: Backend, target: Target) -> bool:
+        """Returns whether a backend is able to run the call, however slowly."""
         is_offered = backend.name in self.backends and self.call.scope.only in (None, backend.name)
         is_here = is_offered and backend.platform == target.platform
         return is_here and not (
             backend.unsupported_reason(target) or self.unsupported_reason(backend, target)
         )
 
-    def _measured(self, target: Target) -> Choice | None:
+    def _tuned_choice(self, target: Target) -> Choice | None:
+        """Returns the choice that `tune` stored for this call, if that can still run it."""
         if not (measurements.has_any() and self.is_tunable):
             return None
         found = measurements.lookup(target, self.key)
@@ -123,15 +132,17 @@ class CallSite:
 
     @property
     def backends(self) -> list[str]:
+        """The backends that have a native for the call's role, best first."""
         return self.call.kernel.backends(self.call.role)
 
     @property
     def is_empty(self) -> bool:
-        """With no batch to work on, every output is empty or a sum of nothing."""
+        """Whether the batch is empty, so that every output is empty or a sum of nothing."""
         sizes = named_sizes(self.placement.inputs, (aval.shape for aval in self.avals_in))
         return any(is_parallel(dim) and size == 0 for dim, size in sizes)
 
     def launch(self, target: Target, interpret: bool = False) -> Launch:
+        """Returns what a native is told about the circumstances of this call."""
         call = self.call
         wanted = call.operands(call.derivatives[0].wrt) if call.derivatives else ()
         training = call.returns_residuals or bool(call.derivatives)
@@ -139,6 +150,10 @@ class CallSite:
         return Launch(target, interpret, training, wanted, call.precision, source=call.source)
 
     def unsupported_reason(self, backend: Backend, target: Target) -> str | None:
+        """Returns why a backend's native cannot run the call, if it cannot.
+
+        The limits that all natives share are checked here, so that no native has to repeat them.
+        """
         avals = [*self.avals_in, *self.avals_out]
         if not all(map(is_static, avals)):
             return "the shapes are symbolic"
@@ -165,6 +180,7 @@ class CallSite:
         return self._ask(native.unsupported_reason, target)
 
     def slower_reason(self, backend: Backend, target: Target) -> str | None:
+        """Returns why `prefer_native` should pass over a native that could run the call."""
         if self.exporting and not backend.exportable:
             return "its kernels have no stable serialised form for jax.export"
         if backend.needs_tuning and self.call.kernel.kind != OpKind.CUSTOM:
@@ -173,6 +189,7 @@ class CallSite:
         return None if self.is_empty else self._ask(question, target)
 
     def _shard_shapes(self) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
+        """Returns the shapes of the inputs and of the outputs on one device."""
         place = self.placement
         inputs, outputs = (
             [place.shard_shape(dims, aval.shape) for dims, aval in zip(*side, strict=True)]
@@ -184,7 +201,8 @@ class CallSite:
         """Puts a question to a native, about the operands as one device's kernel sees them."""
         call = self.call
         inputs, outputs = self._shard_shapes()
-        shapes = call.unmapped(inputs)[: sum(call.given_operands)]
+        shapes = call.shapes_inside_vmaps(inputs)[: sum(call.given_operands)]
+        # Its only input is the cotangent, but its gradient has the operand's shape.
         if call.kernel.is_linear and call.role == "backward":
             shapes = [outputs[0][len(call.vmaps) :]]
         dtypes = (aval.dtype for aval in self.avals_in)
@@ -193,17 +211,14 @@ class CallSite:
 
 
 def unsupported_error(refused: Sequence[tuple[Node, OpKind, Unsupported]]) -> LegalizeError:
-    """The error for calls that need a native, where none can run."""
+    """Returns the error for calls that need a native, where none can run."""
     forced = "Use prefer_native and no implementation=, or list these kinds in force_common."
-    fixes = dict.fromkeys(unsupported_reason.fix or forced for _, _, unsupported_reason in refused)
+    fixes = dict.fromkeys(why.fix or forced for _, _, why in refused)
     message = [
         "force_native or implementation= asks for a native kernel, but none can run:"
         if forced in fixes
         else "No lowering can run these calls:",
-        *(
-            f"  {kind} ({node}): {unsupported_reason.reason}"
-            for node, kind, unsupported_reason in refused
-        ),
+        *(f"  {kind} ({node}): {why.reason}" for node, kind, why in refused),
         *fixes,
     ]
     return LegalizeError("\n".join(message), [(node, kind) for node, kind, _ in refused])

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from rlx_jax.policy.options import integer, real
 
 
 def floating(op: str, name: str, value: ArrayLike, *, least_rank: int = 0) -> Array:
-    """`value` as an array of real floating-point numbers."""
+    """Returns `value` as an array, and raises unless it holds real floating-point numbers."""
     array = jnp.asarray(value)
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(
@@ -30,8 +29,8 @@ def floating(op: str, name: str, value: ArrayLike, *, least_rank: int = 0) -> Ar
     return array
 
 
-def weight(op: str, name: str, value: ArrayLike | None, features: Any) -> Array | None:
-    """An optional vector with one entry for each feature."""
+def weight(op: str, name: str, value: ArrayLike | None, features: int) -> Array | None:
+    """Checks and returns an optional vector with one entry for each feature."""
     if value is None:
         return None
     array = floating(op, name, value)
@@ -43,8 +42,8 @@ def weight(op: str, name: str, value: ArrayLike | None, features: Any) -> Array 
     return array
 
 
-def number(op: str, name: str, value: Any, *, least: float = -math.inf) -> float:
-    """A finite number that is known while tracing."""
+def number(op: str, name: str, value: object, *, least: float = -math.inf) -> float:
+    """Checks and returns a finite number that is known while tracing."""
     value = real(op, name, value)
     if not (math.isfinite(value) and value >= least):
         bound = f" and at least {least}" if math.isfinite(least) else ""
@@ -52,8 +51,8 @@ def number(op: str, name: str, value: Any, *, least: float = -math.inf) -> float
     return value
 
 
-def softcap(op: str, value: Any) -> float | None:
-    """An optional bound on logits."""
+def softcap(op: str, value: float | None) -> float | None:
+    """Checks and returns an optional, positive bound on logits."""
     if value is not None and number(op, "logit_softcap", value) <= 0:
         raise ValueError(
             f"{op}: logit_softcap must be positive, but got {value!r}. Pass None for no cap."
@@ -62,14 +61,14 @@ def softcap(op: str, value: Any) -> float | None:
 
 
 def count(op: str, name: str, value: int) -> int:
-    """A positive integer."""
+    """Checks and returns a positive integer."""
     if value < 1:
         raise ValueError(f"{op}: {name} must be at least 1, but got {value!r}.")
     return value
 
 
-def activation(op: str, name: Any, names: Collection[str] = ACTIVATIONS) -> str | None:
-    """An optional activation."""
+def activation(op: str, name: str | None, names: Collection[str] = ACTIVATIONS) -> str | None:
+    """Checks and returns the name of an activation, or None."""
     if name is not None and (not isinstance(name, str) or name not in names):
         raise ValueError(
             f"{op}: activation must be None or one of {tuple(names)}, but got {name!r}. Pass its "
@@ -79,7 +78,7 @@ def activation(op: str, name: Any, names: Collection[str] = ACTIVATIONS) -> str 
 
 
 def result_dtype(op: str, dtype: DTypeLike | None, first: Array) -> np.dtype:
-    """The dtype asked for, or else that of the first operand."""
+    """Returns the dtype that was asked for, or else that of the first operand."""
     if dtype is None:
         return first.dtype
     if not jnp.issubdtype(dtype, jnp.floating):
@@ -90,8 +89,8 @@ def result_dtype(op: str, dtype: DTypeLike | None, first: Array) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(dtype)
 
 
-def axis(op: str, value: Any, x: Array) -> int:
-    """A non-negative axis of `x`."""
+def axis(op: str, value: object, x: Array) -> int:
+    """Checks an axis of `x`, and returns it counted from the front."""
     value = integer(op, "axis", value)
     if not -x.ndim <= value < x.ndim:
         raise ValueError(
@@ -102,7 +101,7 @@ def axis(op: str, value: Any, x: Array) -> int:
 
 
 def channel_axis(op: str, axis: int, x: Array) -> int:
-    """A non-negative channel axis, which cannot be the batch axis."""
+    """Checks that an axis of `x` is not the batch axis, and returns it counted from the front."""
     if not -x.ndim < axis < x.ndim or axis == 0:
         raise ValueError(
             f"{op}: channel_axis must be an axis of x other than the batch axis 0, but got {axis} "
@@ -111,13 +110,13 @@ def channel_axis(op: str, axis: int, x: Array) -> int:
     return axis % x.ndim
 
 
-def can_broadcast(own: tuple[Any, ...], shape: tuple[Any, ...]) -> bool:
-    """Whether an array of shape `own` broadcasts to `shape`."""
+def can_broadcast(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Returns whether an array of shape `own` broadcasts to `shape`."""
     pairs = zip(reversed(own), reversed(shape), strict=False)
     return len(own) <= len(shape) and all(a == 1 or a == b for a, b in pairs)
 
 
-def broadcasts(op: str, name: str, array: Array, shape: tuple[Any, ...]) -> None:
+def broadcasts(op: str, name: str, array: Array, shape: tuple[int, ...]) -> None:
     """Checks that `array` broadcasts to `shape`."""
     if not can_broadcast(array.shape, shape):
         raise ValueError(
@@ -126,14 +125,14 @@ def broadcasts(op: str, name: str, array: Array, shape: tuple[Any, ...]) -> None
         )
 
 
-def broadcast(op: str, name: str, array: Array, shape: tuple[Any, ...]) -> Array:
-    """`array`, broadcast to `shape`."""
+def broadcast(op: str, name: str, array: Array, shape: tuple[int, ...]) -> Array:
+    """Returns `array` broadcast to `shape`, or raises an error that names it."""
     broadcasts(op, name, array, shape)
     return array if array.shape == shape else jnp.broadcast_to(array, shape)
 
 
 def broadcast_together(op: str, arrays: dict[str, Array], fix: str) -> list[Array]:
-    """The arrays, broadcast to one shape."""
+    """Returns the arrays broadcast to one shape, or raises an error that ends in `fix`."""
     try:
         shape = jnp.broadcast_shapes(*(array.shape for array in arrays.values()))
     except ValueError:

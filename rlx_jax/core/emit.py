@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding
@@ -25,15 +26,18 @@ from rlx_jax.policy.choice import COMMON, Choice, Unsupported
 from rlx_jax.policy.config import report
 from rlx_jax.policy.targets import Target, describe, platform_of
 
-_Type = tuple[tuple[Any, ...], Any]  # A shape and a dtype.
+_Type = tuple[tuple[int, ...], np.dtype]  # A shape and a dtype.
 _warning_filters = threading.RLock()
 
 
 def abstract_eval(*avals: ShapedArray, call: Call) -> list[ShapedArray]:
-    """Shapes and dtypes come from the common body, and shardings from the signature."""
+    """Returns the types of a call's results.
+
+    Shapes and dtypes come from the common body, and shardings from the signature.
+    """
     placement = Placement.of(call, avals)
     shapes = [aval.shape for aval in avals]
-    types = zip(call.unmapped(shapes), (aval.dtype for aval in avals), strict=True)
+    types = zip(call.shapes_inside_vmaps(shapes), (aval.dtype for aval in avals), strict=True)
     results = _result_types(call.replace(vmaps=()), tuple(types), jax.config.read("jax_enable_x64"))
     varying = frozenset().union(*(aval.mat.varying for aval in avals))
     sizes = dict(named_sizes(placement.inputs, shapes))
@@ -50,7 +54,8 @@ def abstract_eval(*avals: ShapedArray, call: Call) -> list[ShapedArray]:
 
 @functools.lru_cache(maxsize=2048)
 def _result_types(call: Call, types: tuple[_Type, ...], x64: bool) -> list[_Type]:
-    """A derivative has the types of its function's inputs or outputs, so it is not traced."""
+    """Returns the shape and dtype of each result. `x64` serves only as part of the cache's key."""
+    # A derivative has the types of its function's inputs or outputs, so it is not traced.
     if call.derivatives and not call.kernel.is_linear:
         *inner, last = call.derivatives
         if last.transposed:
@@ -66,7 +71,7 @@ def _result_types(call: Call, types: tuple[_Type, ...], x64: bool) -> list[_Type
 
 
 def as_body(call: Call, avals: Sequence[ShapedArray]) -> Program:
-    """The common body, for use in the caller's own trace."""
+    """Returns the common body as a function that can be called in the caller's own trace."""
     program, placement = common_program(call), Placement.of(call, avals)
     if call.kernel.is_composite:
         program = placement.distribute(program, 1)
@@ -78,7 +83,7 @@ def as_body(call: Call, avals: Sequence[ShapedArray]) -> Program:
     return body
 
 
-def lower(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> Any:
+def lower(platform: str, ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, call: Call) -> Any:
     """Chooses a lowering for the device at hand, and emits it."""
     device_count = getattr(ctx.module_context.axis_context, "num_devices", 1)
     avals: Sequence[Any] = ctx.avals_in
@@ -97,15 +102,18 @@ def lower(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) 
     # Programs are written for plain arrays, so they are not told what varies in a shard_map.
     plain = [aval.update(manual_axis_type=ManualAxisType(), weak_type=False) for aval in avals]
     if choice.backend == "cudnn":
-        ctx = ctx.replace(module_context=_knowing_its_device(ctx.module_context))
-    with contexts(call, choice):
+        ctx = ctx.replace(module_context=_with_device_assignment(ctx.module_context))
+    with lowering_context(call, choice):
         return mlir.lower_fun(build_program(site, choice, program))(
             ctx.replace(avals_in=plain), *args
         )
 
 
 def build_program(site: CallSite, choice: Choice, program: Program | None = None) -> Program:
-    """With the primitive's dtypes. Gradients stay wide until they are summed across devices."""
+    """Returns the chosen lowering as a function whose results have the primitive's dtypes.
+
+    The cast comes last, so that gradients stay wide until they are summed across devices.
+    """
     wide = program or _wide_program(site, choice)
 
     def run(*inputs: jax.Array) -> list[jax.Array]:
@@ -116,7 +124,7 @@ def build_program(site: CallSite, choice: Choice, program: Program | None = None
 
 
 def _target(platform: str, ctx: mlir.LoweringRuleContext, mesh: AbstractMesh) -> Target:
-    """The device being compiled for: the one that a mesh names, or else the backend's."""
+    """Returns the device being compiled for: the one that a mesh names, or else the backend's."""
     backend: Any = ctx.module_context.backend
     present = [d for d in (backend.devices() if backend else ()) if platform_of(d) == platform]
     named = mesh.abstract_device or jax.sharding.get_abstract_mesh().abstract_device
@@ -128,8 +136,11 @@ def _target(platform: str, ctx: mlir.LoweringRuleContext, mesh: AbstractMesh) ->
     return dataclasses.replace(target, absent=platform_of(jax.local_devices()[0]) != platform)
 
 
-def _knowing_its_device(context: mlir.ModuleContext) -> mlir.ModuleContext:
-    """JAX names a program's devices only if it sees a primitive that asks, and we hide cuDNN's."""
+def _with_device_assignment(context: mlir.ModuleContext) -> mlir.ModuleContext:
+    """Returns the context with a device assignment, which cuDNN's lowering needs.
+
+    JAX names a program's devices only if it sees a primitive that asks, and ours hide cuDNN's.
+    """
     axes: Any = context.axis_context
     if getattr(axes, "device_assignment", ()) is not None or axes.num_devices > 1:
         return context
@@ -139,7 +150,9 @@ def _knowing_its_device(context: mlir.ModuleContext) -> mlir.ModuleContext:
 
 
 def _wide_program(site: CallSite, choice: Choice) -> Program:
+    """Returns the chosen lowering for one shard. Its gradients may be wider than their operands."""
     call = site.call
+    # No lowering ever sees an empty batch.
     if site.is_empty:
         return lambda *inputs: [
             jnp.zeros(result.shape, result.dtype)
@@ -153,8 +166,8 @@ def _wide_program(site: CallSite, choice: Choice) -> Program:
 
 
 @contextlib.contextmanager
-def contexts(call: Call, choice: Choice) -> Iterator[None]:
-    """Under which a choice is traced and lowered."""
+def lowering_context(call: Call, choice: Choice) -> Iterator[None]:
+    """Enters the settings under which the chosen lowering must be traced and lowered."""
     with tracing_context(call), contextlib.ExitStack() as stack:
         if choice.backend != COMMON and call.kernel.lowering(choice.backend).dtypes:
             stack.enter_context(jax.enable_x64(False))  # Pallas needs 32-bit indices.

@@ -37,20 +37,21 @@ class Kernel:
     """The common body, which is the kernel's meaning."""
     autodiff: Autodiff = dataclasses.field(default_factory=FromBody)
     natives: Sequence[LazyLowering] = ()
-    """At most one for each backend, in order of preference."""
+    """Its native lowerings, at most one for each backend, in order of preference."""
     absorbs: OpCaps = OpCaps.NONE
     """The neighbours that `fuse` may take into it. With ELEMENTWISE it can carry chains."""
     recompute: Body | None = None
-    """For a kernel that carries chains: `recompute(*operands, residuals, **attrs)` cheaply forms
-    its first output again. Without it, the forward saves that output for the chain's backward."""
+    """For a kernel that carries chains, `recompute(*operands, residuals, **attrs)` cheaply forms
+    its first output again. Without it, the forward saves that output for the chain's backward.
+    """
     public_options: Callable[..., Mapping[str, object]] = dict
     """Turns a call's attributes into the options of the public function, for the tuning key."""
     alias: str | None = None
     """The public function's name, where that is not the kind's."""
     is_public: bool = True
-    """False for a kernel that only a pass or a user makes. It is left out of `KERNELS`."""
+    """Whether it is listed in `KERNELS`. A kernel that only a pass or a user makes is not."""
     backward_kinds: tuple[OpKind, ...] = ()
-    """Kinds of the table that, when forced, force this kernel's backward alone."""
+    """The kinds of the table that, when a user forces them, force this kernel's backward alone."""
     decomposed: Body | None = None
     """Computes the outputs in the fewest and simplest kinds, for a backend that lacks this one, if
     `forward` does not. A FUSED kind's may call other kernels."""
@@ -64,7 +65,7 @@ class Kernel:
             register_logical_kernel(self.kind)
         object.__setattr__(self, "primitives", primitives.create(self))
 
-    def __call__(self, /, *operands: Array | None, **attrs: Any) -> Any:
+    def __call__(self, /, *operands: Array | None, **attrs: object) -> Any:
         """Returns the output, or a tuple of them. Attributes must be static and hashable."""
         return primitives.apply(self, operands, attrs)
 
@@ -77,6 +78,7 @@ class Kernel:
 
     @property
     def name(self) -> str:
+        """The name of the public function, or of the custom op."""
         return self.alias or self.kind.value
 
     @property
@@ -111,6 +113,7 @@ class Kernel:
 
     @property
     def caps(self) -> OpCaps:
+        """The kernel's row of the capability table."""
         return self.kind.caps
 
     def dimensions(self, operands: Sequence[Shaped | None], attrs: Attrs) -> Signature:

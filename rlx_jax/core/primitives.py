@@ -7,8 +7,8 @@ lowering, when the device is known. Only a composite is differentiated as its pa
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, get_args
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,11 @@ if TYPE_CHECKING:
     from rlx_jax.core.kernel import Kernel
 
 
+T = TypeVar("T")
+Tangent = Array | ad.Zero
+"""A tangent or a cotangent, as JAX passes it to a rule: zeros are symbolic."""
+
+
 def create(kernel: "Kernel") -> dict[Role, KernelPrimitive]:
     """Returns a kernel's three primitives, with all their rules registered."""
     return {role: _create_primitive(kernel, role) for role in get_args(Role)}
@@ -45,8 +50,7 @@ def _create_primitive(kernel: "Kernel", role: Role) -> KernelPrimitive:
     ad.primitive_jvps[primitive] = _forward_jvp if role == "forward" else _derivative_jvp
     ad.primitive_transposes[primitive] = _transpose
     batching.fancy_primitive_batchers[primitive] = _batch
-    # Only on a CPU can such a kernel stay whole in a derivative, where a checkpoint policy meets
-    # it.
+    # Where such a kernel stays whole in a derivative, checkpoint policies must see its matmul.
     if role == "forward" and isinstance(kernel.autodiff, AsPlainCode):
         partial_eval.partial_eval_jaxpr_custom_rules[primitive] = split_matmul
     mlir.register_lowering(primitive, functools.partial(emit.lower, "other"))
@@ -58,7 +62,7 @@ def _create_primitive(kernel: "Kernel", role: Role) -> KernelPrimitive:
 def apply(
     kernel: "Kernel",
     operands: Sequence[Array | None],
-    attrs: dict[str, Any],
+    attrs: dict[str, object],
     source: Source | None = None,
 ) -> Array | tuple[Array, ...]:
     """Describes a call under the current policy, mesh and precision, and makes it."""
@@ -81,12 +85,12 @@ def apply(
 
 
 def bind(call: Call, inputs: Sequence[Any]) -> list[Array]:
-    """Makes a call that is already described."""
+    """Binds the primitive of a call that is already described, and returns its results."""
     return call.kernel.primitives[call.role].bind(*inputs, call=call)
 
 
 @functools.lru_cache(maxsize=512)
-def _jitted(call: Call) -> Callable[..., list[Array]]:
+def _jit(call: Call) -> Callable[..., list[Array]]:
     def run(*inputs: Array) -> list[Array]:
         return bind(call, inputs)
 
@@ -95,9 +99,10 @@ def _jitted(call: Call) -> Callable[..., list[Array]]:
 
 
 def _run_eagerly(*inputs: Array, call: Call) -> list[Array]:
+    """Runs a call outside every transform, by compiling it alone."""
     # On finding a NaN, jit runs its function again eagerly, which would lead straight back here.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        results = _jitted(call)(*inputs)
+        results = _jit(call)(*inputs)
     for name, found in (("nan", jnp.isnan), ("inf", jnp.isinf)):
         if getattr(jax.config, f"jax_debug_{name}s") and any(found(r).any() for r in results):
             raise FloatingPointError(
@@ -107,8 +112,9 @@ def _run_eagerly(*inputs: Array, call: Call) -> list[Array]:
 
 
 def _batch(
-    axis_data: Any, inputs: Sequence[Array], axes: Sequence[int | None], *, call: Call
+    axis_data: object, inputs: Sequence[Array], axes: Sequence[int | None], *, call: Call
 ) -> tuple[list[Array], list[int | None]]:
+    """Implements `vmap`: moves each mapped axis to the front, and records it in the call."""
     mapped = tuple(axis is not None for axis in axes)
     if not any(mapped):
         outputs = bind(call, inputs)
@@ -124,27 +130,32 @@ def _batch(
     return outputs, [0] * len(outputs)
 
 
-def _is_live(tangent: Any) -> bool:
+def _is_live(tangent: Tangent) -> bool:
+    """Returns whether a tangent may be other than zero."""
     return not isinstance(tangent, ad.Zero) and jax.typeof(tangent).dtype != jax.dtypes.float0
 
 
-def _zeros(arrays: Sequence[Array]) -> list[Any]:
+def _zeros(arrays: Sequence[Array]) -> list[Tangent]:
     return [ad.Zero(jax.typeof(array).to_tangent_aval()) for array in arrays]
 
 
-def _tangents(call: Call, inputs: Sequence[Any]) -> list[Any]:
-    """A program gives integer zeros for an integer output's tangent, and JAX wants none."""
+def _tangents(call: Call, inputs: Sequence[Tangent]) -> list[Tangent]:
+    """Makes a call whose results are tangents, and gives an integer output a symbolic zero.
+
+    A program returns integer zeros there, which JAX does not accept.
+    """
     return [
         t if jnp.issubdtype(t.dtype, jnp.inexact) else _zeros([t])[0] for t in bind(call, inputs)
     ]
 
 
-def _instantiated(tangent: Any, primal: Array) -> Array:
+def _instantiate(tangent: Tangent, primal: Array) -> Array:
     is_real = jnp.issubdtype(primal.dtype, jnp.inexact)
     return ad.instantiate_zeros(tangent) if is_real else jnp.zeros_like(primal)
 
 
 def _is_plain_code(call: Call, operands: Sequence[Array]) -> bool:
+    """Returns whether to differentiate a call as the code that it replaced. See `AsPlainCode`."""
     if not (isinstance(call.kernel.autodiff, AsPlainCode) and call.scope.implicit):
         return False
     saving, avals = call.replace(returns_residuals=True), list(map(jax.typeof, operands))
@@ -154,8 +165,9 @@ def _is_plain_code(call: Call, operands: Sequence[Array]) -> bool:
 
 
 def _forward_jvp(
-    operands: Sequence[Array], tangents: Sequence[Any], *, call: Call
-) -> tuple[list[Array], list[Any]]:
+    operands: Sequence[Array], tangents: Sequence[Tangent], *, call: Call
+) -> tuple[list[Array], list[Tangent]]:
+    """Implements a forward's JVP: a forward that saves residuals, then the tangent primitive."""
     wrt = tuple(map(_is_live, tangents))
     if not any(wrt):
         results = bind(call, operands)
@@ -170,9 +182,11 @@ def _forward_jvp(
         )
     count = len(call.signature.outputs)
     results = bind(call.replace(returns_residuals=True), operands)
+    # The name lets a checkpoint policy such as `save_only_these_names` keep them.
     residuals = [checkpoint_name(r, f"{call.kernel.name}_residuals") for r in results[count:]]
 
-    def inputs(of_operands: Sequence[Any], of_residuals: list[Any], varied: Any) -> list[Any]:
+    def inputs(of_operands: Sequence[T], of_residuals: Sequence[T], varied: Iterable[T]) -> list[T]:
+        """Orders the tangent primitive's inputs. It serves the arrays and their `vmap` masks."""
         saved = [] if call.kernel.is_linear else [*of_operands, *of_residuals]
         return saved + select(varied, wrt)
 
@@ -188,14 +202,16 @@ def _forward_jvp(
 
 
 def _derivative_jvp(
-    inputs: Sequence[Array], tangents: Sequence[Any], *, call: Call
-) -> tuple[list[Array], list[Any]]:
+    inputs: Sequence[Array], tangents: Sequence[Tangent], *, call: Call
+) -> tuple[list[Array], list[Tangent]]:
+    """Implements the JVP of a tangent or backward primitive, by recording one more derivative."""
     results, fixed = bind(call, inputs), call.fixed_inputs
+    # Higher derivatives are functions of the operands alone, so a residual's tangent is ignored.
     wrt = tuple(_is_live(t) and i not in call.residual_inputs for i, t in enumerate(tangents))
     if not any(wrt):
         return results, _zeros(results)
     if not any(wrt[:fixed]):  # It is linear in what varies.
-        linear = map(_instantiated, tangents[fixed:], inputs[fixed:])
+        linear = map(_instantiate, tangents[fixed:], inputs[fixed:])
         return results, _tangents(call, [*inputs[:fixed], *linear])
     higher = call.replace(
         derivatives=(*call.derivatives, Derivative(wrt)),
@@ -205,9 +221,12 @@ def _derivative_jvp(
 
 
 def _transpose_body(
-    cotangents: Sequence[Any], inputs: Sequence[Any], unknown: Mask, call: Call
+    cotangents: Sequence[Tangent], inputs: Sequence[Any], unknown: Mask, call: Call
 ) -> list[Array | None]:
-    """For a kernel that is linear in some uses. In the others, JAX refuses its body."""
+    """Transposes a forward through its common body, as for a matmul in one of its operands.
+
+    If the kernel is not linear in the `unknown` inputs, JAX itself refuses the body.
+    """
     avals = [x.aval if on else jax.typeof(x) for x, on in zip(inputs, unknown, strict=True)]
     body = emit.as_body(call, avals)
     transposed = jax.linear_transpose(
@@ -217,7 +236,9 @@ def _transpose_body(
     return merge([None] * len(inputs), gradients, unknown)
 
 
-def _transpose(cotangents: Sequence[Any], *inputs: Any, call: Call) -> list[Array | None]:
+def _transpose(cotangents: Sequence[Tangent], *inputs: Any, call: Call) -> list[Array | None]:
+    """Implements transposition, which turns a tangent into a backward and the reverse."""
+    # A linear kernel is its own tangent.
     if not call.derivatives and call.kernel.is_linear:
         call = call.replace(returns_residuals=False, derivatives=(Derivative((True,)),))
     unknown: Mask = tuple(map(ad.is_undefined_primal, inputs))
@@ -237,6 +258,7 @@ def _transpose(cotangents: Sequence[Any], *inputs: Any, call: Call) -> list[Arra
 
     gradients = []
     for index, result in select(enumerate(results, fixed), unknown[fixed:]):
+        # An input that a `vmap` did not map is shared by every entry, so its gradient is their sum.
         shared = [axis for axis, mapped in enumerate(reversed(call.vmaps)) if not mapped[index]]
         total = result.sum(shared) if shared else result
         gradients.append(shard_like(total, inputs[index].aval.to_ct_aval()))

@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +12,16 @@ from jax import Array, lax
 
 from rlx_jax.core.autodiff import WithResiduals
 from rlx_jax.core.call import Call, Derivative, Mask, merge, select
-from rlx_jax.lowering.contract import Launch, Lowering
+from rlx_jax.lowering.contract import Body, Launch, Lowering
 from rlx_jax.policy.config import in_scope
 
 Program = Callable[..., list[Array]]
-"""From a primitive's inputs to its outputs."""
+"""A function from a primitive's inputs to its outputs."""
 
 
 @contextlib.contextmanager
 def tracing_context(call: Call) -> Iterator[None]:
-    """The settings under which a program is traced, whatever they are by the time of lowering."""
+    """Enters the settings that held when the call was made, whatever they are by lowering."""
     is_composite = call.kernel.is_composite  # The user did not make the calls in it.
     with (
         in_scope(dataclasses.replace(call.scope, implicit=True) if is_composite else call.scope),
@@ -34,15 +33,15 @@ def tracing_context(call: Call) -> Iterator[None]:
 
 
 def common_program(call: Call) -> Program:
-    """`call` in portable jnp."""
+    """Returns a call, or a derivative of it of any order, in portable jnp."""
     kernel = call.kernel
     if not call.derivatives:
         program = _forward(call, kernel.forward)
     elif call.role == "backward" and len(call.derivatives) == 1 and kernel.backward:
         program = _backward(call, kernel.backward)
     else:
-        program = _differentiated(call)
-    return _mapped(call, program)
+        program = _derive_from_body(call)
+    return _apply_vmaps(call, program)
 
 
 def native_program(call: Call, native: Lowering, launch: Launch) -> Program:
@@ -51,14 +50,15 @@ def native_program(call: Call, native: Lowering, launch: Launch) -> Program:
         call = call.replace(source=None)
     wrap, body = (_backward, native.backward) if call.derivatives else (_forward, native.forward)
     assert body, "`CallSite.select` offers a native only the roles that it has"
-    return _mapped(call, wrap(call, functools.partial(body, launch)))
+    return _apply_vmaps(call, wrap(call, functools.partial(body, launch)))
 
 
-def _as_list(arrays: Array | Sequence[Any]) -> list[Any]:
+def _as_list(arrays: Array | tuple[Array, ...] | list[Array]) -> list[Array]:
     return list(arrays) if isinstance(arrays, tuple | list) else [arrays]
 
 
-def _forward(call: Call, function: Callable[..., Any], *, reversible: bool = False) -> Program:
+def _forward(call: Call, function: Body, *, reversible: bool = False) -> Program:
+    """Adapts a lowering's forward to the primitive's flat lists of inputs and outputs."""
     if source := call.source:
         function = functools.partial(
             source.differentiable if reversible else source.forward, function
@@ -72,7 +72,8 @@ def _forward(call: Call, function: Callable[..., Any], *, reversible: bool = Fal
     return program
 
 
-def _backward(call: Call, function: Callable[..., Any]) -> Program:
+def _backward(call: Call, function: Body) -> Program:
+    """Adapts a lowering's backward, keeping only the gradients that the call asks for."""
     span, wrt = call.residual_inputs, call.derivatives[0].wrt
     if call.source:
         function = functools.partial(call.source.backward, function)
@@ -88,8 +89,8 @@ def _backward(call: Call, function: Callable[..., Any]) -> Program:
     return program
 
 
-def _differentiated(call: Call) -> Program:
-    """JAX's own derivatives of the body.
+def _derive_from_body(call: Call) -> Program:
+    """Returns the call's derivatives as JAX takes them of the common body.
 
     They are functions of the operands alone and ignore the residuals, which therefore need no
     derivatives of their own at any order.
@@ -101,6 +102,8 @@ def _differentiated(call: Call) -> Program:
     program = _forward(call, body or kernel.forward, reversible=bool(reversed_orders))
     if kernel.is_linear:
         return program
+    # Only the innermost derivative is a VJP, as in a Hessian-vector product. Forward mode can then
+    # run through the kernel's own backward.
     if reversed_orders == [0] and own and own.has_exact_jvp:
         program, steps = _with_fresh_residuals(call, own.backward), steps[1:]
     for order, step in steps:
@@ -108,7 +111,8 @@ def _differentiated(call: Call) -> Program:
     return program
 
 
-def _with_fresh_residuals(call: Call, backward: Callable[..., Any]) -> Program:
+def _with_fresh_residuals(call: Call, backward: Body) -> Program:
+    """Returns the backward, with its residuals recomputed so that they follow the operands."""
     span = call.residual_inputs
 
     def program(*inputs: Array) -> list[Array]:
@@ -119,13 +123,15 @@ def _with_fresh_residuals(call: Call, backward: Callable[..., Any]) -> Program:
     return program
 
 
-def _as_cotangent(cotangent: Any, output: Array) -> Any:
-    """JAX wants an empty one for an output that is not a real or complex number."""
+def _as_cotangent(cotangent: Array, output: Array) -> Array | np.ndarray:
+    """Returns the cotangent, or the `float0` one that JAX wants for an integer or a boolean."""
     is_inexact = jnp.issubdtype(output.dtype, jnp.inexact)
     return cotangent if is_inexact else np.zeros(output.shape, jax.dtypes.float0)
 
 
 def _differentiate(function: Program, step: Derivative, ignored: int) -> Program:
+    """Returns one JVP or VJP of a program. It skips `ignored` residuals after the primals."""
+
     def program(*inputs: Array) -> list[Array]:
         primals, linear = inputs[: len(step.wrt)], list(inputs[len(step.wrt) + ignored :])
         varied = select(primals, step.wrt)
@@ -142,16 +148,17 @@ def _differentiate(function: Program, step: Derivative, ignored: int) -> Program
     return program
 
 
-def _mapped(call: Call, program: Program) -> Program:
+def _apply_vmaps(call: Call, program: Program) -> Program:
+    """Wraps a program in each of the call's `vmap`s, innermost first."""
     for mapped in call.vmaps:
         if call.kernel.maps_in_a_loop:
-            program = _looped(program, mapped)
+            program = _map_in_a_loop(program, mapped)
         else:
             program = jax.vmap(program, in_axes=tuple(0 if on else None for on in mapped))
     return program
 
 
-def _looped(program: Program, mapped: Mask) -> Program:
+def _map_in_a_loop(program: Program, mapped: Mask) -> Program:
     def run(*inputs: Array) -> list[Array]:
         return lax.map(lambda own: program(*merge(inputs, own, mapped)), select(inputs, mapped))
 

@@ -1,4 +1,4 @@
-"""Running a call on a mesh, as its dimension signature allows."""
+"""Runs a call on a mesh, as far as its dimension signature allows."""
 
 import dataclasses
 import math
@@ -18,14 +18,14 @@ from rlx_jax.core.signature import Dims, is_parallel
 Axes = tuple[str, ...]
 
 
-def mesh_axes(entry: Any) -> Axes:
-    """Those in one entry of a `PartitionSpec`."""
+def mesh_axes(entry: str | Axes | None) -> Axes:
+    """Returns the names of the mesh axes in one entry of a `PartitionSpec`."""
     return entry if isinstance(entry, tuple) else (entry,) if entry else ()
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """Which explicit mesh axes split each dimension of a call."""
+    """The explicit mesh axes that split each named dimension of a call."""
 
     mesh: AbstractMesh
     axes: dict[str, Axes]
@@ -34,7 +34,7 @@ class Placement:
 
     @classmethod
     def of(cls, call: Call, avals: Sequence[ShapedArray]) -> "Placement":
-        """Splits each dimension as the first input that has it does. The others follow it."""
+        """Returns the placement that splits each dimension as the first input that has it does."""
         inputs, outputs = call.dims()
         meshes: list[Any] = [aval.sharding.mesh for aval in avals]
         mesh = next((mesh for mesh in [*meshes, call.mesh] if not mesh.empty), meshes[0])
@@ -42,18 +42,21 @@ class Placement:
         for dims, aval in zip(inputs, avals, strict=True):
             for dim, entry in zip(dims, aval.sharding.spec.partitions, strict=True):
                 names = mesh_axes(entry)
+                # A mesh axis can split only one dimension, so a later claim to it is dropped.
                 taken = {name for used in axes.values() for name in used}
                 axes.setdefault(dim, () if taken.intersection(names) else names)
         return cls(mesh, axes, inputs, outputs)
 
     def spec(self, dims: Dims) -> PartitionSpec:
+        """Returns the `PartitionSpec` of an array with these dimensions."""
         return PartitionSpec(*(self.axes.get(dim) or None for dim in dims))
 
     def shard_shape(self, dims: Dims, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the shape of one device's part of an array."""
         return tuple(size // self._parts(dim) for dim, size in zip(dims, shape, strict=True))
 
     def obstacle(self, device_count: int) -> str | None:
-        """Why the devices cannot each run a kernel on their own shard, if they cannot."""
+        """Returns why the devices cannot each run a kernel on their own shard, if they cannot."""
         if auto := [name for name in self.mesh.auto_axes if self.mesh.shape[name] > 1]:
             return (
                 f"mesh axes {auto} are Auto, and XLA partitions only the common body "
@@ -76,6 +79,7 @@ class Placement:
         if not self.obstacle(device_count) and (mesh.explicit_axes or mesh.auto_axes):
             inner = self._on_each_shard(program)
         elif mesh.explicit_axes:
+            # The devices cannot work apart, so XLA partitions the common body as it sees fit.
             specs = [self.spec(dims) for dims in self.outputs]
             inner = jax.sharding.auto_axes(program, axes=mesh.explicit_axes, out_sharding=specs)
         else:
@@ -112,7 +116,7 @@ class Placement:
 
 
 def vary_together(arrays: Sequence[Array]) -> list[Array]:
-    """Inside `shard_map`, makes arrays vary over the same axes. Its transpose sums gradients."""
+    """Makes arrays vary over the same axes of a `shard_map`. The transpose sums gradients."""
     varying = [jax.typeof(array).mat.varying for array in arrays]
     union = frozenset().union(*varying)
     return [
@@ -129,10 +133,10 @@ def shard_like(array: Array, aval: ShapedArray) -> Array:
     return jax.reshard(array, NamedSharding(sharding.mesh, sharding.spec))
 
 
-def broadcast_over_batch(array: Array, shape: tuple[Any, ...], x: Array, batch_rank: int) -> Array:
+def broadcast_over_batch(array: Array, shape: tuple[int, ...], x: Array, batch_rank: int) -> Array:
     """Broadcasts `array`, with its first `batch_rank` axes sharded as those of `x` are.
 
-    Broadcast to a replicated array, its gradient would be gathered before it is summed.
+    If it were broadcast to a replicated array, its gradient would be gathered before it is summed.
     """
     sharding = jax.typeof(x).sharding
     if not sharding.mesh.explicit_axes or jax.sharding.get_abstract_mesh().empty:

@@ -3,16 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 Dims = tuple[str, ...]
+"""The names of one array's dimensions."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
     """The names of the dimensions of a kernel's operands, outputs and residuals.
 
-    Written `"... d, d -> ... d | ..."`: operands, outputs, then residuals. `...` stands for any
+    It is written `"... d, d -> ... d | ..."`: operands, outputs, then residuals. `...` is any
     number of leading dimensions; if it is used, it starts the first operand and every result. A
     kernel treats the entries along `...`, and along a name with a `*`, apart from each other, so
     those dimensions may be sharded. It must see every other dimension whole.
@@ -35,12 +35,12 @@ def parse(text: str) -> Signature:
     return Signature(arrays(operands), arrays(outputs), arrays(residuals) if residuals else ())
 
 
-def fit(signature: Signature, shapes: Sequence[tuple[Any, ...] | None]) -> Signature:
-    """The signature for operands of these shapes, where None is an absent one.
+def fit(signature: Signature, shapes: Sequence[tuple[int, ...] | None]) -> Signature:
+    """Returns the signature for operands of these shapes, where None is an absent one.
 
     A dimension of size 1, where an earlier operand has more, is broadcast and loses its name.
     """
-    sizes: dict[str, Any] = {}
+    sizes: dict[str, int] = {}
     operands = []
     for dims, shape in zip(signature.operands, shapes, strict=True):
         if shape is not None:
@@ -61,18 +61,18 @@ def expand(dims: Dims, batch_rank: int) -> Dims:
 
 
 def has_batch(dims: Dims) -> bool:
-    """Whether an array has the leading dimensions."""
+    """Returns whether an array has the leading dimensions."""
     return dims[:1] == ("...",)
 
 
 def is_parallel(dim: str) -> bool:
-    """Whether a kernel can be run on each part of this dimension by itself."""
+    """Returns whether a kernel can be run on each part of this dimension by itself."""
     return dim.endswith("*")
 
 
 def named_sizes(
-    arrays: Iterable[Dims], shapes: Iterable[tuple[Any, ...]]
-) -> Iterator[tuple[str, Any]]:
-    """The name and size of every dimension of every array."""
+    arrays: Iterable[Dims], shapes: Iterable[tuple[int, ...]]
+) -> Iterator[tuple[str, int]]:
+    """Yields the name and size of every dimension of every array."""
     for dims, shape in zip(arrays, shapes, strict=True):
         yield from zip(dims, shape, strict=True)

@@ -1,4 +1,4 @@
-"""Checking the shapes of an op's arrays against each other, by the letters of its docstring."""
+"""Checks the shapes of an op's arrays against each other, by the letters of its docstring."""
 
 import re
 from typing import Any
@@ -21,12 +21,15 @@ class Sizes(dict[str, Any]):
         self.op = op
 
     def real(self, name: str, value: ArrayLike, dims: str) -> Array:
+        """Checks and returns a floating-point array with these dimensions."""
         return self.array(name, checks.floating(self.op, name, value), dims)
 
     def optional(self, name: str, value: ArrayLike | None, dims: str) -> Array | None:
+        """Checks and returns a floating-point array that may be None."""
         return None if value is None else self.real(name, value, dims)
 
     def integers(self, name: str, value: ArrayLike, dims: str) -> Array:
+        """Checks and returns an integer array with these dimensions."""
         array = self.array(name, jnp.asarray(value), dims)
         if not jnp.issubdtype(array.dtype, jnp.integer):
             raise TypeError(
@@ -36,12 +39,14 @@ class Sizes(dict[str, Any]):
         return array
 
     def array(self, name: str, array: Array, dims: str) -> Array:
+        """Checks an array's shape against the sizes so far, and notes the ones that are new."""
         names, shape, before = dims.split(), array.shape, dict(self)
+        # The leading axes are kept as one tuple under the name `...`.
         if names[0] == "...":
             split = max(len(shape) - len(names) + 1, 0)
             shape = (shape[:split], *shape[split:])
         if len(shape) != len(names) or not all(map(self._fits, names, shape)):
-            letters = dict.fromkeys(_parsed(dim)[1] for dim in names)
+            letters = dict.fromkeys(_parse(dim)[1] for dim in names)
             facts = ", ".join(
                 f"{letter} = {before[letter]}" for letter in letters if letter in before
             )
@@ -53,15 +58,17 @@ class Sizes(dict[str, Any]):
         return array
 
     def _fits(self, dim: str, size: Any) -> bool:
-        factor, letter = _parsed(dim)
+        factor, letter = _parse(dim)
         if not letter:
             return size == factor
         return self.setdefault(letter, size if factor == 1 else size // factor) * factor == size
 
-    def shape(self, dims: str) -> tuple[Any, ...]:
+    def shape(self, dims: str) -> tuple[int, ...]:
+        """Returns the sizes of these dimensions."""
         return tuple(self[dim] for dim in dims.split())
 
     def divides(self, part: str, whole: str, fix: str) -> None:
+        """Raises unless the size of `part` divides that of `whole`."""
         if not self[part] or self[whole] % self[part]:
             raise ValueError(
                 f"{self.op}: {part} must divide {whole}, but they are {self[part]} and "
@@ -69,6 +76,7 @@ class Sizes(dict[str, Any]):
             )
 
     def require_some(self, *dims: str) -> None:
+        """Raises if any of these dimensions is empty."""
         for dim in dims:
             if self[dim] == 0:
                 raise ValueError(
@@ -77,6 +85,7 @@ class Sizes(dict[str, Any]):
                 )
 
 
-def _parsed(dim: str) -> tuple[int, str]:
+def _parse(dim: str) -> tuple[int, str]:
+    """Splits a dimension such as `4H` into its factor and its letter."""
     _, factor, letter = re.split(r"^(\d*)", dim, maxsplit=1)
     return int(factor or 1), letter

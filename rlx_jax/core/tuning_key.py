@@ -29,6 +29,7 @@ def _bits(mask: Iterable[bool]) -> str:
 
 
 def _text(call: Call, name: str, value: object) -> str:
+    """Returns an option as text, and raises if that text could depend on a class of ours."""
     if not _is_plain(value):
         raise TypeError(
             f"A tuning key holds only numbers, text, dtypes, None and tuples of them, but {name} "

@@ -1,10 +1,10 @@
-"""Flax's attention functions, on `rlx.dot_product_attention`."""
+"""A replacement for Flax's attention functions that calls `rlx.dot_product_attention`."""
 
 import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -16,36 +16,45 @@ from rlx_jax.core.checks import can_broadcast
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common.attention.passes import JAX_FILL
 from rlx_jax.lowering.common.sources.attention import PlainAttention
-from rlx_jax.passes.marks import handed_over
+from rlx_jax.passes.marks import leave_to_flax
 from rlx_jax.policy.options import is_static_number
 from rlx_jax.primitives.attention import attention_for
 
 Function = Callable[..., Array]
+Arguments = Mapping[str, Any]
+"""The arguments of one call of Flax's function, by name, with their defaults filled in."""
 
+# A call that sets any other argument, such as one from a later Flax, is left to Flax.
 _UNDERSTOOD = frozenset(
     ("query", "key", "value", "bias", "mask", "is_causal", "dtype", "promote_dtype", "precision")
 ) | {"dropout_rate", "dropout_rng", "broadcast_dropout", "deterministic", "force_fp32_for_softmax"}
 
 
-def is_stock(attention_fn: Any, stock: Function) -> bool:
-    """Whether a layer's function is Flax's own, perhaps with some arguments bound."""
-    is_partial = type(attention_fn) is functools.partial and not attention_fn.args
-    return (attention_fn.func if is_partial else attention_fn) is stock
+def is_stock(attention_fn: object, stock: Function) -> bool:
+    """Returns whether a layer's function is Flax's own, perhaps with some arguments bound."""
+    if type(attention_fn) is functools.partial and not attention_fn.args:
+        return attention_fn.func is stock
+    return attention_fn is stock
 
 
-def marked_if_custom(attention_fn: Any, stock: Function) -> contextlib.AbstractContextManager[Any]:
-    """Tells `explain` of a layer whose function we cannot replace."""
+def mark_if_custom(
+    attention_fn: object, stock: Function
+) -> contextlib.AbstractContextManager[object]:
+    """Returns a context that tells `explain` if a layer has a function that we cannot replace."""
     if is_stock(attention_fn, stock):
         return contextlib.nullcontext()
-    return handed_over(OpKind.ATTENTION, "attention_fn is not the default")
+    return leave_to_flax(OpKind.ATTENTION, "attention_fn is not the default")
 
 
 def replacement(attention_fn: Function) -> Function:
-    """Ours for Flax's. It has the same signature, as Linen passes only the arguments named."""
+    """Returns a function that does what Flax's `attention_fn` does, on our kernel where it can.
+
+    It has the same signature, because Linen passes only the arguments that the signature names.
+    """
     signature = inspect.signature(attention_fn)
 
     @functools.wraps(attention_fn)
-    def attend(*args: Any, **kwargs: Any) -> Array:
+    def attend(*args: object, **kwargs: object) -> Array:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         given = bound.arguments
@@ -54,15 +63,16 @@ def replacement(attention_fn: Function) -> Function:
             operands = promote(operands, dtype=given["dtype"])
         else:
             operands = dtypes.promote_dtype(*operands, dtype=given["dtype"])
-        if reason := _uncovered_options(given) or _uncovered_arrays(given, *operands):
-            with handed_over(OpKind.ATTENTION, reason):
+        if reason := _unsupported_options(given) or _unsupported_arrays(given, *operands):
+            with leave_to_flax(OpKind.ATTENTION, reason):
                 return attention_fn(*args, **kwargs)
         return _attend(given, *operands)
 
     return attend
 
 
-def _uncovered_options(given: dict[str, Any]) -> str | None:
+def _unsupported_options(given: Arguments) -> str | None:
+    """Returns why the call's options rule the kernel out, if they do."""
     rate = given["dropout_rate"]
     if given["deterministic"] is not True and not (is_static_number(rate) and rate == 0):
         return "attention dropout is on"
@@ -74,7 +84,8 @@ def _uncovered_options(given: dict[str, Any]) -> str | None:
     return f"{others[0]} is set" if others else None
 
 
-def _uncovered_arrays(given: dict[str, Any], query: Array, key: Array, value: Array) -> str | None:
+def _unsupported_arrays(given: Arguments, query: Array, key: Array, value: Array) -> str | None:
+    """Returns why the call's arrays rule the kernel out, if they do. Flax then raises or copes."""
     arrays = [query, *(jnp.asarray(a) for a in [given["bias"]] if a is not None)]
     if not all(jnp.issubdtype(array.dtype, jnp.floating) for array in arrays):
         return "the values are not real floating-point numbers"
@@ -86,6 +97,7 @@ def _uncovered_arrays(given: dict[str, Any], query: Array, key: Array, value: Ar
     )
     if not agree:
         return "the shapes of the query, key and value do not agree"
+    # The batch axes are merged into one, and a sharded axis can be merged only as the first.
     if any(jax.typeof(query).sharding.spec.partitions[1:-3]):
         return "a batch axis other than the first is sharded"
     scores = (*query.shape[:-3], query.shape[-2], query.shape[-3], key.shape[-3])
@@ -95,7 +107,8 @@ def _uncovered_arrays(given: dict[str, Any], query: Array, key: Array, value: Ar
     return None
 
 
-def _attend(given: dict[str, Any], query: Array, key: Array, value: Array) -> Array:
+def _attend(given: Arguments, query: Array, key: Array, value: Array) -> Array:
+    """Calls the kernel with Flax's behaviour, and with Flax's batch axes merged into one."""
     batch = query.shape[:-3]
 
     def with_one_batch_axis(array: Any) -> Any:
@@ -119,15 +132,17 @@ def _attend(given: dict[str, Any], query: Array, key: Array, value: Array) -> Ar
     return output
 
 
-def _fill(given: dict[str, Any], query: Array) -> float:
-    """The score that Flax gives a masked key. With no dropout, NNX leaves that to `jax.nn`."""
+def _fill(given: Arguments, query: Array) -> float:
+    """Returns the score that Flax gives a masked key."""
     rate = given["dropout_rate"]
+    # Only NNX's function has this argument, and with no dropout it leaves the work to `jax.nn`.
     if "promote_dtype" in given and is_static_number(rate) and rate == 0:
         return JAX_FILL
     return float(jnp.finfo(query.dtype).min)
 
 
 def _name(precision: str | lax.Precision) -> str:
+    """Returns a layer's precision as a value for `jax.default_matmul_precision`."""
     if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:
         return precision
     return lax.Precision(precision).name.lower()

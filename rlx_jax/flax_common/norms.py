@@ -1,10 +1,11 @@
-"""Calls of Flax's norm layers, on rlx kernels."""
+"""Runs the calls of Flax's norm layers on rlx kernels, for both NNX and Linen."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.policy.options import is_static_number
@@ -17,8 +18,8 @@ _OPS: dict[OpKind, Callable[..., Array]] = {
 }
 
 
-def uncovered(kind: OpKind, layer: Any, x: Array, mask: Any) -> str | None:
-    """Why a call of a Flax norm layer has to be left to Flax, if it has to."""
+def unsupported_reason(kind: OpKind, layer: Any, x: Array, mask: Array | None) -> str | None:
+    """Returns why a call of a Flax norm layer has to be left to Flax, if it has to."""
     if mask is not None:
         return "a mask is given"
     if layer.axis_name is not None:
@@ -43,16 +44,22 @@ def uncovered(kind: OpKind, layer: Any, x: Array, mask: Any) -> str | None:
 
 
 def _are(axes: int | Iterable[int], x: Array, expected: Iterable[int]) -> bool:
+    """Returns whether `axes`, which may be negative, are just the `expected` axes of `x`."""
     given = axes if isinstance(axes, Iterable) else [axes]
     return x.ndim > 0 and {axis + x.ndim if axis < 0 else axis for axis in given} == set(expected)
 
 
 def normalize(
-    kind: OpKind, layer: Any, x: Array, weights: Iterable[Any], dtype: Any, **options: Any
+    kind: OpKind,
+    layer: Any,
+    x: Array,
+    weights: Iterable[Array | None],
+    dtype: DTypeLike,
+    **options: int,
 ) -> Array:
-    """Runs the kernel for a covered call. As in Flax, integers count as values of `dtype`."""
+    """Runs the kernel for a supported call. As in Flax, integers count as values of `dtype`."""
 
-    def real(array: Any) -> Any:
+    def real(array: Array | None) -> Array | None:
         if array is None or jnp.issubdtype(array.dtype, jnp.floating):
             return array
         return array.astype(jnp.promote_types(dtype, jnp.float32))

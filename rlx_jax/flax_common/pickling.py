@@ -1,13 +1,16 @@
-"""Pickling instances of the classes that `accelerate` makes."""
+"""Lets instances of the classes that `accelerate` makes be pickled.
+
+Those classes have no importable name. A pickle therefore names the function that makes the class,
+and the user's class to make it from.
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 
-def pickled_through(make: Callable[[Any], type], original: type) -> dict[str, Any]:
-    """Members that let instances of `make(original)`, a class with no importable name, pickle."""
+def pickling_members(make: Callable[[type], type], original: type) -> dict[str, object]:
+    """Returns the class members with which instances of `make(original)` can be pickled."""
 
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: object, protocol: int) -> tuple[object, ...]:
         return _blank, (make, _picklable(original)), *object.__reduce_ex__(self, 2)[2:]
 
     return {
@@ -20,16 +23,18 @@ def pickled_through(make: Callable[[Any], type], original: type) -> dict[str, An
 class _Recipe:
     """Unpickles as the class `make(original)`."""
 
-    def __init__(self, make: Callable[[Any], type], original: type) -> None:
+    def __init__(self, make: Callable[[type], type], original: type) -> None:
         self.make, self.original = make, original
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return self.make, (_picklable(self.original),)
 
 
-def _picklable(cls: type) -> Any:
+def _picklable(cls: type) -> type | _Recipe:
+    """Returns a class itself, or its recipe if it is one of those that we made."""
     return vars(cls).get("_rlx_recipe", cls)
 
 
-def _blank(make: Callable[[Any], type], original: type) -> Any:
+def _blank(make: Callable[[type], type], original: type) -> object:
+    """Returns an empty instance for pickle to fill. Released pickles name this function."""
     return object.__new__(make(original))

@@ -1,4 +1,4 @@
-"""Deriving a class from a user's, without that one noticing."""
+"""Derives a class from a user's, without running that class's hooks."""
 
 import abc
 from typing import Any
@@ -14,9 +14,9 @@ _PYTHONS_OWN = {
 
 
 def quiet_subclass(
-    cls: type, mixin: type, members: dict[str, Any], hooks_of: type = object, **options: Any
+    cls: type, mixin: type, members: dict[str, object], hooks_of: type = object, **options: object
 ) -> type:
-    """A subclass of `cls` and `mixin`, with the name of `cls`.
+    """Returns a subclass of `cls` and `mixin`, with the name of `cls`.
 
     A user's `__init_subclass__` or metaclass may register each subclass, need arguments, or wrap
     methods a second time. So none of them runs, but for the hook of the Flax class `hooks_of`,
@@ -41,5 +41,5 @@ def quiet_subclass(
 
 
 def original_of(cls: type, mixin: type) -> type:
-    """The class that `cls` is a `quiet_subclass` of with this mixin, or else `cls`."""
+    """Returns the class that `cls` is a `quiet_subclass` of with this mixin, or else `cls`."""
     return cls.__bases__[0] if mixin in cls.__bases__ else cls

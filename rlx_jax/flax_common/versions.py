@@ -1,4 +1,4 @@
-"""Saying what is wrong when the installed Flax does not work with the installed JAX."""
+"""Says what is wrong when the installed Flax does not work with the installed JAX."""
 
 import contextlib
 import importlib
@@ -13,8 +13,11 @@ FIX = 'pip install -U "jax>=0.10.2,<0.12.2" "flax>=0.12.8,<0.13"'
 
 @contextlib.contextmanager
 def importing_flax(api: str) -> Iterator[None]:
-    """Imports `flax.nnx` or `flax.linen` before the block does. Flax uses JAX's private names, so a
-    pair that does not fit fails deep inside it, with an error that names neither version."""
+    """Imports `flax.nnx` or `flax.linen` before the block does, and explains any failure.
+
+    Flax uses JAX's private names, so a pair that does not fit fails deep inside it, with an error
+    that names neither version.
+    """
     try:
         importlib.import_module(f"flax.{api}")
     except (ImportError, AttributeError, TypeError) as error:

@@ -4,21 +4,26 @@ import functools
 import importlib.util
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TypeVar
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.typing import ArrayLike
 
-AnyJaxpr = Any
-"""A `Jaxpr`, or a `ClosedJaxpr` in the versions where that is a class of its own."""
+T = TypeVar("T")
+
+AnyJaxpr = Jaxpr
+"""Marks a jaxpr that may hold constants. Before JAX 0.11 that is a `ClosedJaxpr`, a class of its
+own, so read its variables through `open_jaxpr`.
+"""
 
 CPU_BATCHES_PRODUCTS_WELL = jax.__version_info__ >= (0, 11)
-"""Before, XLA:CPU was much faster at one large matrix product than at a batch of small ones."""
+"""Before JAX 0.11, XLA:CPU was much faster at one large matmul than at a batch of small ones."""
 
 
 @functools.cache
 def has_pallas_triton() -> bool:
-    """JAX 0.12.2 removed it."""
+    """Returns whether JAX has Pallas's Triton backend, which JAX 0.12.2 removed."""
     try:
         return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
     except ImportError:
@@ -26,7 +31,7 @@ def has_pallas_triton() -> bool:
 
 
 def as_jaxpr(value: object) -> Jaxpr | None:
-    """The `Jaxpr` that `value` is or wraps, if any."""
+    """Returns the `Jaxpr` that `value` is or wraps, if any."""
     inner = value if isinstance(value, Jaxpr) else getattr(value, "jaxpr", None)
     return inner if isinstance(inner, Jaxpr) else None
 
@@ -37,17 +42,17 @@ def open_jaxpr(jaxpr: AnyJaxpr) -> Jaxpr:
 
 
 def with_equations(
-    jaxpr: AnyJaxpr, eqns: Iterable[JaxprEqn], outvars: Iterable[Any] | None = None
+    jaxpr: AnyJaxpr, eqns: Iterable[JaxprEqn], outvars: Iterable[Var | Literal] | None = None
 ) -> AnyJaxpr:
-    """A jaxpr of the same class, inputs and constants, with another body."""
+    """Returns a jaxpr of the same class, inputs and constants, with another body."""
     inner = open_jaxpr(jaxpr)
     results = inner.outvars if outvars is None else list(outvars)
     new = inner.replace(eqns=list(eqns), outvars=results, debug_info=inner.debug_info)
     return new if inner is jaxpr else jaxpr.replace(jaxpr=new)
 
 
-def known_constants(jaxpr: AnyJaxpr) -> dict[Any, Any]:
-    """The values of a jaxpr's constant variables. An open jaxpr has none."""
+def known_constants(jaxpr: AnyJaxpr) -> dict[Var, object]:
+    """Returns the values of a jaxpr's constant variables. An open jaxpr has none."""
     inner = open_jaxpr(jaxpr)
     return dict(zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=False))
 
@@ -55,17 +60,15 @@ def known_constants(jaxpr: AnyJaxpr) -> dict[Any, Any]:
 _interpreting = threading.Lock()  # The interpreter's memory is global.
 
 
-def mosaic_gpu_interpreter(build: Callable[[Any], Any]) -> Callable[..., Any]:
-    """A host function that runs `build(interpret_params)`, checking bounds and races.
+def mosaic_gpu_interpreter(build: Callable[[object], Callable[..., T]]) -> Callable[..., T]:
+    """Returns a host function that runs `build(interpret_params)`, checking bounds and races.
 
     JAX has no public name for this interpreter.
     """
-    module: Any = importlib.import_module(
-        "jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call"
-    )
+    module = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call")
     kernel = jax.jit(build(module.InterpretGPUParams(detect_races=True)))
 
-    def run(*arrays: Any) -> Any:
+    def run(*arrays: ArrayLike) -> T:
         with _interpreting, jax.enable_x64(False):
             try:
                 results = jax.device_get(kernel(*arrays))

@@ -1,13 +1,15 @@
-"""Which kind a jaxpr equation is."""
+"""Classifies jaxpr equations: which `OpKind` each one is, and so which capabilities it has."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 from jax.extend.core import JaxprEqn, Primitive
 
 from rlx_jax.ir.kinds import OpCaps, OpKind
+from rlx_jax.ir.shapes import Atom, aval_of
 
 Role = Literal["forward", "backward", "tangent"]
+"""Which of a kernel's three primitives a call binds: the op itself, its VJP or its JVP."""
 
 
 class KernelPrimitive(Primitive):
@@ -89,11 +91,12 @@ _PRIMITIVES = {
 _BY_NAME = {name: kind for kind, names in _PRIMITIVES.items() for name in names.split()}
 
 
-def _rank(atom: Any) -> int:
-    return atom.aval.ndim
+def _rank(atom: Atom) -> int:
+    return aval_of(atom).ndim
 
 
 def _dot(eqn: JaxprEqn) -> OpKind:
+    """Returns MATMUL for `[*batch, ..., k] @ [*batch, k, ...]`, and else DOT_GENERAL."""
     (left, right), (left_batch, right_batch) = eqn.params["dimension_numbers"]
     leading = tuple(range(len(left_batch)))
     is_matmul = (
@@ -105,6 +108,7 @@ def _dot(eqn: JaxprEqn) -> OpKind:
 
 
 def _conv(eqn: JaxprEqn) -> OpKind:
+    # JAX writes a strided transposed convolution as a convolution of a dilated input.
     transposed = any(step > 1 for step in eqn.params["lhs_dilation"])
     if len(eqn.params["window_strides"]) == 3:
         return OpKind.CONV_TRANSPOSE_3D if transposed else OpKind.CONV_3D
@@ -113,6 +117,7 @@ def _conv(eqn: JaxprEqn) -> OpKind:
 
 def _gather(eqn: JaxprEqn) -> OpKind:
     numbers = eqn.params["dimension_numbers"]
+    # This is the form that `take_along_axis` takes: one index for each element of the result.
     if numbers.operand_batching_dims and not numbers.offset_dims:
         return OpKind.GATHER_ELEMENTS
     return OpKind.GATHER_ND if len(numbers.start_index_map) > 1 else OpKind.GATHER
@@ -159,7 +164,7 @@ _BY_PARAMETERS: dict[str, Callable[[JaxprEqn], OpKind]] = {
 
 
 def kind_of(eqn: JaxprEqn) -> OpKind | None:
-    """The kind of an equation, or None for a transparent one, which computes nothing itself.
+    """Returns an equation's kind, or None for a transparent one, which computes nothing itself.
 
     Calls (`jit`, `remat`, `shard_map`) and annotations are transparent. A primitive that the table
     does not know is `CUSTOM`: opaque, and with no capabilities.
@@ -175,7 +180,7 @@ def kind_of(eqn: JaxprEqn) -> OpKind | None:
 
 
 def caps_of(eqn: JaxprEqn) -> OpCaps:
-    """An equation's row of the table. A custom op has the row that it was registered with."""
+    """Returns an equation's row of the table. A custom op has the row that it registered."""
     if isinstance(eqn.primitive, KernelPrimitive):
         return eqn.primitive.caps
     kind = kind_of(eqn)

@@ -7,7 +7,27 @@ from typing import Self
 
 
 class OpCaps(enum.Flag):
-    """What passes may assume about a kind. Each flag has a predicate on `OpKind`."""
+    """The capabilities of a kind of operation: what the passes may assume about it.
+
+    Flags combine with `|`. Each has a predicate on `OpKind`, such as `is_elementwise`, and
+    `register_op` takes them as `caps`.
+
+    Attributes:
+        NONE: Nothing may be assumed.
+        ELEMENTWISE: Each element of the result depends on one element of each operand. `fuse` may
+            run such an op inside the kernel beside it.
+        BLAS: It is a matmul, a convolution or the like. The patterns for epilogues, attention and
+            the linear loss start from these.
+        FUSION_BOUNDARY: It is fused only as a named part of a pattern, and never as a neighbour.
+        REDUCTION: It combines the elements along an axis. The patterns for norms, softmax and
+            losses start from these.
+        LEAF: It has no operands, so a backend need not claim it.
+        CONST_FOLDABLE: It may be evaluated while tracing if all its operands are constants.
+        FUSED: It is a composite, which a backend either runs whole or has decomposed.
+        TRANSFORM: It is a resampling step, and adjacent ones may become one kernel.
+        NESTED_BODY: It holds sub-programs, which the passes enter.
+        NONDETERMINISTIC: It draws random numbers, so it is never folded or merged.
+    """
 
     NONE = 0
     ELEMENTWISE = enum.auto()
@@ -45,52 +65,52 @@ class Classified(enum.StrEnum):
 
     @property
     def is_elementwise(self) -> bool:
-        """Each result element depends on one element of each operand."""
+        """Whether each element of the result depends on one element of each operand."""
         return OpCaps.ELEMENTWISE in self._caps
 
     @property
     def is_blas(self) -> bool:
-        """A matrix product or convolution, which vendor libraries run."""
+        """Whether it is a matmul or a convolution, of the sort that vendor libraries run."""
         return OpCaps.BLAS in self._caps
 
     @property
     def is_fusion_boundary(self) -> bool:
-        """No fusion may cross it."""
+        """Whether fusion must stop at it, unless a pattern names it as one of its parts."""
         return OpCaps.FUSION_BOUNDARY in self._caps
 
     @property
     def is_reduction(self) -> bool:
-        """Combines the elements along an axis."""
+        """Whether it combines the elements along an axis."""
         return OpCaps.REDUCTION in self._caps
 
     @property
     def is_leaf(self) -> bool:
-        """Has no operands."""
+        """Whether it has no operands."""
         return OpCaps.LEAF in self._caps
 
     @property
     def is_const_foldable(self) -> bool:
-        """May be evaluated ahead of time when all its operands are constants."""
+        """Whether it may be evaluated ahead of time when all its operands are constants."""
         return OpCaps.CONST_FOLDABLE in self._caps
 
     @property
     def is_fused(self) -> bool:
-        """A composite that a backend runs whole or has decomposed."""
+        """Whether it is a composite, which a backend either runs whole or has decomposed."""
         return OpCaps.FUSED in self._caps
 
     @property
     def is_transform_eligible(self) -> bool:
-        """A resampling step that may join a transform region."""
+        """Whether it is a resampling step that may join a transform region."""
         return OpCaps.TRANSFORM in self._caps
 
     @property
     def has_nested_body(self) -> bool:
-        """Holds sub-programs."""
+        """Whether it holds sub-programs, as a loop or a branch does."""
         return OpCaps.NESTED_BODY in self._caps
 
     @property
     def is_nondeterministic(self) -> bool:
-        """Draws random numbers, so is never folded or merged."""
+        """Whether it draws random numbers, and so is never folded or merged."""
         return OpCaps.NONDETERMINISTIC in self._caps
 
 
@@ -99,10 +119,14 @@ _C = OpCaps
 
 @enum.unique
 class OpKind(Classified):
-    """A kind of operation. It equals its name, and `.caps` holds its capabilities.
+    """A kind of operation, which is one row of the capability table.
 
-    >>> OpKind.MATMUL == "matmul", OpKind.MATMUL.is_fusion_boundary
-    (True, True)
+    A member equals its lower-case name, so any function that takes a kind takes that string too.
+    Its `caps` property holds its `OpCaps` flags.
+
+    Examples:
+        >>> OpKind.MATMUL == "matmul", OpKind.MATMUL.is_fusion_boundary
+        (True, True)
     """
 
     # Leaves
@@ -178,7 +202,7 @@ class OpKind(Classified):
     GATHER_ND = "gather_nd", _C.NONE
     GATHER_ELEMENTS = "gather_elements", _C.NONE
 
-    # Matrix products
+    # Matmuls
     MATMUL = "matmul", _C.BLAS | _C.FUSION_BOUNDARY
     DOT_GENERAL = "dot_general", _C.BLAS | _C.FUSION_BOUNDARY
     GROUPED_MATMUL = "grouped_matmul", _C.BLAS | _C.FUSION_BOUNDARY
@@ -328,10 +352,15 @@ class OpKind(Classified):
 
 
 KindNames = Iterable[OpKind | str] | OpKind | str
+"""One kind or several, each given as an `OpKind` or by name."""
 
 
 def fused_kinds() -> tuple[OpKind, ...]:
-    """The composite kinds, which a backend either runs whole or has decomposed."""
+    """Returns the composite kinds, which a backend either runs whole or has decomposed.
+
+    Returns:
+        Every kind that has `OpCaps.FUSED`, in the table's order.
+    """
     return tuple(kind for kind in OpKind if kind.is_fused)
 
 
@@ -346,5 +375,5 @@ def as_kind(name: OpKind | str) -> OpKind:
 
 
 def as_kinds(names: KindNames) -> frozenset[OpKind]:
-    """The set of kinds that one name, or several, stand for."""
+    """Returns the set of kinds that one name, or several, stand for."""
     return frozenset(map(as_kind, [names] if isinstance(names, str) else names))

@@ -1,4 +1,4 @@
-"""Tracing a user's function that knows nothing of `shard_map`, inside one."""
+"""Traces a user's function that knows nothing of `shard_map`, even when called inside one."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +9,8 @@ from jax.sharding import AbstractMesh, use_abstract_mesh
 from rlx_jax.ir.compat import AnyJaxpr
 
 
-def traced_plainly(f: Callable[..., Any], *types: Any) -> tuple[AnyJaxpr, Any]:
-    """The jaxpr of `f` and the types of its result, without the checks of varying axes.
+def trace_unchecked(f: Callable[..., object], *types: jax.ShapeDtypeStruct) -> tuple[AnyJaxpr, Any]:
+    """Returns the jaxpr of `f` and its result's types, with no checks of varying axes.
 
     A `pallas_call` fails those unless it was written for them, and only a `shard_map` of our own
     can turn them off.
@@ -21,6 +21,8 @@ def traced_plainly(f: Callable[..., Any], *types: Any) -> tuple[AnyJaxpr, Any]:
         with use_abstract_mesh(no_mesh), use_abstract_mesh(mesh):
             results.append(jax.make_jaxpr(f, return_shape=True)(*types))
 
+    # This one-device `shard_map` is entered only for its `check_vma=False`, and its jaxpr is thrown
+    # away. `trace` restores the caller's mesh inside it.
     with use_abstract_mesh(no_mesh):
         single = AbstractMesh((1,), ("rlx_unchecked",))
         jax.make_jaxpr(

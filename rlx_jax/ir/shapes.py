@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol, cast
 
+from jax import ShapeDtypeStruct
 from jax.core import ShapedArray
 from jax.extend.core import Literal, Var
 
@@ -9,9 +10,7 @@ Atom = Var | Literal
 """An operand of a jaxpr equation."""
 
 
-class Shaped(Protocol):
-    """An array, or the type of one."""
-
+class _HasShape(Protocol):
     @property
     def shape(self) -> tuple[Any, ...]: ...  # A size is an int, or a symbolic expression.
 
@@ -20,6 +19,11 @@ class Shaped(Protocol):
 
     @property
     def dtype(self) -> Any: ...  # JAX's key types are not NumPy dtypes.
+
+
+# JAX's two type classes define `ndim` in a way that pyright cannot match with a protocol.
+Shaped = _HasShape | ShapedArray | ShapeDtypeStruct
+"""An array, or the type of one."""
 
 
 def aval_of(atom: Atom) -> ShapedArray:

@@ -1,4 +1,4 @@
-"""Visiting the equations of a jaxpr, nested ones too, with the user's line for each."""
+"""Visits the equations of a jaxpr, nested ones too, and finds the user's line for each."""
 
 import dataclasses
 import operator
@@ -6,7 +6,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import cast
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
@@ -22,7 +22,7 @@ UNCACHED_TRACE = "traced_for_this_call"
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-    """Where an operation sits in a program."""
+    """The place of an operation in a program, as error messages and reports give it."""
 
     primitive: str
     source: str | None = None
@@ -44,6 +44,7 @@ class Visit:
 
     @property
     def node(self) -> Node:
+        """The equation's place in the program."""
         # A cached library function keeps no user frame of its own, so its caller's stands in.
         sources = map(user_line, (self.eqn, *reversed(self.parents)))
         within = tuple(parent.primitive.name for parent in self.parents)
@@ -51,9 +52,9 @@ class Visit:
 
 
 def sub_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
-    """Every jaxpr among an equation's parameters, whatever the parameter is called."""
+    """Yields every jaxpr among an equation's parameters, whatever the parameter is called."""
 
-    def search(value: Any) -> Iterator[Jaxpr]:
+    def search(value: object) -> Iterator[Jaxpr]:
         if (jaxpr := as_jaxpr(value)) is not None:
             yield jaxpr
         elif isinstance(value, tuple | list):
@@ -64,12 +65,12 @@ def sub_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
 
 
 def with_bodies(eqn: JaxprEqn, change: Callable[[AnyJaxpr], AnyJaxpr]) -> JaxprEqn:
-    """`eqn` with `change` applied to every jaxpr among its parameters; itself, if none changes."""
+    """Applies `change` to each jaxpr among the parameters. Returns `eqn` itself if none changes."""
 
-    def search(value: Any) -> Any:
+    def search(value: object) -> object:
         if as_jaxpr(value) is not None:
-            return change(value)
-        if type(value) in (tuple, list):
+            return change(cast(AnyJaxpr, value))
+        if type(value) is tuple or type(value) is list:
             items = list(map(search, value))
             return value if all(map(operator.is_, items, value)) else type(value)(items)
         return value
@@ -96,7 +97,9 @@ def walk(
 
 
 def user_line(eqn: JaxprEqn) -> str | None:
-    """The `file:line` of the user's code that made an equation, if JAX recorded one."""
+    """Returns the `file:line` of the user's code that made an equation, if JAX recorded one."""
+    # Frames run from the innermost outwards. Each trace on the way may have come from JAX's cache,
+    # unless it is of the one function that we know to be traced anew.
     traceback, is_fresh = eqn.source_info.traceback, False
     for frame in traceback.frames if traceback else ():
         if frame.function_name == UNCACHED_TRACE:
@@ -111,7 +114,7 @@ def user_line(eqn: JaxprEqn) -> str | None:
 
 
 def is_library(path: str) -> bool:
-    """Whether a file is not the user's own."""
+    """Returns whether a file belongs to Python, JAX, Flax, optax or rlx-jax, and not the user."""
     if path.startswith(_STANDARD_LIBRARY) and "-packages" not in path:
         return True
     return path.startswith((*_library_folders(), "<frozen"))

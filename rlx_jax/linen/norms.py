@@ -8,9 +8,9 @@ from flax import linen as nn
 from flax.linen import dtypes
 from jax import Array
 
-from rlx_jax.flax_common.norms import normalize, uncovered
+from rlx_jax.flax_common.norms import normalize, unsupported_reason
 from rlx_jax.ir.kinds import OpKind
-from rlx_jax.passes.marks import handed_over
+from rlx_jax.passes.marks import leave_to_flax
 
 # Flax's own bodies, without the wrapper that would show interceptors a second call.
 STOCK_CALLS = {
@@ -20,15 +20,15 @@ STOCK_CALLS = {
 }
 
 
-def call_norm(kind: OpKind, layer: Any, x: Any, mask: Any = None) -> Array:
-    """The body of a norm layer's compact `__call__`."""
+def call_norm(kind: OpKind, layer: Any, x: Array, mask: Array | None = None) -> Array:
+    """Runs a norm layer's compact `__call__` on its kernel, or else through Flax's own body."""
     x = jnp.asarray(x)
-    reason, options = uncovered(kind, layer, x, mask), {}
+    reason, options = unsupported_reason(kind, layer, x, mask), {}
     if reason is None and kind == OpKind.GROUP_NORM:
         options["num_groups"] = _group_count(layer, x.shape[-1])
         reason = None if options["num_groups"] else "the groups do not divide the channels"
     if reason:
-        with handed_over(kind, reason):
+        with leave_to_flax(kind, reason):
             return STOCK_CALLS[kind](layer, x, mask=mask)
 
     def parameter(name: str) -> Array | None:
@@ -42,7 +42,7 @@ def call_norm(kind: OpKind, layer: Any, x: Any, mask: Any = None) -> Array:
 
 
 def _group_count(layer: nn.GroupNorm, channels: int) -> int | None:
-    """None for settings that Flax rejects, so that its own error is raised."""
+    """Returns the number of groups, or None for settings that Flax is left to reject."""
     given = [count for count in (layer.num_groups, layer.group_size) if count is not None]
     if len(given) != 1 or given[0] <= 0 or channels % given[0]:
         return None
@@ -50,24 +50,36 @@ def _group_count(layer: nn.GroupNorm, channels: int) -> int | None:
 
 
 class LayerNorm(nn.LayerNorm):
-    """`flax.linen.LayerNorm` on `rlx.layer_norm`. Calls that it doesn't cover go to Flax."""
+    """A drop-in `flax.linen.LayerNorm` that runs on `rlx.layer_norm`.
+
+    It has Flax's constructor, parameters and dtype rules. A call with a mask, an `axis_name` or
+    other axes than the last is left to Flax, and `rlx.explain` gives the reason.
+    """
 
     @nn.compact
-    def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
+    def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         return call_norm(OpKind.LAYER_NORM, self, x, mask)
 
 
 class RMSNorm(nn.RMSNorm):
-    """`flax.linen.RMSNorm` on `rlx.rms_norm`. Calls that it doesn't cover go to Flax."""
+    """A drop-in `flax.linen.RMSNorm` that runs on `rlx.rms_norm`.
+
+    It has Flax's constructor, parameters and dtype rules. A call with a mask, an `axis_name` or
+    other axes than the last is left to Flax, and `rlx.explain` gives the reason.
+    """
 
     @nn.compact
-    def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
+    def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         return call_norm(OpKind.RMS_NORM, self, x, mask)
 
 
 class GroupNorm(nn.GroupNorm):
-    """`flax.linen.GroupNorm` on `rlx.group_norm`. Calls that it doesn't cover go to Flax."""
+    """A drop-in `flax.linen.GroupNorm` that runs on `rlx.group_norm`.
+
+    It has Flax's constructor, parameters and dtype rules. A call with a mask, an `axis_name` or
+    other `reduction_axes` than the default is left to Flax, and `rlx.explain` gives the reason.
+    """
 
     @nn.compact
-    def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
+    def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         return call_norm(OpKind.GROUP_NORM, self, x, mask)

@@ -5,22 +5,30 @@ from typing import Any
 from flax import nnx
 from jax import Array
 
-from rlx_jax.flax_common.attention import is_stock, marked_if_custom, replacement
+from rlx_jax.flax_common.attention import Function, is_stock, mark_if_custom, replacement
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
-    """`flax.nnx.MultiHeadAttention` on `rlx.dot_product_attention`. Other calls go to Flax."""
+    """A drop-in `flax.nnx.MultiHeadAttention` that runs on `rlx.dot_product_attention`.
+
+    It has Flax's constructor, parameters, masks and decoding cache. A call with dropout on, sown
+    weights or a custom `attention_fn` is left to Flax, and `rlx.explain` gives the reason.
+    """
 
     @property
-    def attention_fn(self) -> Any:
-        """The layer stores the function as it was given, so its graph is that of Flax's."""
+    def attention_fn(self) -> Function:
+        """The layer's attention function, with Flax's default replaced by ours.
+
+        The layer stores the function as it was given, so its graph definition holds what Flax's
+        would.
+        """
         given = vars(self)["attention_fn"]
         return replacement(given) if is_stock(given, nnx.dot_product_attention) else given
 
     @attention_fn.setter
-    def attention_fn(self, function: Any) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def attention_fn(self, function: Function) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
         vars(self)["attention_fn"] = function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
-        with marked_if_custom(vars(self).get("attention_fn"), nnx.dot_product_attention):
+        with mark_if_custom(vars(self).get("attention_fn"), nnx.dot_product_attention):
             return super().__call__(*args, **kwargs)

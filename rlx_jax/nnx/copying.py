@@ -1,4 +1,4 @@
-"""Making a copy of an NNX model behave as the original does.
+"""Makes a copy of an NNX model behave as the original does.
 
 Flax's copies sort the entries of every container. They also share every static attribute with the
 original, so one that points back at the model, such as a bound method, still uses the old weights.
@@ -25,16 +25,16 @@ _UNDERSTOOD = (
     *(functools.partial, weakref.ref, *weakref.ProxyTypes),
 )
 _DEEPEST = 6
-"""Of objects that cannot be called, inside each other. Some lead to everything in the process."""
+"""How many nested objects that cannot be called are searched. Some lead to the whole process."""
 _TEXT_AND_NUMBERS = (str, bytes, int, float, types.NoneType)
 
 
 class Uncopyable(ValueError):
-    """An attribute points back at the model, and cannot be made to point at its copy."""
+    """Raised when an attribute points back at the model, and cannot point at its copy."""
 
 
-def make_faithful(original: Any, clone: Any) -> None:
-    """Gives `clone` the order of `original`, and makes what points into that point into `clone`."""
+def make_faithful(original: object, clone: object) -> None:
+    """Gives `clone` the order of `original`, and redirects what still points into `original`."""
     pairs = list(_pairs(original, clone))
     copies = {id(old): new for _, old, new in pairs}
     attributes = []
@@ -46,6 +46,7 @@ def make_faithful(original: Any, clone: Any) -> None:
         else:
             given, entries = _entries(old), vars(new) if isinstance(new, nnx.Pytree) else new
             setter = entries.__setitem__
+            # Reinserting each key in turn restores the original's order.
             for key in given if isinstance(entries, dict) else ():
                 if key in entries:
                     entries[key] = entries.pop(key)
@@ -61,17 +62,18 @@ def make_faithful(original: Any, clone: Any) -> None:
     rebinder = _Rebinder(copies)
     for name, setter, key, value in attributes:
         if not isinstance(value, _TEXT_AND_NUMBERS) and rebinder.leads_back(value):
-            setter(key, rebinder.copied(name, value))
+            setter(key, rebinder.rebind(name, value))
 
 
 def _entries(node: Any) -> dict[Any, Any]:
+    """Returns the attributes of a module, or the items of a container, by name or index."""
     if isinstance(node, nnx.Pytree):
         return vars(node)
     return node if isinstance(node, dict) else dict(enumerate(node))
 
 
-def _pairs(original: Any, clone: Any) -> Iterator[tuple[str, Any, Any]]:
-    """The path of each module, Variable and container that Flax has copied, with both of them."""
+def _pairs(original: object, clone: object) -> Iterator[tuple[str, Any, Any]]:
+    """Yields the path, original and copy of each module, Variable and container in the clone."""
     pending, seen = [("", original, clone)], set()
     while pending:
         path, old, new = pending.pop()
@@ -94,9 +96,10 @@ def _pairs(original: Any, clone: Any) -> Iterator[tuple[str, Any, Any]]:
         pending += [(f"{path}.{key}", *pair) for key, *pair in children]
 
 
-def _parts(value: Any) -> tuple[list[Any], int]:
-    """What a value holds, and whether it counts as an object towards `_DEEPEST`."""
+def _parts(value: Any) -> tuple[list[object], int]:
+    """Returns what a value holds, and 1 if it counts as an object towards `_DEEPEST`."""
     if type(value) in weakref.ProxyTypes:
+        # A proxy does not expose its target, but a method that is looked up through it does.
         return [value.__repr__.__self__], 0
     if isinstance(value, (*_TEXT_AND_NUMBERS, type, types.ModuleType, jax.Array)):
         return [], 0
@@ -126,8 +129,8 @@ def _parts(value: Any) -> tuple[list[Any], int]:
     return [*getattr(value, "__dict__", {}).values(), *slots], int(not callable(value))
 
 
-def _check_transparent(values: list[Any]) -> None:
-    """An object that is written in C, as a jitted function is, may hold more than it shows."""
+def _check_transparent(values: list[object]) -> None:
+    """Raises for an object written in C, like a jitted function, which may hide what it holds."""
     for value in values:
         if type(value).__new__ is not object.__new__ and not isinstance(value, _UNDERSTOOD):
             raise TypeError(f"it holds a {type(value).__name__}")
@@ -136,12 +139,13 @@ def _check_transparent(values: list[Any]) -> None:
 class _Rebinder:
     """Copies static values as far as they lead back into the model, and shares the rest."""
 
-    def __init__(self, copies: dict[int, Any]) -> None:
+    def __init__(self, copies: dict[int, object]) -> None:
         self.originals, self.copies = set(copies), set(map(id, copies.values()))
         self.memo: dict[int, Any] = dict(copies)
-        self.harmless: dict[int, Any] = {}
+        self.harmless: dict[int, object] = {}
 
-    def leads_back(self, value: Any) -> bool:
+    def leads_back(self, value: object) -> bool:
+        """Returns whether a value holds any part of the original model, however indirectly."""
         if id(value) in self.harmless:
             return False
         found, leading = self._reach(value)
@@ -149,8 +153,10 @@ class _Rebinder:
             self.harmless |= found
         return bool(leading)
 
-    def copied(self, name: str, value: Any) -> Any:
+    def rebind(self, name: str, value: object) -> object:
+        """Returns a copy of the attribute `name` that points into the clone, or raises."""
         found, leading = self._reach(value)
+        # `deepcopy` takes whatever is in its memo as already copied, so these stay shared.
         self.memo |= {key: each for key, each in found.items() if key not in leading}
         needed = [found[key] for key in leading if key not in self.memo]
         try:
@@ -167,11 +173,12 @@ class _Rebinder:
             )
         return result
 
-    def _deep_copy(self, value: Any, needed: list[Any]) -> Any:
-        """`deepcopy` shares functions and weak references, so their copies are put in its memo."""
+    def _deep_copy(self, value: object, needed: list[Any]) -> object:
+        """Copies a value, with the functions and weak references that `deepcopy` would share."""
         memo = self.memo
         cells = [each for each in needed if type(each) is types.CellType]
         functions = [each for each in needed if type(each) is types.FunctionType]
+        # Cells are made empty and filled later, since a closure may hold its own function.
         memo |= {id(cell): types.CellType() for cell in cells}
         for f in functions:
             closure = tuple(memo[id(cell)] for cell in f.__closure__ or ())
@@ -187,8 +194,8 @@ class _Rebinder:
                 setattr(memo[id(f)], name, copy.deepcopy(getattr(f, name), memo))
         return copy.deepcopy(value, memo)
 
-    def _reach(self, start: Any) -> tuple[dict[int, Any], set[int]]:
-        """By id: everything that `start` holds, and the part of that which leads to an original."""
+    def _reach(self, start: object) -> tuple[dict[int, object], set[int]]:
+        """Returns all that `start` holds by id, and the ids of what leads to an original."""
         found, holders, pending = {id(start): start}, {}, [(start, 0)]
         for value, depth in pending:  # It grows as it is read, so that near things come first.
             if id(value) in self.originals or id(value) in self.copies:

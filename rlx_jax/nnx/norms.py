@@ -9,17 +9,23 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 from jax import Array
 
-from rlx_jax.flax_common.norms import normalize, uncovered
+from rlx_jax.flax_common.norms import normalize, unsupported_reason
 from rlx_jax.ir.kinds import OpKind
-from rlx_jax.passes.marks import handed_over
+from rlx_jax.passes.marks import leave_to_flax
 
 
 def _call(
-    kind: OpKind, layer: Any, stock: Callable[..., Array], x: Any, mask: Any, **options: Any
+    kind: OpKind,
+    layer: Any,
+    stock: Callable[..., Array],
+    x: Array,
+    mask: Array | None,
+    **options: int,
 ) -> Array:
+    """Runs a norm layer on its kernel, or else through `stock`, which is Flax's own method."""
     x = jnp.asarray(x)
-    if reason := uncovered(kind, layer, x, mask):
-        with handed_over(kind, reason):
+    if reason := unsupported_reason(kind, layer, x, mask):
+        with leave_to_flax(kind, reason):
             return stock(x, mask=mask)
 
     variables = (layer.scale,) if kind == OpKind.RMS_NORM else (layer.scale, layer.bias)
@@ -35,21 +41,33 @@ def _call(
 
 
 class LayerNorm(nnx.LayerNorm):
-    """`flax.nnx.LayerNorm` on `rlx.layer_norm`. Calls that it doesn't cover go to Flax."""
+    """A drop-in `flax.nnx.LayerNorm` that runs on `rlx.layer_norm`.
 
-    def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
+    It has Flax's constructor, parameters and dtype rules. A call with a mask, an `axis_name` or
+    other axes than the last is left to Flax, and `rlx.explain` gives the reason.
+    """
+
+    def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         return _call(OpKind.LAYER_NORM, self, super().__call__, x, mask)
 
 
 class RMSNorm(nnx.RMSNorm):
-    """`flax.nnx.RMSNorm` on `rlx.rms_norm`. Calls that it doesn't cover go to Flax."""
+    """A drop-in `flax.nnx.RMSNorm` that runs on `rlx.rms_norm`.
 
-    def __call__(self, x: Any, mask: Array | None = None) -> Array:
+    It has Flax's constructor, parameters and dtype rules. A call with a mask, an `axis_name` or
+    other axes than the last is left to Flax, and `rlx.explain` gives the reason.
+    """
+
+    def __call__(self, x: Array, mask: Array | None = None) -> Array:
         return _call(OpKind.RMS_NORM, self, super().__call__, x, mask)
 
 
 class GroupNorm(nnx.GroupNorm):
-    """`flax.nnx.GroupNorm` on `rlx.group_norm`. Calls that it doesn't cover go to Flax."""
+    """A drop-in `flax.nnx.GroupNorm` that runs on `rlx.group_norm`.
 
-    def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
+    It has Flax's constructor, parameters and dtype rules. A call with a mask, an `axis_name` or
+    other `reduction_axes` than the default is left to Flax, and `rlx.explain` gives the reason.
+    """
+
+    def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         return _call(OpKind.GROUP_NORM, self, super().__call__, x, mask, num_groups=self.num_groups)

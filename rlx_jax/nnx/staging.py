@@ -1,33 +1,39 @@
-"""Staging a call that takes NNX objects, so that its updates to their state reach them."""
+"""Stages a call that takes NNX objects, so that its updates to their state reach them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from flax import nnx
 
 from rlx_jax.nnx.copying import Uncopyable, make_faithful
 from rlx_jax.passes.nesting import Pass
-from rlx_jax.passes.staging import Untraceable, check_unchanged, flatten, staged, unflatten
+from rlx_jax.passes.staging import Untraceable, check_unchanged, flatten, stage_call, unflatten
+
+T = TypeVar("T")
 
 
-def is_object(node: Any) -> bool:
+def is_object(node: object) -> bool:
+    """Returns whether a node is an NNX module or Variable."""
     return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
-def staged_with_state(f: Callable[..., Any], change: Pass, *args: Any) -> Any:
-    """`staged`, on copies of the objects among `args`. Only what `f` changes is written back."""
+def stage_with_state(f: Callable[..., T], change: Pass, *args: object) -> T:
+    """Does what `stage_call` does, on copies of the NNX objects among `args`.
+
+    Only the state that `f` changes is written back.
+    """
     leaves, structure = flatten(args, is_object)
     objects = [leaf for leaf in leaves if is_object(leaf)]
     if not objects:
-        return staged(f, change, *args)
+        return stage_call(f, change, *args)
     try:
         graph, state = nnx.split(objects, graph=True)
     except Exception as error:
         raise Untraceable(f"nnx.split raises {type(error).__name__} for its modules") from error
     values, outline = jax.tree.flatten(state)
 
-    def pure(values: list[Any], others: list[Any]) -> tuple[Any, dict[int, Any]]:
+    def pure(values: list[object], others: list[object]) -> tuple[T, dict[int, object]]:
         copies = nnx.merge(graph, outline.unflatten(values), copy=True)
         try:
             make_faithful(objects, copies)
@@ -48,16 +54,19 @@ def staged_with_state(f: Callable[..., Any], change: Pass, *args: Any) -> Any:
         return result, {index: new for index, (new, old) in pairs if new is not old}
 
     others = [None if is_object(leaf) else leaf for leaf in leaves]
-    result, updates = staged(pure, change, values, others)
+    result, updates = stage_call(pure, change, values, others)
     if updates:
         _write_back(objects, outline, values, updates)
     return result
 
 
 def _write_back(
-    objects: list[Any], outline: Any, values: list[Any], updates: dict[int, Any]
+    objects: list[object], outline: Any, values: list[object], updates: dict[int, object]
 ) -> None:
-    """Variables that did not change may belong to an outer trace, which forbids setting them."""
+    """Updates only the Variables that changed.
+
+    The others may belong to an outer trace, which forbids setting them.
+    """
     state = outline.unflatten(updates.get(index, value) for index, value in enumerate(values))
     flags = dict(nnx.to_flat_state(outline.unflatten(i in updates for i in range(len(values)))))
     changed = [item for item in nnx.to_flat_state(state) if any(jax.tree.leaves(flags[item[0]]))]

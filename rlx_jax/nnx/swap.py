@@ -1,11 +1,11 @@
-"""Swapping the layers of an NNX model for ours."""
+"""Swaps the layers of an NNX model for ours."""
 
 import functools
 
 import jax
 from flax import nnx
 
-from rlx_jax.flax_common.pickling import pickled_through
+from rlx_jax.flax_common.pickling import pickling_members
 from rlx_jax.flax_common.subclassing import quiet_subclass
 from rlx_jax.nnx.attention import MultiHeadAttention
 from rlx_jax.nnx.copying import Uncopyable, make_faithful
@@ -20,7 +20,7 @@ _REPLACEMENTS: dict[type, type] = {
 
 
 def swap_layers(model: nnx.Module) -> nnx.Module:
-    """A clone of `model`, in which each layer that we have is of our class."""
+    """Returns a clone of `model`, in which each layer that we have is of our class."""
     clone = nnx.clone(model, graph=True)
     try:
         make_faithful(model, clone)
@@ -34,11 +34,14 @@ def swap_layers(model: nnx.Module) -> nnx.Module:
 
 @functools.cache
 def _replacement(cls: type) -> type:
-    """Our class for a Flax one. A user's subclass keeps its methods, with ours as its `super()`."""
+    """Returns our class for a Flax one. Released pickles name this function.
+
+    A user's subclass keeps its methods, and gets ours as its `super()`.
+    """
     if cls in _REPLACEMENTS:
         return _REPLACEMENTS[cls]
     ours = next(ours for stock, ours in _REPLACEMENTS.items() if issubclass(cls, stock))
     if issubclass(cls, ours):
         return cls
-    members, is_pytree = pickled_through(_replacement, cls), jax.tree_util.is_tree_node(cls)
+    members, is_pytree = pickling_members(_replacement, cls), jax.tree_util.is_tree_node(cls)
     return quiet_subclass(cls, ours, members, nnx.Module, pytree=is_pytree)

@@ -1,19 +1,21 @@
-"""Merging duplicates and dropping dead code."""
+"""Merges duplicate equations, and drops dead code."""
 
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
-from jax.extend.core import DropVar, JaxprEqn, Literal
+from jax.extend.core import DropVar, JaxprEqn, Literal, Var
 
 from rlx_jax.ir.compat import AnyJaxpr, open_jaxpr, with_equations
 from rlx_jax.ir.equations import KernelPrimitive, caps_of, kind_of
 from rlx_jax.ir.kinds import OpCaps, OpKind
+from rlx_jax.ir.shapes import Atom
 from rlx_jax.ir.walk import sub_jaxprs
 from rlx_jax.passes.matcher.graph import is_plain_call
 
 
 def is_pure(eqn: JaxprEqn) -> bool:
-    """Whether the table vouches that an equation, bodies and all, is a function of its operands."""
+    """Returns whether the table vouches that an equation depends only on its operands."""
+    # Nothing is known of a primitive that is neither in the table nor a registered custom op.
     is_unknown = kind_of(eqn) == OpKind.CUSTOM and not isinstance(eqn.primitive, KernelPrimitive)
     if eqn.effects or is_unknown or OpCaps.NONDETERMINISTIC in caps_of(eqn):
         return False
@@ -21,7 +23,11 @@ def is_pure(eqn: JaxprEqn) -> bool:
 
 
 def _has_users_backward(eqn: JaxprEqn) -> bool:
-    """Two of those, each with its own cotangent, may differ from one with their sum."""
+    """Returns whether a user wrote the backward of an equation, or of one in its bodies.
+
+    Such a backward need not be linear, so two calls with a cotangent each may differ from one call
+    with their sum.
+    """
     if isinstance(eqn.primitive, KernelPrimitive):
         call = eqn.params["call"]
         return call.kernel.has_users_backward(call.attrs)
@@ -30,12 +36,13 @@ def _has_users_backward(eqn: JaxprEqn) -> bool:
 
 
 def _may_merge(eqn: JaxprEqn) -> bool:
+    """Returns whether a duplicate may go. Annotations and `remat` matter where they stand."""
     is_computation = kind_of(eqn) is not None or is_plain_call(eqn)
     return is_computation and is_pure(eqn) and not _has_users_backward(eqn)
 
 
 def drop_dead_code(jaxpr: AnyJaxpr) -> AnyJaxpr:
-    """Without the pure equations whose results nothing reads."""
+    """Returns the jaxpr without the pure equations whose results nothing reads."""
     inner = open_jaxpr(jaxpr)
     read = {atom for atom in inner.outvars if not isinstance(atom, Literal)}
     kept = []
@@ -47,12 +54,12 @@ def drop_dead_code(jaxpr: AnyJaxpr) -> AnyJaxpr:
 
 
 def merge_duplicates(jaxpr: AnyJaxpr) -> AnyJaxpr:
-    """With each pure equation once. Annotations and `remat` mean something where they stand."""
+    """Returns the jaxpr with each pure computation done once."""
     inner = open_jaxpr(jaxpr)
-    first: dict[Any, JaxprEqn] = {}
-    names: dict[Any, Any] = {}
+    first: dict[Hashable, JaxprEqn] = {}
+    names: dict[Var, Var] = {}
 
-    def renamed(atom: Any) -> Any:
+    def renamed(atom: Atom) -> Atom:
         return atom if isinstance(atom, Literal) else names.get(atom, atom)
 
     kept = []
@@ -63,6 +70,7 @@ def merge_duplicates(jaxpr: AnyJaxpr) -> AnyJaxpr:
         key = _key(eqn)
         twin = eqn if key is None else first.setdefault(key, eqn)
         is_mergeable = twin is not eqn and _may_merge(eqn)
+        # A dropped result has no variable that the duplicate's readers could use.
         if is_mergeable and not any(isinstance(var, DropVar) for var in twin.outvars):
             names.update(zip(eqn.outvars, twin.outvars, strict=True))
         else:
@@ -70,8 +78,9 @@ def merge_duplicates(jaxpr: AnyJaxpr) -> AnyJaxpr:
     return with_equations(jaxpr, kept, map(renamed, inner.outvars)) if names else jaxpr
 
 
-def _key(eqn: JaxprEqn) -> Any:
-    """What two equations must share to be duplicates, or None if a parameter is unhashable."""
+def _key(eqn: JaxprEqn) -> Hashable | None:
+    """Returns what two duplicates must share, or None if a parameter is unhashable."""
+    # Literals are compared by their bytes, which tells 0.0 from -0.0 and lets NaN equal NaN.
     operands = (
         (atom.aval, np.asarray(atom.val).tobytes()) if isinstance(atom, Literal) else atom
         for atom in eqn.invars

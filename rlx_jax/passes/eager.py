@@ -1,4 +1,4 @@
-"""Fused functions that are called outside every transform.
+"""Decides whether to fuse a function that is called outside every transform.
 
 Tracing and the passes are paid for at each call, and take several times what running small arrays
 takes. So such a call is fused only if its arrays are large enough to repay that.
@@ -7,7 +7,6 @@ takes. So such a call is fused only if its arrays are large enough to repay that
 import collections
 import math
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import jax
 from jax.core import eval_context
@@ -20,15 +19,15 @@ from rlx_jax.passes.nesting import Pass
 from rlx_jax.passes.staging import has_tracer
 from rlx_jax.policy.config import DispatchConfig, current_scope, report
 
-_MEAN_ELEMENTS = 2**20  # Of an equation's results.
-_MOST_ELEMENTS = 2**25  # Of any one result, which fusion may save from being stored.
+_MEAN_ELEMENTS = 2**20  # A call is fused if its equations' results average more than this.
+_MOST_ELEMENTS = 2**25  # So is one with any result this large, which fusion may avoid storing.
 
 _too_small: collections.OrderedDict[Hashable, None] = collections.OrderedDict()
 """The most recent calls that were not worth fusing. Forgetting or confusing two costs only time."""
 
 
-def is_eager(arguments: Any) -> bool:
-    """Whether nothing is being traced, and the policy asks for no particular kernel."""
+def is_eager(arguments: object) -> bool:
+    """Returns whether nothing is being traced, and the policy asks for no particular kernel."""
     scope = current_scope()
     is_free = scope.config == DispatchConfig() and not scope.interpret
     with eval_context():
@@ -36,8 +35,8 @@ def is_eager(arguments: Any) -> bool:
     return is_free and get_opaque_trace_state() == outside and not has_tracer(arguments)
 
 
-def pass_for(f: Callable[..., Any], arguments: Any, change: Pass) -> Pass | None:
-    """What to do to an eager call's jaxpr, or None if it need not even be traced."""
+def pass_for(f: Callable[..., object], arguments: object, change: Pass) -> Pass | None:
+    """Returns the pass for an eager call's jaxpr, or None if it need not even be traced."""
     leaves = jax.tree.leaves(arguments)
     sizes = (leaf if isinstance(leaf, int) else getattr(leaf, "shape", None) for leaf in leaves)
     key = getattr(f, "__code__", type(f)), *map(str, sizes)
@@ -45,7 +44,7 @@ def pass_for(f: Callable[..., Any], arguments: Any, change: Pass) -> Pass | None
         return None
 
     def if_worth_it(jaxpr: AnyJaxpr) -> AnyJaxpr:
-        avals: list[Any] = [var.aval for visit in walk(jaxpr) for var in visit.eqn.outvars]
+        avals = [var.aval for visit in walk(jaxpr) for var in visit.eqn.outvars]
         counts = [math.prod(getattr(aval, "shape", ())) for aval in avals if is_static(aval)]
         if sum(counts) > _MEAN_ELEMENTS * len(counts) or max(counts, default=0) >= _MOST_ELEMENTS:
             return change(jaxpr)

@@ -1,8 +1,7 @@
-"""Working out at trace time what depends on constants alone."""
+"""Evaluates at trace time whatever depends on constants alone."""
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from jax import Array, lax
@@ -15,7 +14,7 @@ from rlx_jax.passes.matcher.graph import Graph, Node, Value, graph_of
 from rlx_jax.passes.matcher.rewrites import Rewrite
 from rlx_jax.passes.matcher.terms import as_view
 
-_LARGEST = 4096  # Elements. A larger table is cheaper to compute than to keep in the program.
+_LARGEST = 4096  # An array of more elements is cheaper to compute than to keep in the program.
 
 
 def fold_constants(jaxpr: AnyJaxpr, *, tables: bool = False) -> AnyJaxpr:
@@ -25,7 +24,8 @@ def fold_constants(jaxpr: AnyJaxpr, *, tables: bool = False) -> AnyJaxpr:
 
 
 def _folds(graph: Graph, tables: bool) -> Iterator[Rewrite]:
-    foldable: dict[Node, bool] = {}  # Whether there is any arithmetic in it.
+    """Yields a rewrite for the last node of each constant expression that does some arithmetic."""
+    foldable: dict[Node, bool] = {}  # The value says whether its expression has any arithmetic.
 
     def is_ready(value: Value) -> bool:
         return (
@@ -38,13 +38,16 @@ def _folds(graph: Graph, tables: bool) -> Iterator[Rewrite]:
             continue
         is_small = known.is_uniform or (tables and node.outputs[0].aval.size <= _LARGEST)
         if is_small and all(map(is_ready, node.inputs)) and known.array is not None:
+            # A mere broadcast or reshape of a constant is already as cheap as its folded form.
             inherited = any(foldable.get(value.node) for value in node.inputs if value.node)
             foldable[node] = inherited or node.op in ("add", "sub") or not as_view(node)
 
     for node, has_arithmetic in foldable.items():
-        value: Any = node.outputs[0]
+        value = node.outputs[0]
         if has_arithmetic and (value.is_result or any(u not in foldable for u in value.users)):
+            assert value.known, "only constants are foldable"
             array = value.known.array
+            assert array is not None
             array = array.flat[0] if value.known.is_uniform else array
             table = _Table(array.tobytes(), array.shape, array.dtype)
             yield Rewrite(node, _constant, (), {"table": table, "shape": value.aval.shape})
@@ -52,6 +55,8 @@ def _folds(graph: Graph, tables: bool) -> Iterator[Rewrite]:
 
 @dataclasses.dataclass(frozen=True)
 class _Table:
+    """An array in a hashable form, as a rewrite's options must be."""
+
     data: bytes
     shape: tuple[int, ...]
     dtype: np.dtype

@@ -6,19 +6,25 @@ profiles show it.
 
 import re
 from contextlib import AbstractContextManager
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 from jax.extend.core import JaxprEqn
+from jax.extend.source_info_util import SourceInfo
 
 from rlx_jax.ir.kinds import OpKind
 
 Sort = Literal["left_to_flax", "near_miss", "unfused", "raised", "fused"]
+"""What a mark says: that a layer left a call to Flax, that a pattern nearly matched, that a whole
+function is not fused, that plain code became a kernel, or that a kernel took in its neighbours.
+"""
 
 _MARK = re.compile(r"rlx_(left_to_flax|near_miss|unfused|raised|fused)<(\w*): ([^>]*)>")
 
 
 class Mark(NamedTuple):
+    """A note for `explain`. Its text is the name of the scope that carries it."""
+
     sort: Sort
     kind: OpKind | None
     reason: str
@@ -31,23 +37,24 @@ class Mark(NamedTuple):
         return self.sort in ("raised", "fused")
 
 
-def handed_over(kind: OpKind, reason: str) -> AbstractContextManager[Any]:
+def leave_to_flax(kind: OpKind, reason: str) -> AbstractContextManager[object]:
     """Marks what is traced inside as a call of `kind` that no kernel covers."""
     return jax.named_scope(str(Mark("left_to_flax", kind, reason)))
 
 
 def marks_in(text: str) -> list[Mark]:
+    """Returns the marks that a text holds, in order."""
     return [
         Mark(sort, OpKind(kind) if kind else None, why) for sort, kind, why in _MARK.findall(text)
     ]
 
 
 def marks_of(eqn: JaxprEqn) -> list[Mark]:
-    """An equation's marks, outermost first."""
+    """Returns an equation's marks, outermost first."""
     return marks_in(str(eqn.source_info.name_stack))
 
 
-def with_mark(source_info: Any, mark: Mark) -> Any:
+def with_mark(source_info: SourceInfo, mark: Mark) -> SourceInfo:
     return source_info.replace(name_stack=source_info.name_stack.extend(str(mark)))
 
 
@@ -56,7 +63,7 @@ def add_mark(eqn: JaxprEqn, mark: Mark) -> JaxprEqn:
 
 
 def is_differentiated(eqn: JaxprEqn) -> bool:
-    """Whether autodiff made the equation. JAX notes that among the name scopes."""
+    """Returns whether autodiff made the equation. JAX notes that among the name scopes."""
     return any(
         type(item).__name__ == "Transform" and item.name in ("jvp", "transpose")
         for item in eqn.source_info.name_stack.stack

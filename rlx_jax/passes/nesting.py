@@ -1,8 +1,7 @@
-"""Applying a pass to the bodies inside a program."""
+"""Applies a pass to the bodies inside a program."""
 
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import jax
 from jax.extend.core import JaxprEqn
@@ -14,9 +13,12 @@ from rlx_jax.policy.config import current_scope
 from rlx_jax.policy.targets import expected_target
 
 Pass = Callable[[AnyJaxpr], AnyJaxpr]
+"""Takes a jaxpr and returns a new one, or the same object if it changes nothing."""
 
 # JAX reuses a jitted function's body, and compiles a body once, so each is rewritten once.
-_results: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_results: weakref.WeakKeyDictionary[AnyJaxpr, dict[Hashable, AnyJaxpr | None]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def in_bodies(jaxpr: AnyJaxpr, change: Pass) -> AnyJaxpr:
@@ -30,7 +32,7 @@ def in_bodies(jaxpr: AnyJaxpr, change: Pass) -> AnyJaxpr:
         if key not in results:
             result = change(body)
             results[key] = None if result is body else result  # An entry must not hold its key.
-        return body if results[key] is None else results[key]
+        return body if (result := results[key]) is None else result
 
     def visit(eqn: JaxprEqn) -> JaxprEqn:
         kind = kind_of(eqn)

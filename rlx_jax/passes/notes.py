@@ -10,11 +10,13 @@ from rlx_jax.passes.marks import Mark, add_mark, is_differentiated, marks_of
 
 
 def note_derivatives(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """Marks a program that is already differentiated, in which no pattern can match."""
     reason = "the code is already differentiated; fuse first, as in jax.grad(rlx.fuse(f))"
     return _note_once(jaxpr, is_differentiated, reason)
 
 
 def note_symbolic_shapes(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """Marks a program with symbolic shapes, for which layouts cannot be worked out."""
     inner = open_jaxpr(jaxpr)
     if all(is_static(var.aval) for var in (*inner.constvars, *inner.invars)):
         return jaxpr

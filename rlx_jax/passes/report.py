@@ -15,50 +15,68 @@ _COLUMNS = ("calls", "kind", "role", "input", "path", "backend", "source", "reas
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One kernel call. A derivative carries its forward's kind and source line."""
+    """One kernel call in a `Report`, with the lowering that it gets.
+
+    A derivative carries its forward's kind and source line.
+    """
 
     kind: OpKind
+    """The kind of the kernel."""
     role: Role
+    """`"forward"`, `"backward"` for a VJP, or `"tangent"` for a JVP."""
     path: Literal["native", "common"]
+    """`"native"` for a backend's own kernel, or `"common"` for the portable body."""
     backend: str
+    """The backend's name, such as `"llvm"` or `"triton"`, or else `"common"`."""
     reason: str
+    """Why that lowering was chosen."""
     input: str
     """The type of the first input, such as `f32[8,128]`."""
     source: str | None
+    """The `file:line` of your code that made the call, if JAX recorded one."""
     name: str = ""
-    """Its kind, or the name of a custom op."""
+    """The name of its kind, or of a custom op."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Fusion:
-    """A kernel call that `fuse` made or extended, and from what."""
+    """A kernel call that `fuse` made from plain code, or extended with its neighbours."""
 
     kind: OpKind
+    """The kind of the kernel."""
     reason: str
+    """What it was raised from, and what it took in."""
     source: str | None
+    """The `file:line` of your code, if JAX recorded one."""
 
 
 @dataclasses.dataclass(frozen=True)
 class NearMiss:
-    """Code that resembles a kernel and does not run as one."""
+    """Code that resembles a kernel, but does not run as one."""
 
     kind: OpKind | None
-    """None for a whole function that is not fused."""
+    """The kind that it resembles, or None for a whole function that is not fused."""
     reason: str
+    """What stood in the way."""
     source: str | None
+    """The `file:line` of your code, if JAX recorded one."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report(Sequence[Entry]):
-    """A sequence of one `Entry` for each kernel call, in program order.
+    """The result of `explain`: a sequence of one `Entry` for each kernel call, in program order.
 
     It prints as a table, in which equal entries share a row.
     """
 
     device: str
+    """The name of the device for which the lowerings were chosen."""
     entries: list[Entry]
+    """The kernel calls, which indexing or iterating over the report gives too."""
     near_misses: list[NearMiss]
+    """The code that resembles a kernel and was left as it is."""
     fusions: list[Fusion] = dataclasses.field(default_factory=list)
+    """The kernel calls that `fuse` made or extended."""
 
     @overload
     def __getitem__(self, index: int) -> Entry: ...

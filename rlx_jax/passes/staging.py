@@ -1,4 +1,4 @@
-"""Calling a function by way of its jaxpr, with a pass in between.
+"""Calls a function by way of its jaxpr, with a pass in between.
 
 The function is traced at every call, so it sees its closures and globals as they are then.
 """
@@ -10,14 +10,18 @@ import inspect
 import numbers
 import operator
 import types
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer, eval_jaxpr
+from jax.extend.core import Jaxpr
+from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 
+from rlx_jax.ir.shapes import Atom
 from rlx_jax.ir.walk import is_library
 from rlx_jax.passes.marks import Mark
 from rlx_jax.passes.nesting import Pass
@@ -26,14 +30,19 @@ from rlx_jax.policy.config import report
 _INERT = (jax.Array, np.ndarray, np.generic, np.dtype, numbers.Number, str, bytes, enum.Enum, type)
 
 
+T = TypeVar("T")
+Structure = tuple[PyTreeDef, tuple["tuple[tuple[Hashable, ...], Structure] | None", ...]]
+"""A pytree's outline down to its dicts, and for each dict its keys in order and what it holds."""
+
+
 class Untraceable(Exception):
-    """A call cannot be replayed from a jaxpr. Its cause, if any, is what tracing raised."""
+    """Raised when a call cannot be replayed from a jaxpr. Its cause is what tracing raised."""
 
 
 def flatten(
-    tree: Any, is_leaf: Callable[[Any], bool] = lambda node: False
-) -> tuple[list[Any], Any]:
-    """As `jax.tree.flatten`, but dicts keep their order, on which the function may depend."""
+    tree: object, is_leaf: Callable[[object], bool] = lambda node: False
+) -> tuple[list[Any], Structure]:
+    """Flattens as `jax.tree.flatten` does, but keeps each dict's order, which may matter."""
     items, outline = jax.tree.flatten(tree, lambda node: type(node) is dict or is_leaf(node))
     leaves, dicts = [], []
     for item in items:
@@ -44,26 +53,30 @@ def flatten(
     return leaves, (outline, tuple(dicts))
 
 
-def unflatten(structure: Any, leaves: Any) -> Any:
+def unflatten(structure: Structure, leaves: Iterable[object]) -> Any:
+    """Rebuilds the tree that `flatten` took apart."""
     (outline, dicts), leaves = structure, iter(leaves)
     return outline.unflatten(
         dict(zip(d[0], unflatten(d[1], leaves), strict=True)) if d else next(leaves) for d in dicts
     )
 
 
-def check_unchanged(after: tuple[list[Any], Any], before: tuple[list[Any], Any]) -> None:
-    """The function was given copies of its arguments, so a change to one would be lost."""
+def check_unchanged(
+    after: tuple[list[object], Structure], before: tuple[list[object], Structure]
+) -> None:
+    """Raises if a function changed its arguments. It was given copies, so that would be lost."""
     if after[1] != before[1] or not all(map(operator.is_, after[0], before[0])):
         raise Untraceable("it changes one of its arguments in place")
 
 
-def staged(f: Callable[..., Any], change: Pass, *args: Any) -> Any:
-    """`f(*args)`, with `change` applied to its jaxpr. JAX arrays are traced, and nothing else."""
+def stage_call(f: Callable[..., T], change: Pass, *args: object) -> T:
+    """Returns `f(*args)`, with `change` applied to its jaxpr. Only JAX arrays are traced."""
     leaves, structure = flatten(args)
+    # An array that is passed twice gets one tracer, so patterns can see that it is one value.
     arrays = {id(leaf): leaf for leaf in leaves if isinstance(leaf, jax.Array)}
     traced: list[Any] = []
 
-    def traced_for_this_call(*tracers: Any) -> list[Any]:  # See `ir.walk.UNCACHED_TRACE`.
+    def traced_for_this_call(*tracers: jax.Array) -> list[Tracer]:  # See `ir.walk.UNCACHED_TRACE`.
         stand_ins = dict(zip(arrays, tracers, strict=True))
         copies = unflatten(structure, (stand_ins.get(id(leaf), leaf) for leaf in leaves))
         before = flatten(copies)
@@ -92,21 +105,23 @@ def staged(f: Callable[..., Any], change: Pass, *args: Any) -> Any:
     return unflatten(outline, (next(results) if isinstance(o, Tracer) else o for o in outputs))
 
 
-def _newly_shared(before: Any, after: Any) -> Iterator[bool]:
-    """For each result, whether a pass has made it one array with an input or an earlier result.
-    The caller may donate one of them, and go on using the other."""
+def _newly_shared(before: Jaxpr, after: Jaxpr) -> Iterator[bool]:
+    """Yields, for each result, whether a pass merged it with an input or an earlier result.
+
+    Such a result is copied, because the caller may donate one of the two and go on using the other.
+    """
     inputs = zip(after.constvars + after.invars, before.constvars + before.invars, strict=True)
-    meanings = {id(new): old for new, old in inputs}
+    meanings: dict[int, Atom] = {id(new): old for new, old in inputs}
     for old, new in zip(before.outvars, after.outvars, strict=True):
         yield meanings.setdefault(id(new), old) is not old
 
 
-def _as_array(result: Any) -> jax.Array:
-    """A result that was folded is a literal."""
+def _as_array(result: ArrayLike) -> jax.Array:
+    """Returns a result as a JAX array. One that was folded comes back as a literal."""
     return result if isinstance(result, jax.Array) else jnp.asarray(result)
 
 
-def check_sealed(tree: Any, is_safe: Callable[[Any], bool]) -> None:
+def check_sealed(tree: object, is_safe: Callable[[object], bool]) -> None:
     """Refuses arguments through which traced arrays could get out, or state get in."""
     for leaf in jax.tree.leaves(tree, is_safe):
         if not is_safe(leaf) and not _is_sealed(leaf):
@@ -114,6 +129,7 @@ def check_sealed(tree: Any, is_safe: Callable[[Any], bool]) -> None:
 
 
 def _is_sealed(value: Any, depth: int = 4) -> bool:
+    """Returns whether a value, and all that it holds, is immutable as far as can be told."""
     if getattr(getattr(value, "__dataclass_params__", None), "frozen", False):
         parts = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     elif isinstance(value, functools.partial):
@@ -128,10 +144,10 @@ def _is_sealed(value: Any, depth: int = 4) -> bool:
     return depth > 0 and all(_is_sealed(part, depth - 1) for part in parts)
 
 
-def staged_if_possible(
-    f: Callable[..., Any], change: Pass, *args: Any, stage: Callable[..., Any] = staged
-) -> Any:
-    """`stage(f, change, *args)`, or else `f(*args)`, marked so that `explain` gives the reason."""
+def stage_if_possible(
+    f: Callable[..., T], change: Pass, *args: object, stage: Callable[..., T] = stage_call
+) -> T:
+    """Returns `stage(f, change, *args)`, or else `f(*args)` with a mark that gives the reason."""
     try:
         return stage(f, change, *args)
     except Untraceable as error:
@@ -142,9 +158,10 @@ def staged_if_possible(
         with jax.named_scope(mark):
             return f(*args)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        # `explain` then has no jaxpr to read, so the error carries the mark to it.
         error.add_note(mark)
         raise
 
 
-def has_tracer(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> bool:
+def has_tracer(tree: object, is_leaf: Callable[[object], bool] | None = None) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree, is_leaf))

@@ -1,4 +1,4 @@
-"""Tracing a user's function as it would be called."""
+"""Traces a user's function as it would be called, for `explain`, `legalize` and `tune`."""
 
 import inspect
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from rlx_jax.core.call import merge, select
 from rlx_jax.ir.compat import AnyJaxpr
 
 
-def check_callable(f: Any) -> None:
+def check_callable(f: object) -> None:
     if not callable(f):
         raise TypeError(
             f"Expected a function, but got {type(f).__name__}. Pass the function itself, without "
@@ -20,15 +20,13 @@ def check_callable(f: Any) -> None:
 
 
 def trace(
-    f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    f: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
 ) -> tuple[AnyJaxpr, list[Any]]:
-    """The jaxpr of `f(*args, **kwargs)`, and the arrays that are its inputs.
+    """Returns the jaxpr of `f(*args, **kwargs)`, and the arrays that are its inputs.
 
-    Everything else stays static.
-
-    `f` may itself hold arrays, as an NNX module does. It is then called on a traced copy, so one
-    that updates its state can be traced, and is left as it was. The jaxpr returns the new state
-    too, or what only leads to it would be dead code.
+    Everything else stays static. `f` may itself hold arrays, as an NNX module does. It is then
+    called on a traced copy, so one that updates its state can be traced, and is left as it was. The
+    jaxpr returns the new state too, since the code that leads only to it would otherwise be dead.
     """
     check_callable(f)
     if inspect.ismethod(f):
@@ -37,7 +35,7 @@ def trace(
     arrays = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
     traced = tuple(isinstance(leaf, arrays) for leaf in leaves)
 
-    def flat(*values: Any) -> list[jax.Array]:
+    def flat(*values: jax.Array) -> list[jax.Array]:
         f, args, kwargs = jax.tree.unflatten(tree, merge(leaves, values, traced))
         results, given = jax.tree.leaves(f(*args, **kwargs)), set(map(id, values))
         results += [leaf for leaf in jax.tree.leaves((f, args, kwargs)) if id(leaf) not in given]

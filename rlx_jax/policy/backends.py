@@ -18,9 +18,13 @@ class Backend:
     interpreted_as: Target | None = None
     """The device that kernels are sized for when a CPU interprets them."""
     least_capability: int = 0
+    """The oldest NVIDIA compute capability that it runs on, where 80 stands for 8.0."""
     element_limit: int | None = None
-    """Arrays must be smaller than this, because the kernels index with 32 bits."""
+    """Arrays must have fewer elements than this, because the kernels index with 32 bits."""
     exportable: bool = True
+    """Whether its kernels have a stable serialised form. If not, an export gets them only
+    by force.
+    """
     in_process: bool = False
     """Whether its code exists only in the process that made it, so that it cannot be exported."""
     needs_device: bool = False
@@ -29,7 +33,7 @@ class Backend:
     """Whether `prefer_native` takes it only where a measurement says so."""
 
     def unsupported_reason(self, target: Target) -> str | None:
-        """Why no kernel of this backend runs on a device of its platform, if none does."""
+        """Returns why no kernel of this backend runs on a device of its platform, if none does."""
         if target.compute_capability < self.least_capability:
             needed = f"needs compute capability {self.least_capability / 10}"
             if not target.compute_capability:
@@ -83,4 +87,4 @@ BACKENDS = {
     )
 }
 PALLAS_BACKENDS = tuple(name for name, backend in BACKENDS.items() if backend.interpreted_as)
-"""They have an interpreter, and compile with no device."""
+"""The backends that have an interpreter, and that compile with no device."""

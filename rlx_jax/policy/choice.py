@@ -1,4 +1,4 @@
-"""Choosing a lowering for one kernel call, with the reason."""
+"""Chooses a lowering for one kernel call, and records the reason."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -29,15 +29,15 @@ class Choice:
 
 @dataclasses.dataclass(frozen=True)
 class Unsupported:
-    """Why a call cannot run."""
+    """The answer for a call that no lowering can run."""
 
     reason: str
     fix: str | None = None
-    """What to do, where the cause is not `force_native`."""
+    """What the user should do, or None if the cause is `force_native`."""
 
 
 class Request(Protocol):
-    """A kernel call that answers for its natives, without tracing any of them."""
+    """A kernel call that answers questions about its natives, without tracing any of them."""
 
     @property
     def backends(self) -> Sequence[str]:
@@ -45,16 +45,16 @@ class Request(Protocol):
         ...
 
     def unsupported_reason(self, backend: Backend, target: Target) -> str | None:
-        """Why that lowering cannot run the call, if it cannot."""
+        """Returns why that lowering cannot run the call, if it cannot."""
         ...
 
     def slower_reason(self, backend: Backend, target: Target) -> str | None:
-        """Why that lowering would be no faster than XLA, if that is known."""
+        """Returns why that lowering would be no faster than XLA, if that is known."""
         ...
 
 
 def choose(request: Request, policy: Policy, target: Target, scope: Scope) -> Choice | Unsupported:
-    """The first native that can and should take the call, or else the common body."""
+    """Returns the first native that can and should take the call, or else the common body."""
     if policy == "force_common":
         return Choice(COMMON, "force_common is set", target)
 

@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any, Literal, Self, get_args
+from typing import Literal, Self, get_args
 
 import jax
 
@@ -26,10 +26,20 @@ _SPELLINGS: dict[str, Policy] = {
 
 @dataclasses.dataclass(frozen=True, init=False)
 class DispatchConfig:
-    """A policy, and the kinds that are exceptions to it.
+    """A dispatch policy, and the kinds that are exceptions to it.
 
     A kind in `force_native` is native; else a kind in `force_common` is common; else the policy
-    decides. Kinds are given as `OpKind`s or by name.
+    decides. Pass a config to `dispatch` to put it in force.
+
+    Args:
+        policy: `"prefer_native"` takes a native kernel where one can run and is not known to be
+            slower. `"force_common"` always takes the portable body. `"force_native"` takes a native
+            kernel or raises `LegalizeError`.
+        force_common: The kinds that use the portable body, as `OpKind`s or by name.
+        force_native: The kinds that must use a native kernel, as `OpKind`s or by name.
+
+    Raises:
+        ValueError: If the policy or a kind is unknown.
     """
 
     policy: Policy
@@ -50,7 +60,7 @@ class DispatchConfig:
 
     @classmethod
     def from_env(cls) -> Self:
-        """The policy that `KERNEL_DISPATCH`, or else `RLX_KERNEL_DISPATCH`, names now."""
+        """Returns the policy that `KERNEL_DISPATCH`, or else `RLX_KERNEL_DISPATCH`, names now."""
         for variable in _VARIABLES:
             if value := os.environ.get(variable):
                 if value not in _SPELLINGS:
@@ -64,7 +74,7 @@ class DispatchConfig:
 
 
 def policy_for(config: DispatchConfig, *kinds: OpKind) -> Policy:
-    """The override of the first of `kinds` that has one, or else the general policy."""
+    """Returns the override of the first of `kinds` that has one, or else the general policy."""
     for kind in kinds:
         if kind in config.force_native:
             return "force_native"
@@ -75,7 +85,7 @@ def policy_for(config: DispatchConfig, *kinds: OpKind) -> Policy:
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
-    """What a `dispatch` block sets."""
+    """The settings of a `dispatch` block, which each kernel call records when it is made."""
 
     config: DispatchConfig
     interpret: Interpreter | None = None
@@ -99,12 +109,12 @@ def report(line: str) -> None:
 
 
 def current_scope() -> Scope:
-    """The innermost `dispatch` block of this thread, or the environment's default."""
+    """Returns the innermost `dispatch` block of this thread, or the environment's default."""
     return _scope.value
 
 
-def in_scope(scope: Scope) -> contextlib.AbstractContextManager[Any]:
-    """Makes `scope` the current one."""
+def in_scope(scope: Scope) -> contextlib.AbstractContextManager[object]:
+    """Returns a context manager that makes `scope` the current one."""
     return _scope(scope)
 
 
@@ -117,7 +127,7 @@ def dispatch(
     *,
     exportable: bool = False,
 ) -> Iterator[DispatchConfig]:
-    """Sets how this thread chooses kernels, also inside functions that are already jitted.
+    """Sets how this thread chooses kernels inside a `with` block, even in jitted functions.
 
     Args:
         policy: `"prefer_native"`, `"force_common"`, `"force_native"` or a `DispatchConfig`.
@@ -127,6 +137,12 @@ def dispatch(
         interpret: A backend whose kernels a CPU runs in the Pallas interpreter, for testing.
         exportable: Whether to choose as under `jax.export`, which takes no code that exists only
             in this process. `explain` then says what an export gets.
+
+    Yields:
+        The `DispatchConfig` that is in force inside the block.
+
+    Raises:
+        ValueError: If the policy, a kind or the interpreter is unknown.
     """
     exportable = flag("dispatch", "exportable", exportable)
     if interpret is not None and interpret not in get_args(Interpreter):
@@ -147,7 +163,7 @@ def dispatch(
 
 @contextlib.contextmanager
 def only_backend(name: str, required_for: OpKind | None = None) -> Iterator[None]:
-    """Rules out the other natives. A kind that it is required for gets no fallback either."""
+    """Rules out every native but `name`. The kind `required_for` gets no fallback either."""
     scope = current_scope()
     config = scope.config
     if required_for and policy_for(config, required_for) == "prefer_native":

@@ -16,6 +16,7 @@ class Config:
 
     @classmethod
     def of(cls, **sizes: int) -> "Config":
+        """Returns the config that sets these sizes."""
         return cls(tuple(sorted(sizes.items())))
 
     def get(self, name: str, default: float) -> float:

@@ -7,11 +7,11 @@ from rlx_jax.ir.walk import Node
 
 
 class LegalizeError(Exception):
-    """A program holds operations that its backend cannot run.
+    """Raised when a program holds operations that its backend cannot run.
 
     Attributes:
-        offenders: A `(node, kind)` pair for each. A node has `.primitive`, `.source` (the user's
-            `file:line`) and `.within` (the enclosing bodies).
+        offenders: A `(node, kind)` pair for each such operation. A node has `primitive`, `source`
+            (the user's `file:line`) and `within` (the enclosing bodies).
     """
 
     def __init__(self, message: str, offenders: Iterable[tuple[Node, OpKind]] = ()) -> None:

@@ -1,4 +1,4 @@
-"""Whether this process can generate vector code and have XLA call it."""
+"""Checks whether this process can generate vector code and have XLA call it."""
 
 import functools
 import importlib
@@ -16,13 +16,13 @@ _X86_FEATURES = ("avx2", "fma", "f16c")
 
 
 def ffi_header() -> Path:
-    """The C header of XLA's FFI, as jaxlib ships it."""
+    """Returns the path of the C header of XLA's FFI, as jaxlib ships it."""
     return Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h")
 
 
 @functools.cache
 def ffi_version() -> tuple[int, ...]:
-    """The major and the minor version of the FFI that this jaxlib was built with."""
+    """Returns the major and the minor version of the FFI that this jaxlib was built with."""
     found = re.findall(rb"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", ffi_header().read_bytes())
     return tuple(map(int, found))
 
@@ -33,7 +33,7 @@ def is_arm() -> bool:
 
 @functools.cache
 def unavailable_reason() -> str | None:
-    """Why the `llvm` backend cannot run here, if it cannot."""
+    """Returns why the `llvm` backend cannot run here, if it cannot."""
     if sys.platform not in ("linux", "darwin") or not (is_arm() or platform.machine() == "x86_64"):
         return f"needs Linux or macOS on x86-64 or Arm, not {sys.platform} on {platform.machine()}"
     try:

@@ -1,4 +1,4 @@
-"""What tuning has found, for the choice of a lowering to look up."""
+"""Holds what `tune` has measured, for the choice of a lowering to look up."""
 
 import functools
 import os
@@ -26,12 +26,14 @@ def path() -> Path:
 
 
 def has_any() -> bool:
+    """Returns whether anything is tuned. If not, callers need not build a tuning key."""
     return bool(_known(path()))
 
 
 def lookup(target: Target, call: str) -> Measurement | None:
     """Returns the measurement for a tuning key, on this device and this version of JAX."""
     known = _known(path())
+    # The second key finds an entry of format 1, which did not say what its epilogue was.
     keys = (_key(target, text) for text in (call, tuning_file.with_any_epilogue(call)))
     return next(filter(None, map(known.get, keys)), None)
 

@@ -1,4 +1,4 @@
-"""The types of options, checked from a public function's annotations.
+"""Checks the types of options, from a public function's annotations.
 
 Python would take `is_causal="no"` for true. Ranges are for each function to check.
 """
@@ -17,57 +17,60 @@ from jax import Array
 from jax.core import Tracer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Check = Callable[[str, str, Any], Any]
-"""From an op's name, an option's name and its value, to the value as its plain Python type."""
+Check = Callable[[str, str, object], object]
+"""Takes an op's name, an option's name and its value, and returns the value as a plain
+Python one.
+"""
 
 _STATIC = "Under jax.jit, close over it or list it in static_argnames."
 
 
-def is_static_number(value: Any) -> bool:
-    """Whether `value` is a real scalar that is known while tracing."""
+def is_static_number(value: object) -> bool:
+    """Returns whether `value` is a real scalar that is known while tracing."""
     if isinstance(value, numbers.Real):
         return True
-    is_concrete = isinstance(value, np.ndarray | np.generic | Array) and not isinstance(
-        value, Tracer
-    )
-    is_real = is_concrete and (jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool)
+    if not isinstance(value, np.ndarray | np.generic | Array) or isinstance(value, Tracer):
+        return False
+    is_real = jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool
     return is_real and value.ndim == 0 and not jnp.iscomplexobj(value)
 
 
-def _wrong(op: str, name: str, value: Any, wanted: str) -> TypeError:
+def _wrong(op: str, name: str, value: object, wanted: str) -> TypeError:
+    """Returns the error for an option of the wrong type, with a fix that suits the value."""
     fixes = {str: "Convert the text first.", types.NoneType: "Leave it out for its default."}
     fix = _STATIC if isinstance(value, Tracer) else fixes.get(type(value), "Convert it first.")
     return TypeError(f"{op}: {name} must be {wanted}, but got {value!r}. {fix}")
 
 
 def flag(op: str, name: str, value: Any) -> bool:
-    """True or False. As in configuration files, 1, 0 and None may stand for them."""
+    """Returns a boolean option as a `bool`. As in configuration files, 1, 0 and None count too."""
     if value is not None and not (is_static_number(value) and float(value) in (0, 1)):
         raise _wrong(op, name, value, "True or False")
     return bool(value)
 
 
 def integer(op: str, name: str, value: Any) -> int:
-    """An integer that is known while tracing."""
+    """Returns an option as an `int`, or raises unless it is an integer known while tracing."""
     if not is_static_number(value) or np.asarray(value).dtype.kind not in "iuO":
         raise _wrong(op, name, value, "a Python integer")
     return int(value)
 
 
 def real(op: str, name: str, value: Any) -> float:
-    """A number that is known while tracing."""
+    """Returns an option as a `float`, or raises unless it is a number known while tracing."""
     if not is_static_number(value):
         raise _wrong(op, name, value, "a Python number")
     return float(value)
 
 
-def _not_text(op: str, name: str, value: Any) -> Any:
+def _not_text(op: str, name: str, value: object) -> object:
     if isinstance(value, str | bytes):
         raise _wrong(op, name, value, "made of numbers")
     return value
 
 
-def _check_for(annotation: Any) -> Check | None:
+def _check_for(annotation: object) -> Check | None:
+    """Returns the check for a parameter with this annotation, or None if it takes any value."""
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     members = set(typing.get_args(annotation)) if is_union else {annotation}
     for plain, check in ((bool, flag), (int, integer), (float, real)):
@@ -82,18 +85,21 @@ def _check_for(annotation: Any) -> Check | None:
 
 
 def checked_options(f: Function) -> Function:
-    """Checks and converts each argument that is annotated `bool`, `int` or `float`, with or without
-    `| None`. Any other argument may be text only if its annotation says so."""
+    """Wraps a public function so that its arguments are checked against its annotations.
+
+    An argument that is annotated `bool`, `int` or `float`, with or without `| None`, is checked and
+    converted. Any other may be text only if its annotation has `str`, `Any` or a `Literal`.
+    """
     parameters = inspect.signature(f).parameters
     checks = {name: check for name, p in parameters.items() if (check := _check_for(p.annotation))}
 
-    def checked(name: str | None, value: Any) -> Any:
+    def check_argument(name: str | None, value: object) -> object:
         return checks[name](f.__name__, name, value) if name in checks else value
 
     @functools.wraps(f)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> object:
         names = iter(parameters)
-        args = tuple(checked(next(names, None), value) for value in args)
-        return f(*args, **{name: checked(name, value) for name, value in kwargs.items()})
+        args = tuple(check_argument(next(names, None), value) for value in args)
+        return f(*args, **{name: check_argument(name, value) for name, value in kwargs.items()})
 
     return typing.cast(Function, wrapper)

@@ -19,11 +19,11 @@ class Target:
     """JAX's lowering platform: "cpu", "cuda", "tpu", or another that has no natives."""
     device_kind: str
     cores: int = 0
-    """CPU cores, or a GPU's multiprocessors."""
+    """The number of CPU cores, or of a GPU's multiprocessors."""
     compute_capability: int = 0
-    """90 stands for NVIDIA's 9.0."""
+    """An NVIDIA GPU's compute capability, where 90 stands for 9.0."""
     scratch_bytes: int = 0
-    """Shared memory for one GPU program, or the VMEM of one TPU core."""
+    """The size of one GPU program's shared memory, or of one TPU core's VMEM."""
     absent: bool = False
     """Whether a program is being built for it on a machine that lacks it."""
 
@@ -55,25 +55,25 @@ _VMEM_MIB = {
     "TPU7": 64,
     "TPU7x": 64,
 }
-_LEAST_SHARED_MEMORY = 99 * KIB  # of any GPU of compute capability 8.0 or later
+_LEAST_SHARED_MEMORY = 99 * KIB  # No GPU of compute capability 8.0 or later has less.
 
 
 def named_target(name: str) -> Target:
-    """The target that `explain` and `rlx-jax compile` know by `name`."""
+    """Returns the target that `explain` and `rlx-jax compile` know by `name`."""
     if name.lower() not in NAMED_TARGETS:
         raise ValueError(f"The device must be one of {tuple(NAMED_TARGETS)}, but got {name!r}.")
     return NAMED_TARGETS[name.lower()]
 
 
 def platform_of(device: Any) -> str:
-    """The lowering platform of a `jax.Device`, which calls both CUDA and ROCm "gpu"."""
+    """Returns the lowering platform of a `jax.Device`, which calls both CUDA and ROCm "gpu"."""
     if device.platform != "gpu":
         return device.platform
     return "cuda" if "cuda" in device.client.platform_version.lower() else "rocm"
 
 
-def describe(platform: str, device: Any | None) -> Target:
-    """The target for a `jax.Device` or `AbstractDevice`; None stands for an unknown one."""
+def describe(platform: str, device: Any) -> Target:
+    """Returns the target for a `jax.Device` or `AbstractDevice`; None stands for an unknown one."""
     if platform == "cpu":
         return NAMED_TARGETS["cpu"]
     if device is None:
@@ -83,6 +83,7 @@ def describe(platform: str, device: Any | None) -> Target:
         return Target(platform, kind, 1, scratch_bytes=_VMEM_MIB.get(kind, 0) * MIB)
     if platform != "cuda":
         return Target(platform, kind)
+    # An abstract device has only its name, so the named targets fill in what it cannot report.
     words = re.split(r"\W+", kind.lower())
     known = next((NAMED_TARGETS[word] for word in words if word in NAMED_TARGETS), None)
     known = known or Target(platform, kind, scratch_bytes=_LEAST_SHARED_MEMORY)
@@ -97,7 +98,7 @@ def describe(platform: str, device: Any | None) -> Target:
 
 
 def default_device() -> Any:
-    """The device on which JAX places new arrays."""
+    """Returns the device on which JAX places new arrays."""
     chosen = getattr(jax.config, "jax_default_device", None)
     if chosen is None or isinstance(chosen, str):
         return jax.local_devices(backend=chosen)[0]
@@ -105,7 +106,7 @@ def default_device() -> Any:
 
 
 def device_target(device: Any) -> Target:
-    """The target for a device that is present."""
+    """Returns the target for a `jax.Device` that is present."""
     return describe(platform_of(device), device)
 
 
@@ -114,13 +115,13 @@ _assumed = jax.make_user_context(None)
 
 
 def expected_target() -> Target:
-    """Where the code that is being traced will most likely run.
+    """Returns where the code that is being traced will most likely run.
 
     That is certain only at lowering. So it may decide what is fast, but never what is correct.
     """
     return _assumed.value or device_target(default_device())
 
 
-def tracing_for(target: Target) -> contextlib.AbstractContextManager[Any]:
-    """Traces code as a machine would whose default device is `target`."""
+def tracing_for(target: Target) -> contextlib.AbstractContextManager[object]:
+    """Returns a context in which code is traced as if the default device were `target`."""
     return _assumed(None if target == device_target(default_device()) else target)

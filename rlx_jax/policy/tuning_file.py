@@ -1,6 +1,6 @@
 """The tuning file: format 2, and the migration from format 1. `docs/dispatch.md` describes both.
 
-It is here and not beside `tune`, because every lowering reads it.
+It is here and not beside `tune`, because the choice of every lowering reads it.
 """
 
 import dataclasses
@@ -72,6 +72,7 @@ def read(file: Path) -> Table:
 def _measurement(
     *, config: dict[str, int] | None = None, block_scale: float = 1.0, **fields: Any
 ) -> Measurement:
+    """Builds a measurement from the fields of one entry of the file."""
     return Measurement(config=Config(tuple(sorted((config or {}).items())), block_scale), **fields)
 
 
@@ -124,6 +125,7 @@ _OPTIONS_OF_FORMAT_1 = {
 
 
 def _from_format_1(key: str) -> str:
+    """Returns the key of format 2 for a key of format 1."""
     if not (parts := _KEY.fullmatch(key)):
         return key  # No call has such a key, but nothing that a user stored is dropped.
     head, options, tail = parts.groups()

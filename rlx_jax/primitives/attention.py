@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import numbers
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ from rlx_jax.policy.options import checked_options, is_static_number
 
 _OP = "dot_product_attention"
 _REACH = 2**29  # Windows and offsets are clipped to this, so that their sums fit in int32.
+# These are the values of `jax.nn`'s `implementation`, each as a context that narrows dispatch.
 _IMPLEMENTATIONS = {
     None: contextlib.nullcontext,
     "xla": functools.partial(only_backend, "xla_cpu"),
@@ -36,6 +37,7 @@ _IMPLEMENTATIONS = {
 
 def _signature(options: Options) -> str:
     output, rows, scores = "b* t k* g* e", "b* k* g* t", "b* k* g* t s"
+    # The operands are those of `Operands`. There are `k` key heads, each serving `g` query heads.
     operands = f"b* t k* g* h, b* s k* h, b* s k* e, {scores}, {scores}, b*, b*, b*, b* t, b* s"
     outputs = output + ", b* t k* g*" * options.with_logsumexp
     return f"{operands} -> {outputs} | {output}, {rows}, {rows}"
@@ -50,6 +52,8 @@ def _public_options(options: Options) -> dict[str, object]:
     }
 
 
+# Every lowering works through the scores a tile at a time with an online softmax, as in
+# FlashAttention (Dao et al., 2022). The residuals are the output and two statistics for each query.
 _attention = Kernel(
     OpKind.ATTENTION,
     _signature,
@@ -76,6 +80,7 @@ def _with_rank(array: Array, rank: int) -> Array:
 
 
 def _heads(query: ArrayLike, key: ArrayLike, value: ArrayLike) -> list[Array]:
+    """Checks the query, key and value, and returns them as `[batch, length, heads, size]`."""
     named = {"query": query, "key": key, "value": value}
     arrays = [checks.floating(_OP, name, array) for name, array in named.items()]
     shapes = ", ".join(f"{name} {a.shape}" for name, a in zip(named, arrays, strict=True))
@@ -103,7 +108,8 @@ def _heads(query: ArrayLike, key: ArrayLike, value: ArrayLike) -> list[Array]:
     return [q, k, v]
 
 
-def _per_score(name: str, array: Array, shape: tuple[Any, ...], key_heads: int) -> Array:
+def _per_score(name: str, array: Array, shape: tuple[int, ...], key_heads: int) -> Array:
+    """Checks a bias or a mask, and splits its head axis into key heads and their groups."""
     checks.broadcasts(_OP, name, array, shape)
     batch, heads, *rest = _with_rank(array, 4).shape
     grouped = (1, 1) if heads == 1 else (key_heads, heads // key_heads)
@@ -128,7 +134,7 @@ def _mask(mask: ArrayLike) -> Array:
     return mask
 
 
-def _integers(name: str, values: Any, *shapes: tuple[Any, ...]) -> Array:
+def _integers(name: str, values: object, *shapes: tuple[int, ...]) -> Array:
     array = jnp.asarray(values)
     if not jnp.issubdtype(array.dtype, jnp.integer) or array.shape not in shapes:
         raise ValueError(
@@ -138,18 +144,21 @@ def _integers(name: str, values: Any, *shapes: tuple[Any, ...]) -> Array:
     return array
 
 
-def _clipped(array: Array, low: int, high: int) -> Array:
+def _clip(array: Array, low: int, high: int) -> Array:
+    """Returns integers clipped to a range, as int32. A bound may lie outside their own dtype."""
     limits = jnp.iinfo(array.dtype)
     return jnp.clip(array, max(low, limits.min), min(high, limits.max)).astype(jnp.int32)
 
 
-def _lengths(name: str, lengths: Any, of: Array) -> Array | None:
+def _lengths(name: str, lengths: ArrayLike | None, of: Array) -> Array | None:
+    """Returns sequence lengths as int32, from 0 to the length of the array `of`."""
     if lengths is None:
         return None
-    return jnp.minimum(_clipped(_integers(name, lengths, of.shape[:1]), 0, _REACH), of.shape[1])
+    return jnp.minimum(_clip(_integers(name, lengths, of.shape[:1]), 0, _REACH), of.shape[1])
 
 
 def _segments(ids: Any, query: Array, key: Array) -> list[Array | None]:
+    """Returns the segment ids of the queries and of the keys, each `[batch, length]` or None."""
     if ids is None:
         return [None, None]
     is_pair = isinstance(ids, tuple) and len(ids) == 2 and all(np.ndim(part) for part in ids)
@@ -166,6 +175,7 @@ def _segments(ids: Any, query: Array, key: Array) -> list[Array | None]:
 
 
 def _sides(size: Any) -> list[Any]:
+    """Returns the two sides of `local_window_size`, which may be traced."""
     if size is None:
         return [None, None]
     sides = list(size) if isinstance(size, tuple | list) or np.ndim(size) else [size, size]
@@ -176,8 +186,8 @@ def _sides(size: Any) -> list[Any]:
     return sides
 
 
-def _static_window(sides: list[Any], is_causal: Any, offset: int) -> list[int | None]:
-    """How far before and after its index a query sees."""
+def _static_window(sides: list[Any], is_causal: bool, offset: int) -> list[int | None]:
+    """Returns how far before and after its index a query sees. None is no static limit."""
     before, after = (side if is_static_number(side) else None for side in sides)
     if is_causal:
         after = 0 if after is None else min(after, 0)
@@ -188,9 +198,9 @@ def _static_window(sides: list[Any], is_causal: Any, offset: int) -> list[int | 
 
 
 def _with_traced_window(
-    mask: Array | None, sides: list[Any], offset: Any, queries: Any, keys: Any
+    mask: Array | None, sides: list[Any], offset: ArrayLike, queries: int, keys: int
 ) -> Array | None:
-    """No kernel can be built around a traced side, so it joins the mask."""
+    """Adds a window's traced sides to the mask, since no kernel can be built around them."""
     for side, sign in zip(sides, (-1, 1), strict=True):
         if side is not None and not is_static_number(side):
             rows = jnp.arange(queries).reshape(1, 1, 1, -1, 1) + jnp.reshape(
@@ -201,8 +211,12 @@ def _with_traced_window(
     return mask
 
 
-def _scaled(heads: list[Array], scale: Any) -> tuple[list[Array], float]:
-    """A traced scale is folded into the query: in float32, where it cannot overflow."""
+def _resolve_scale(heads: list[Array], scale: Any) -> tuple[list[Array], float]:
+    """Returns the query, key and value, and a static scale for the kernel.
+
+    A traced scale is multiplied into the query instead, in float32 or wider so that it cannot
+    overflow a 16-bit one.
+    """
     size = heads[0].shape[-1]
     if scale is None:
         scale = (size if isinstance(size, int) else jnp.array(size)) ** -0.5
@@ -217,6 +231,42 @@ def _scaled(heads: list[Array], scale: Any) -> tuple[list[Array], float]:
     return [query * jnp.asarray(scale, query.dtype).reshape(()), key, value], 1.0
 
 
+class _Keywords(TypedDict, total=False):
+    """The options of `dot_product_attention` that do not affect the type of its result."""
+
+    scale: ArrayLike | None
+    is_causal: bool
+    query_seq_lengths: ArrayLike | None
+    key_value_seq_lengths: ArrayLike | None
+    local_window_size: int | tuple[int, int] | None
+    implementation: Literal["xla", "cudnn"] | None
+    query_offset: ArrayLike
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None
+    logit_softcap: float | None
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[False] = False,
+    **options: Unpack[_Keywords],
+) -> Array: ...
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[True],
+    **options: Unpack[_Keywords],
+) -> tuple[Array, Array]: ...
 @checked_options
 def dot_product_attention(
     query: ArrayLike,
@@ -235,34 +285,46 @@ def dot_product_attention(
     query_offset: ArrayLike = 0,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     logit_softcap: float | None = None,
-) -> Any:
-    """`softmax(cap(scale · q kᵀ) + bias) v`, as `jax.nn`'s, without ever holding all the scores.
+) -> Array | tuple[Array, Array]:
+    """Computes `softmax(cap(scale · q kᵀ) + bias) v` without ever holding all the scores.
 
+    It is a drop-in for `jax.nn.dot_product_attention`, with further options. The scores are formed
+    a tile at a time, as in FlashAttention ([Dao et al., 2022](https://arxiv.org/abs/2205.14135)).
     Scores and sums are float32 or wider. A query that sees no key gets the mean of the values.
 
     Args:
         query: `[B, T, N, H]`, or `[T, N, H]`.
         key: `[B, S, K, H]`, of the query's dtype. Each head serves `N // K` query heads.
-        value: `[B, S, K, E]`.
-        bias: Broadcasts to `[B, N, T, S]`, and has a gradient.
-        mask: Boolean, and broadcasts to `[B, N, T, S]`. True takes part.
-        scale: `1 / sqrt(H)` by default.
+        value: `[B, S, K, E]`, of the query's dtype.
+        bias: Added to the scores. It broadcasts to `[B, N, T, S]`, and has a gradient.
+        mask: Boolean, and broadcasts to `[B, N, T, S]`. A score takes part where it is true.
+        scale: A scalar that multiplies the scores. The default is `1 / sqrt(H)`.
         is_causal: Whether a query sees no key later than its own position.
-        query_seq_lengths: `[B]`. Later queries give 0.
-        key_value_seq_lengths: `[B]`. Later keys and values are not seen, and may hold NaN.
+        query_seq_lengths: Integers, `[B]`. Later queries give 0.
+        key_value_seq_lengths: Integers, `[B]`. Later keys and values are not seen, and may hold
+            NaN.
         local_window_size: How many keys a query sees `(before, after)` its own position.
-        implementation: None follows the dispatch policy. "xla" uses no GPU or TPU kernel, and
-            "cudnn" raises `LegalizeError` unless cuDNN can run the call.
-        return_residual: Whether to return also the scores' logsumexp, `[B, T, N]`. Unlike
-            `jax.nn`'s it has a gradient, so parts of the keys can be merged by it.
+        implementation: None follows the dispatch policy. `"xla"` uses no GPU or TPU kernel, and
+            `"cudnn"` requires cuDNN's.
+        return_residual: Whether to return also the scores' logsumexp. Unlike `jax.nn`'s it has a
+            gradient, so results over parts of the keys can be merged by it.
         query_offset: Query `i` is at position `query_offset + i`. It may be traced, or `[B]`.
         segment_ids: `[B, T]`, or a tuple of `[B, T]` and `[B, S]`. A query sees only keys of its
             own segment.
-        logit_softcap: `c` in `cap(s) = c · tanh(s / c)`.
+        logit_softcap: `c` in `cap(s) = c · tanh(s / c)`, or None for no cap.
 
-    >>> x = jnp.arange(3.0).reshape(3, 1, 1)
-    >>> dot_product_attention(0 * x, x, x, is_causal=True).ravel().tolist()
-    [0.0, 0.5, 1.0]
+    Returns:
+        The output, `[B, T, N, E]`, in the query's dtype. With `return_residual`, a tuple of that
+        and the logsumexp, `[B, T, N]`.
+
+    Raises:
+        ValueError: If the shapes or the dtypes of the arrays do not agree.
+        LegalizeError: If `implementation="cudnn"` and cuDNN cannot run the call.
+
+    Examples:
+        >>> x = jnp.arange(3.0).reshape(3, 1, 1)
+        >>> dot_product_attention(0 * x, x, x, is_causal=True).ravel().tolist()
+        [0.0, 0.5, 1.0]
     """
     return attention_for(
         None,
@@ -291,17 +353,17 @@ def attention_for(
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
-    scale: Any = None,
+    scale: ArrayLike | None = None,
     is_causal: bool = False,
-    lengths: tuple[Any, Any] = (None, None),
-    local_window_size: Any = None,
-    implementation: Any = None,
+    lengths: tuple[ArrayLike | None, ArrayLike | None] = (None, None),
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: str | None = None,
     return_residual: bool = False,
-    query_offset: Any = 0,
-    segment_ids: Any = None,
+    query_offset: ArrayLike = 0,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     logit_softcap: float | None = None,
 ) -> Any:
-    """`dot_product_attention`, perhaps in the place of plain code whose behaviour it keeps."""
+    """Computes `dot_product_attention`, keeping the behaviour of any plain code `source`."""
     if implementation not in _IMPLEMENTATIONS:
         raise ValueError(
             f"{_OP}: implementation must be None, 'xla' or 'cudnn', but got {implementation!r}."
@@ -310,13 +372,15 @@ def attention_for(
     leading = q.shape[4 - max(np.ndim(query), 1) : 3]
     (batch, queries, heads, size), (keys, key_heads) = q.shape, k.shape[1:3]
     scores, offset = (batch, heads, queries, keys), None
+    # A static offset moves into the window, so that kernels know which tiles to skip. Only a traced
+    # one, or one for each sample, is an operand.
     if not isinstance(query_offset, numbers.Integral):
         offset = _integers("query_offset", query_offset, (), (batch,)).reshape(-1)
-        offset, query_offset = _clipped(offset, -_REACH, _REACH), 0
+        offset, query_offset = _clip(offset, -_REACH, _REACH), 0
     sides, dtype = _sides(local_window_size), q.dtype
     before, after = _static_window(sides, is_causal, int(query_offset))
     mask = None if mask is None else _per_score("mask", _mask(mask), scores, key_heads)
-    (q, k, v), scale = _scaled([q, k, v], scale)
+    (q, k, v), scale = _resolve_scale([q, k, v], scale)
     operands = Operands(
         q.reshape(batch, queries, key_heads, heads // key_heads, size),
         k,
@@ -325,6 +389,7 @@ def attention_for(
         _with_traced_window(mask, sides, query_offset if offset is None else offset, *scores[2:]),
         _lengths("query_seq_lengths", lengths[0], q),
         _lengths("key_value_seq_lengths", lengths[1], k),
+        # Without a window, positions do not matter.
         None if before is None and after is None else offset,
         *_segments(segment_ids, q, k),
     )
@@ -332,6 +397,7 @@ def attention_for(
     options = Options(scale, before, after, softcap, return_residual)
 
     shapes = [(*leading, v.shape[-1]), leading][: 1 + options.with_logsumexp]
+    # With no scores, the output is an empty sum and the logsumexp is that of nothing.
     if 0 in (*scores, v.shape[-1]):
         results = map(jnp.full, shapes, (0.0, -jnp.inf))
     else:

@@ -20,8 +20,19 @@ from rlx_jax.primitives.positions import rope
 _ATTENTION = "b* t e, e qkv, qkv, heads e, e, b* t"
 
 
-def _attend(*operands: Any, num_heads: int, is_causal: bool, theta: float | None = None) -> Array:
-    x, qkv_kernel, qkv_bias, out_kernel, out_bias, mask = operands
+def _attend(
+    x: Array,
+    qkv_kernel: Array,
+    qkv_bias: Array | None,
+    out_kernel: Array,
+    out_bias: Array | None,
+    mask: Array | None,
+    *,
+    num_heads: int,
+    is_causal: bool,
+    theta: float | None = None,
+) -> Array:
+    """Computes the body of `fused_attention_block`."""
     width = len(out_kernel)
     heads = dense(x, qkv_kernel, qkv_bias).reshape(*x.shape[:2], 3, num_heads, width // num_heads)
     query, key, value = jnp.unstack(heads, axis=2)
@@ -33,12 +44,16 @@ def _attend(*operands: Any, num_heads: int, is_causal: bool, theta: float | None
 
 
 def _layer(
-    *operands: Any, epsilons: tuple[float, ...], activation: str | None, **attrs: Any
+    *operands: Any,
+    epsilons: tuple[float, ...],
+    activation: str | None,
+    num_heads: int,
+    is_causal: bool,
 ) -> Array:
+    """Computes the body of `fused_transformer_layer`. The first six operands are `_attend`'s."""
     x, (scale1, bias1, up, up_bias, down, down_bias, scale2, bias2) = operands[0], operands[6:]
-    h, _ = residual_layer_norm(
-        x, _attend(*operands[:6], **attrs), scale1, bias1, epsilon=epsilons[0]
-    )
+    attended = _attend(*operands[:6], num_heads=num_heads, is_causal=is_causal)
+    h, _ = residual_layer_norm(x, attended, scale1, bias1, epsilon=epsilons[0])
     mixed = dense(dense(h, up, up_bias, activation=activation), down, down_bias)
     return residual_layer_norm(h, mixed, scale2, bias2, epsilon=epsilons[1])[0]
 
@@ -56,9 +71,8 @@ _transformer_layer = Kernel(
 
 def _key_mask(sizes: Sizes, mask: ArrayLike) -> Array:
     mask = sizes.array("mask", jnp.asarray(mask), "B T")
-    if jnp.issubdtype(
-        mask.dtype, jnp.inexact
-    ):  # 0 would hide a key, or in an additive one keep it.
+    # A float mask is ambiguous: 0 hides a key in a multiplicative one, and keeps it in an additive.
+    if jnp.issubdtype(mask.dtype, jnp.inexact):
         raise TypeError(
             f"{sizes.op}: mask must be boolean or integer, but has dtype {mask.dtype}. Pass "
             "mask > 0, or for an additive mask, mask == 0."
@@ -66,8 +80,17 @@ def _key_mask(sizes: Sizes, mask: ArrayLike) -> Array:
     return mask != 0
 
 
-def _attention_operands(sizes: Sizes, num_heads: int, *arrays: Any) -> list[Any]:
-    x, qkv_kernel, qkv_bias, out_kernel, out_bias, mask = arrays
+def _attention_operands(
+    sizes: Sizes,
+    num_heads: int,
+    x: ArrayLike,
+    qkv_kernel: ArrayLike,
+    qkv_bias: ArrayLike | None,
+    out_kernel: ArrayLike,
+    out_bias: ArrayLike | None,
+    mask: ArrayLike | None,
+) -> list[Array | None]:
+    """Checks the arrays of the attention sublayer, and returns them in `_attend`'s order."""
     x, out_kernel = sizes.real("x", x, "B T E"), sizes.real("out_kernel", out_kernel, "W E")
     sizes["num_heads"] = checks.count(sizes.op, "num_heads", num_heads)
     sizes.divides("num_heads", "W", "W, the first axis of out_kernel, holds all the heads.")
@@ -94,7 +117,10 @@ def fused_attention_block(
     is_causal: bool = False,
     rope_theta: float | None = None,
 ) -> Array:
-    """Self-attention with its projections, in the dtype of `x`.
+    """Computes multi-head self-attention together with its input and output projections.
+
+    This is the attention sublayer of [Vaswani et al., 2017](https://arxiv.org/abs/1706.03762). Its
+    matmuls and its attention are each dispatched as kernels of their own.
 
     Args:
         x: `[B, T, E]`.
@@ -103,9 +129,12 @@ def fused_attention_block(
         mask: Boolean or integer, `[B, T]`. A key takes part where it is true or not zero.
         qkv_bias: `[3W]`.
         out_bias: `[E]`.
-        num_heads: It divides `W`.
+        num_heads: The number of heads, which must divide `W`.
         is_causal: Whether a query sees no later key.
         rope_theta: If given, queries and keys go through `rope` with this base.
+
+    Returns:
+        `[B, T, E]`, in the dtype of `x`.
     """
     sizes = Sizes("fused_attention_block")
     arrays = x, qkv_kernel, qkv_bias, out_kernel, out_bias, mask
@@ -140,12 +169,34 @@ def fused_transformer_layer(
     activation: str | None = "gelu",
     is_causal: bool = False,
 ) -> Array:
-    """A post-norm layer, as in BERT, in the dtype of `x`.
+    """Computes a post-norm transformer encoder layer, as in BERT.
 
     It is `layer_norm(h + mlp(h), scale2, bias2)`, where `h` is
-    `layer_norm(x + fused_attention_block(x), scale1, bias1)`. The MLP's kernels are `[E, F]` and
-    `[F, E]`, and its `activation` is as in `fused_matmul_bias_act`. `epsilon` may be one for each
-    norm. Any scale or bias may be None.
+    `layer_norm(x + fused_attention_block(x), scale1, bias1)` ([Vaswani et al.,
+    2017](https://arxiv.org/abs/1706.03762)). Any scale or bias may be None.
+
+    Args:
+        x: `[B, T, E]`.
+        qkv_kernel: `[E, 3W]`, as in `fused_attention_block`.
+        qkv_bias: `[3W]`.
+        out_kernel: `[W, E]`.
+        out_bias: `[E]`.
+        scale1: `[E]`, the scale of the norm after attention.
+        bias1: `[E]`, the bias of that norm.
+        up_kernel: `[E, F]`, the MLP's first matrix.
+        up_bias: `[F]`.
+        down_kernel: `[F, E]`, the MLP's second matrix.
+        down_bias: `[E]`.
+        scale2: `[E]`, the scale of the norm after the MLP.
+        bias2: `[E]`, the bias of that norm.
+        mask: Boolean or integer, `[B, T]`. A key takes part where it is true or not zero.
+        num_heads: The number of heads, which must divide `W`.
+        epsilon: Added to the variance. It is one number, or one for each norm.
+        activation: The MLP's activation, named as in `fused_matmul_bias_act`.
+        is_causal: Whether a query sees no later key.
+
+    Returns:
+        `[B, T, E]`, in the dtype of `x`.
     """
     op = "fused_transformer_layer"
     sizes = Sizes(op)

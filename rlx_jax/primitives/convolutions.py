@@ -21,6 +21,8 @@ _LARGEST_BLOCK = 8192
 
 
 def _signature(*, linear_map: affine.Convolution, activation: str | None) -> str:
+    # With groups, which inputs an output channel reads depends on its index, so that axis cannot be
+    # sharded.
     features = "o*" if linear_map.groups == 1 else "o"
     result = f"b* y x {features}"
     return (
@@ -39,6 +41,7 @@ def _public_options(*, linear_map: affine.Convolution, activation: str | None) -
     }
 
 
+# The operands are `(x, kernel, bias, residual)`. With an activation, its input is saved.
 _conv = Kernel(
     OpKind.FUSED_CONV_BIAS_ACT,
     _signature,
@@ -49,10 +52,12 @@ _conv = Kernel(
     public_options=_public_options,
     backward_kinds=(OpKind.CONV_2D_BACKWARD_INPUT, OpKind.CONV_2D_BACKWARD_WEIGHT),
 )
+# This is uniformly partitioned overlap-save. JAX differentiates its FFTs.
 _partitioned = Kernel(OpKind.PARTITIONED_CONV, "... l, m -> ... n", forward=overlap_save.forward)
 
 
 def _pair(op: str, name: str, value: Any) -> tuple[int, ...]:
+    """Returns an option as one positive integer each for height and width."""
     items = list(value) if np.ndim(value) else [1 if value is None else value] * 2
     if len(items) != 2 or any(integer(op, name, item) < 1 for item in items):
         raise ValueError(
@@ -62,7 +67,10 @@ def _pair(op: str, name: str, value: Any) -> tuple[int, ...]:
     return tuple(map(int, items))
 
 
-def _padding(op: str, padding: Any, image: Any, window: Any, strides: Any) -> Any:
+def _padding(
+    op: str, padding: Any, image: Sequence[int], window: Sequence[int], strides: Sequence[int]
+) -> Any:
+    """Returns any of Flax's spellings of padding as `(before, after)` for height and width."""
     if isinstance(padding, str) and padding.upper() in ("SAME", "SAME_LOWER", "VALID"):
         return tuple(lax.padtype_to_pads(image, window, strides, padding.upper()))
     padding = padding.tolist() if isinstance(padding, np.ndarray) else padding
@@ -90,9 +98,9 @@ def fused_conv_bias_act(
     feature_group_count: int = 1,
     residual: ArrayLike | None = None,
 ) -> Array:
-    """`activation(conv(x, kernel) + bias + residual)`, with the options of Flax's `Conv`.
+    """Computes a 2D convolution with its epilogue, `activation(conv(x, kernel) + bias + residual)`.
 
-    The result has the dtype of `x`.
+    The options are those of Flax's `Conv`, and channels are last.
 
     Args:
         x: `[B, H, W, C]`.
@@ -101,10 +109,13 @@ def fused_conv_bias_act(
         strides: One number, or one each for height and width.
         padding: `"SAME"`, `"SAME_LOWER"`, `"VALID"`, a number, or a number or `(before, after)`
             each for height and width.
-        activation: As in `fused_matmul_bias_act`.
-        kernel_dilation: Like `strides`.
+        activation: None, or a name that `fused_matmul_bias_act` takes.
+        kernel_dilation: The spacing of the kernel's taps, given like `strides`.
         feature_group_count: How many groups the channels are split into.
-        residual: Of the result's shape.
+        residual: An array of the result's shape, which is added before the activation.
+
+    Returns:
+        `[B, H', W', O]`, in the dtype of `x`.
     """
     op = "fused_conv_bias_act"
     sizes = Sizes(op)
@@ -120,6 +131,7 @@ def fused_conv_bias_act(
     strides, dilation = _pair(op, "strides", strides), _pair(op, "kernel_dilation", kernel_dilation)
     window = [(size - 1) * step + 1 for size, step in zip(kernel.shape, dilation, strict=False)]
     pads = _padding(op, padding, x.shape[1:3], window, strides)
+    # The output's height and width are worked out only to check the residual's shape.
     for name, size, pad, reach, step in zip("YX", x.shape[1:3], pads, window, strides, strict=True):
         count = (size + sum(pad) - reach) // step + 1
         sizes[name] = max(count, 0) if isinstance(count, int) else count
@@ -135,13 +147,18 @@ def fused_conv_bias_act(
 
 @checked_options
 def partitioned_conv(x: ArrayLike, response: ArrayLike, *, block: int | None = None) -> Array:
-    """`numpy.convolve(x, response, "full")` along the last axis, by FFTs of blocks.
+    """Convolves signals with a long impulse response, by FFTs of blocks.
+
+    It equals `numpy.convolve(x, response, "full")` along the last axis.
 
     Args:
-        x: `[..., L]`. The result is `[..., L + M - 1]`, of its dtype.
+        x: `[..., L]`.
         response: `[M]`.
         block: The length of each part of the response, rounded up to a power of two. It changes
             only the cost. By default it is `M`, up to 8,192.
+
+    Returns:
+        `[..., L + M - 1]`, in the dtype of `x`.
     """
     op = "partitioned_conv"
     sizes = Sizes(op)

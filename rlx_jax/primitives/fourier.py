@@ -19,18 +19,26 @@ _fft = Kernel(
 
 @checked_options
 def fft(x: ArrayLike, axis: int = -1, *, inverse: bool = False) -> Array:
-    """`Z[k] = Σ z[n] · exp(∓2πi · nk / N)`, where `axis` holds N real parts and then N imaginary.
+    """Computes the discrete Fourier transform of complex numbers that are stored as real ones.
 
-    Neither direction is scaled, so a round trip gives `N · x`. The result has the layout of `x`,
-    and is float32 or wider.
+    It is `Z[k] = Σ z[n] · exp(∓2πi · nk / N)`, where `axis` holds N real parts and then N imaginary
+    ones. Neither direction is scaled, so a round trip gives `N · x`.
 
     Args:
         x: Floating-point, of even length along `axis`.
-        axis: The one to transform.
+        axis: The axis to transform.
         inverse: Whether the exponent is positive.
 
-    >>> fft(jnp.array([1.0, 2.0, 0.0, 0.0])).tolist()
-    [3.0, -1.0, 0.0, 0.0]
+    Returns:
+        The transform, with the shape and layout of `x`, in float32 or wider.
+
+    Raises:
+        TypeError: If `x` is complex.
+        ValueError: If the axis has an odd or a symbolic length.
+
+    Examples:
+        >>> fft(jnp.array([1.0, 2.0, 0.0, 0.0])).tolist()
+        [3.0, -1.0, 0.0, 0.0]
     """
     op = "fft"
     if jnp.iscomplexobj(x):

@@ -13,6 +13,7 @@ from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.natives import llvm, triton
 from rlx_jax.policy.options import checked_options
 
+# The signature has no residuals: the backward forms the sigmoid again from the operands.
 _swiglu = Kernel(
     OpKind.FUSED_SWIGLU,
     "... features*, ... features* -> ... features*",
@@ -27,16 +28,26 @@ _swiglu = Kernel(
 
 @checked_options
 def swiglu(gate: ArrayLike, up: ArrayLike) -> Array:
-    """`silu(gate) * up`, computed in float32 or wider and rounded once, to the dtype of `gate`.
+    """Computes the SwiGLU activation, `silu(gate) * up`.
 
-    The two broadcast together. The backward keeps nothing but the operands.
+    It comes from [Shazeer, 2020](https://arxiv.org/abs/2002.05202). Arithmetic is in float32 or
+    wider, and the result is rounded once. The backward keeps nothing but the operands.
 
-    >>> swiglu(jnp.array([0.0, 100.0]), jnp.array([5.0, 2.0])).tolist()
-    [0.0, 200.0]
+    Args:
+        gate: Floating-point.
+        up: Floating-point, and broadcasts with `gate`.
+
+    Returns:
+        An array of the shape that the two broadcast to, in the dtype of `gate`.
+
+    Examples:
+        >>> swiglu(jnp.array([0.0, 100.0]), jnp.array([5.0, 2.0])).tolist()
+        [0.0, 200.0]
     """
     op = "swiglu"
     arrays = {name: checks.floating(op, name, a) for name, a in (("gate", gate), ("up", up))}
     gate, up = checks.broadcast_together(op, arrays, "Project both to the same width.")
+    # The signature needs a feature axis, so scalars get one.
     return _swiglu(gate, up) if gate.ndim else _swiglu(gate[None], up[None])[0]
 
 
@@ -55,12 +66,23 @@ _gated_residual = Kernel(OpKind.GATED_RESIDUAL, _elementwise, forward=_gated_sum
 
 @checked_options
 def gated_residual(x: ArrayLike, y: ArrayLike, gate: ArrayLike) -> Array:
-    """`x + gate * y`, computed in float32 or wider and rounded once, to the dtype of `x`.
+    """Adds a gated branch to a residual stream: `x + gate * y`.
 
-    `y` has the shape of `x`, and `gate` broadcasts to it: typically `[batch, 1, features]`.
+    Diffusion transformers end each sublayer so ([Peebles and Xie,
+    2023](https://arxiv.org/abs/2212.09748)). Arithmetic is in float32 or wider, and the result is
+    rounded once.
 
-    >>> gated_residual(jnp.ones(2), jnp.array([1.0, 2.0]), 0.5).tolist()
-    [1.5, 2.0]
+    Args:
+        x: Floating-point, `[..., features]`.
+        y: The branch, of the shape of `x`.
+        gate: Broadcasts to `x`; typically `[batch, 1, features]`.
+
+    Returns:
+        An array of the shape and dtype of `x`.
+
+    Examples:
+        >>> gated_residual(jnp.ones(2), jnp.array([1.0, 2.0]), 0.5).tolist()
+        [1.5, 2.0]
     """
     sizes = Sizes("gated_residual")
     x, y = sizes.real("x", x, "... D"), sizes.real("y", y, "... D")

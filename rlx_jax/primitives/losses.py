@@ -1,7 +1,5 @@
 """Cross-entropy losses."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -28,6 +26,8 @@ _NATIVES = (
     mosaic_tpu.cross_entropy,
 )
 
+# The two losses share their lowerings, which tell probabilities from class indices by their rank.
+# Each saves three numbers for each example, and never the softmax.
 SOFT_LOSS = Kernel(
     OpKind.SOFTMAX_CROSS_ENTROPY,
     "... classes, ... classes -> ... | ..., ..., ...",
@@ -46,6 +46,8 @@ INTEGER_LOSS = Kernel(
     backward_kinds=(OpKind.SOFTMAX_CROSS_ENTROPY_BACKWARD,),
     decomposed=plain.cross_entropy,
 )
+# The logits are formed a block at a time and dropped. The backward forms them again, from the
+# operands and two saved statistics for each token.
 _linear = Kernel(
     OpKind.LINEAR_CROSS_ENTROPY,
     "... depth, depth classes, classes, ... -> ... | ..., ...",
@@ -62,6 +64,7 @@ _linear = Kernel(
 
 
 def _class_axes(op: str, axis: Axis, logits: Array) -> tuple[int, ...]:
+    """Checks the `axis` option, and returns the class axes counted from the front."""
     given = range(logits.ndim) if axis is None else axis if isinstance(axis, tuple) else (axis,)
     axes = [integer(op, "axis", item) for item in given]
     valid = {item % logits.ndim for item in axes if -logits.ndim <= item < logits.ndim}
@@ -73,8 +76,11 @@ def _class_axes(op: str, axis: Axis, logits: Array) -> tuple[int, ...]:
     return tuple(item % logits.ndim for item in axes)
 
 
-def _mask(op: str, where: Any, axes: tuple[int, ...], logits: Array) -> Array:
-    """As in optax, a mask of lower rank has an entry for each example."""
+def _mask(op: str, where: ArrayLike, axes: tuple[int, ...], logits: Array) -> Array:
+    """Returns `where` with the logits' shape, and with the class axes merged into the last.
+
+    As in optax, a mask of lower rank has an entry for each example.
+    """
     where = jnp.asarray(where, bool)
     if where.ndim != logits.ndim and where.ndim + len(axes) == logits.ndim:
         where = jnp.expand_dims(where, axes)
@@ -83,7 +89,7 @@ def _mask(op: str, where: Any, axes: tuple[int, ...], logits: Array) -> Array:
 
 
 def _like(leader: Array, array: Array) -> Array:
-    """With the leader's shape and sharding, as `jnp.where` needs on an explicit mesh."""
+    """Gives `array` the leader's shape and sharding, as `jnp.where` needs on an explicit mesh."""
     return broadcast_over_batch(array, leader.shape, leader, leader.ndim)
 
 
@@ -91,19 +97,24 @@ def _like(leader: Array, array: Array) -> Array:
 def softmax_cross_entropy(
     logits: ArrayLike, labels: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None
 ) -> Array:
-    """`-sum(labels * log_softmax(logits))` for each example, as optax's function of this name.
+    """Computes each example's cross-entropy with soft labels, `-sum(labels * log_softmax(logits))`.
 
-    The loss is computed and returned in float32 or wider. A logit of -inf whose label is 0 adds
+    It is a drop-in for optax's function of this name. A logit of -inf whose label is 0 adds
     nothing, and has zero gradients.
 
     Args:
-        logits: Floating-point.
+        logits: Floating-point, with the classes along `axis`.
         labels: Probabilities, which broadcast with the logits and need not sum to 1.
         axis: The axis or axes of the classes.
         where: The classes that take part; or, without the class axes, the examples that do.
 
-    >>> float(softmax_cross_entropy(jnp.array([-jnp.inf, 0.0]), jnp.array([0.0, 1.0])))
-    0.0
+    Returns:
+        The losses, of the logits' shape without the class axes, computed and returned in float32 or
+        wider.
+
+    Examples:
+        >>> float(softmax_cross_entropy(jnp.array([-jnp.inf, 0.0]), jnp.array([0.0, 1.0])))
+        0.0
     """
     op = "softmax_cross_entropy"
     logits, labels = checks.floating(op, "logits", logits, least_rank=1), jnp.asarray(labels)
@@ -132,20 +143,30 @@ def softmax_cross_entropy_with_integer_labels(
     *,
     ignore_index: int | None = -100,
 ) -> Array:
-    """`logsumexp(logits) - logits[label]` for each example, as optax's function of this name.
+    """Computes each example's cross-entropy with a class index as its label.
 
-    The loss is computed and returned in float32 or wider. A label that is out of range gives NaN
-    for its example, where optax would wrap a negative one to a real class.
+    It is `logsumexp(logits) - logits[label]`, and a drop-in for optax's function of this name. A
+    label that is out of range gives NaN for its example, where optax would wrap a negative one to a
+    real class.
 
     Args:
-        logits: Floating-point.
+        logits: Floating-point, with the classes along `axis`.
         labels: Integers, of the logits' shape without the class axes.
         axis: The axis of the classes. With several, a label indexes them flattened.
         where: The classes that take part; or, without the class axes, the examples that do.
         ignore_index: A label whose loss and gradient are 0, or None.
 
-    >>> softmax_cross_entropy_with_integer_labels(jnp.zeros((2, 1)), jnp.array([0, -100])).tolist()
-    [0.0, 0.0]
+    Returns:
+        The losses, of the logits' shape without the class axes, computed and returned in float32 or
+        wider.
+
+    Raises:
+        TypeError: If the labels are not integers.
+
+    Examples:
+        >>> logits, labels = jnp.zeros((2, 1)), jnp.array([0, -100])
+        >>> softmax_cross_entropy_with_integer_labels(logits, labels).tolist()
+        [0.0, 0.0]
     """
     op = "softmax_cross_entropy_with_integer_labels"
     logits = checks.floating(op, "logits", logits, least_rank=1)
@@ -156,7 +177,8 @@ def softmax_cross_entropy_with_integer_labels(
     if mask is None:
         return INTEGER_LOSS(logits, labels)
 
-    # optax reads the label's logit even if it is masked, so that one is swapped for the best.
+    # optax reads the label's logit even if it is masked. The kernel would see -inf there, so it is
+    # given the likeliest class instead, and the gap between the two logits is added afterwards.
     has_classes = mask.any(-1)
     labels = jnp.where(has_classes, _like(has_classes, labels), IGNORED)
     masked = jnp.where(mask, logits, -jnp.inf)
@@ -183,10 +205,11 @@ def linear_cross_entropy(
     logit_softcap: float | None = None,
     axis_name: str | tuple[str, ...] | None = None,
 ) -> Array:
-    """The cross-entropy of `hidden @ kernel + bias` for each token, without holding the logits.
+    """Computes each token's cross-entropy of `hidden @ kernel + bias`, without storing the logits.
 
-    The product is in the common dtype of `hidden` and `kernel`; the logits and the loss are float32
-    or wider. A label that is out of range gives NaN for its token.
+    It trades time for memory when the vocabulary is large. The matmul is in the common dtype of
+    `hidden` and `kernel`, and the logits are float32 or wider. A label that is out of range gives
+    NaN for its token.
 
     Args:
         hidden: `[..., D]`.
@@ -199,8 +222,17 @@ def linear_cross_entropy(
             are then this device's classes. Each device has the same tokens, whose labels count the
             classes of all.
 
-    >>> linear_cross_entropy(jnp.ones((2, 3)), jnp.zeros((3, 1)), jnp.array([0, -100])).tolist()
-    [0.0, 0.0]
+    Returns:
+        The losses, `[...]`, in float32 or wider.
+
+    Raises:
+        TypeError: If the labels are not integers.
+        ValueError: If the shapes do not agree, or `axis_name` names no axis of an enclosing
+            `shard_map`.
+
+    Examples:
+        >>> linear_cross_entropy(jnp.ones((2, 3)), jnp.zeros((3, 1)), jnp.array([0, -100])).tolist()
+        [0.0, 0.0]
     """
     op = "linear_cross_entropy"
     hidden = checks.floating(op, "hidden", hidden, least_rank=1)
@@ -225,7 +257,7 @@ def projected_loss(
     axes: Axes = (),
     source: PlainProjectedLoss | None = None,
 ) -> Array:
-    """The kernel of `linear_cross_entropy`, for labels that are in its own code already."""
+    """Calls the kernel of `linear_cross_entropy`, on labels that `_integer_labels` has encoded."""
     hidden = hidden.astype(jnp.promote_types(hidden.dtype, kernel.dtype))
     if axes:
         return sharded_loss.loss_across(
@@ -237,9 +269,9 @@ def projected_loss(
 
 
 def _integer_labels(
-    op: str, labels: ArrayLike, shape: tuple[Any, ...], ignore_index: int | None
+    op: str, labels: ArrayLike, shape: tuple[int, ...], ignore_index: int | None
 ) -> Array:
-    """int32 labels in which nothing has wrapped around, with one code for the ignored ones."""
+    """Returns the labels as int32, with `IGNORED` and `INVALID` as the codes for those cases."""
     labels = jnp.asarray(labels)
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(
@@ -248,6 +280,7 @@ def _integer_labels(
         )
     labels = checks.broadcast(op, "labels", labels, shape)
     limits = jnp.iinfo(labels.dtype)
+    # The range is tested before the cast, which could wrap a wide label round to a real class.
     fits = (labels >= 0) & (labels <= min(limits.max, ELSEWHERE - 1))
     narrow = jnp.where(fits, labels.astype(jnp.int32), INVALID)
     if ignore_index is not None and limits.min <= ignore_index <= limits.max:

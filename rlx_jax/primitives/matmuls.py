@@ -1,4 +1,4 @@
-"""Matrix products with what usually follows them."""
+"""Matmuls, with the epilogues that usually follow them."""
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -16,6 +16,7 @@ from rlx_jax.policy.options import checked_options
 
 def _signature(*, linear_map: affine.Matmul, activation: str | None) -> str:
     kernel = "n* k" if linear_map.is_transposed else "k n*"
+    # With an activation, its input is saved as a residual for the backward.
     return f"... k, {kernel}, n*, ... n* -> ... n*" + " | ... n*" * bool(activation)
 
 
@@ -57,7 +58,7 @@ _grouped = Kernel(
 def fused_matmul_bias_act(
     x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None, *, activation: str | None = None
 ) -> Array:
-    """`activation(x @ kernel + bias)`, in the dtype of `x`.
+    """Computes a dense layer as one kernel: `activation(x @ kernel + bias)`.
 
     Args:
         x: `[..., K]`.
@@ -65,6 +66,9 @@ def fused_matmul_bias_act(
         bias: `[N]`.
         activation: None, `"relu"`, `"silu"`, `"gelu"` (the tanh form, as `jax.nn.gelu`),
             `"gelu_exact"` or `"tanh"`.
+
+    Returns:
+        `[..., N]`, in the dtype of `x`.
     """
     sizes = Sizes("fused_matmul_bias_act")
     x, kernel = sizes.real("x", x, "... K"), sizes.real("kernel", kernel, "K N")
@@ -74,7 +78,16 @@ def fused_matmul_bias_act(
 
 @checked_options
 def fused_matmul_residual(x: ArrayLike, kernel: ArrayLike, residual: ArrayLike) -> Array:
-    """`x @ kernel + residual`, for `[..., K]`, `[K, N]` and `[..., N]`, in the dtype of `x`."""
+    """Computes a matmul and a residual connection as one kernel: `x @ kernel + residual`.
+
+    Args:
+        x: `[..., K]`.
+        kernel: `[K, N]`.
+        residual: `[..., N]`.
+
+    Returns:
+        `[..., N]`, in the dtype of `x`.
+    """
     sizes = Sizes("fused_matmul_residual")
     x, kernel = sizes.real("x", x, "... K"), sizes.real("kernel", kernel, "K N")
     residual = sizes.real("residual", residual, "... N")
@@ -85,14 +98,20 @@ def fused_matmul_residual(x: ArrayLike, kernel: ArrayLike, residual: ArrayLike) 
 def lora_matmul(
     x: ArrayLike, kernel: ArrayLike, a: ArrayLike, b: ArrayLike, *, scale: float = 1.0
 ) -> Array:
-    """`x @ kernel + scale · (x @ a) @ b`, in the dtype of `x`.
+    """Computes a matmul with a low-rank update: `x @ kernel + scale · (x @ a) @ b`.
+
+    This is LoRA ([Hu et al., 2021](https://arxiv.org/abs/2106.09685)). The `[K, N]` update is never
+    formed.
 
     Args:
         x: `[..., K]`.
         kernel: `[K, N]`.
         a: `[K, R]`.
         b: `[R, N]`.
-        scale: Usually `alpha / R`.
+        scale: Multiplies the update. It is usually `alpha / R`.
+
+    Returns:
+        `[..., N]`, in the dtype of `x`.
     """
     sizes = Sizes("lora_matmul")
     x, kernel = sizes.real("x", x, "... K"), sizes.real("kernel", kernel, "K N")
@@ -102,13 +121,18 @@ def lora_matmul(
 
 @checked_options
 def grouped_matmul(x: ArrayLike, kernel: ArrayLike, experts: ArrayLike) -> Array:
-    """`y[i] = x[i] @ kernel[experts[i]]`, for a mixture of experts.
+    """Multiplies each row by its own expert's matrix: `y[i] = x[i] @ kernel[experts[i]]`.
+
+    This is the matmul of a mixture of experts. No row meets another expert's weights.
 
     Args:
         x: `[M, K]`.
         kernel: `[E, K, N]`.
         experts: Integers, `[M]`, in any order. One that is out of range gives a row of NaN, and
             adds to no gradient.
+
+    Returns:
+        `[M, N]`, in the dtype of `x`.
     """
     sizes = Sizes("grouped_matmul")
     x, kernel = sizes.real("x", x, "M K"), sizes.real("kernel", kernel, "E K N")

@@ -1,7 +1,5 @@
 """Norms fused with a residual connection, or with a modulation."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -20,20 +18,24 @@ from rlx_jax.primitives.norms import LAYER_NORM, RMS_NORM, row_norm_options
 
 
 def _residual_signature(*, spec: RowNorm) -> str:
+    # The results are the normalised sum and the sum. The residuals are the sum and its statistics.
     rows, stats = "... features", ", ..." * (1 + spec.center)
     return f"{rows}, {rows}, features, features -> {rows}, {rows} | {rows}{stats}"
 
 
 def plain_norm(x: Array, scale: Array | None, bias: Array | None, *, spec: RowNorm) -> Array:
-    """The RMS or layer norm kernel, as `spec` says."""
+    """Calls the RMS or the layer norm kernel, as `spec` says."""
     return (LAYER_NORM if spec.center else RMS_NORM)(x, scale, bias, spec=spec)
 
 
-def _add_then_norm(x: Array, residual: Array, *weights: Any, spec: RowNorm) -> tuple[Array, Array]:
+def _add_then_norm(
+    x: Array, residual: Array, scale: Array | None, bias: Array | None, *, spec: RowNorm
+) -> tuple[Array, Array]:
+    """Decomposes a residual norm into a sum and the plain norm's kernel."""
     dtype, wide = jnp.result_type(x, residual), accumulator(x, residual)
     total = x.astype(wide) + residual.astype(wide)
     normalised = total if dtype == jnp.float16 else total.astype(dtype)  # Float16 may overflow.
-    return plain_norm(normalised, *weights, spec=spec), total.astype(dtype)
+    return plain_norm(normalised, scale, bias, spec=spec), total.astype(dtype)
 
 
 def _residual_kernel(kind: OpKind, name: str) -> Kernel:
@@ -62,11 +64,12 @@ _residual_layer_norm = _residual_kernel(OpKind.FUSED_RESIDUAL_LN, "residual_laye
 
 
 def summing_norm(*operands: Array | None, spec: RowNorm) -> tuple[Array, Array]:
-    """The residual kernel for `spec`, on `(x, residual, scale, bias)`."""
+    """Calls the residual norm kernel that `spec` names, on `(x, residual, scale, bias)`."""
     return (_residual_layer_norm if spec.center else _residual_rms_norm)(*operands, spec=spec)
 
 
 def _adaptive_signature(*, spec: RowNorm, row_rank: int) -> str:
+    # `...` is the samples, each with its own scale and shift, which all of its rows share.
     rows = " ".join(["...", *(f"rows{axis}*" for axis in range(row_rank))])
     stats = ", ".join([rows] * (1 + spec.center))
     return f"{rows} features, ... features, ... features -> {rows} features | {stats}"
@@ -75,6 +78,7 @@ def _adaptive_signature(*, spec: RowNorm, row_rank: int) -> str:
 def _norm_then_modulate(
     x: Array, scale: Array, shift: Array, *, spec: RowNorm, row_rank: int
 ) -> Array:
+    """Decomposes the adaptive norm into the plain norm's kernel, a product and a sum."""
     wide = accumulator(x, scale, shift, spec.dtype)
     y = plain_norm(x, None, None, spec=RowNorm(spec.center, spec.epsilon, wide))
     scale, shift = (jnp.expand_dims(w, range(-1 - row_rank, -1)) for w in (scale, shift))
@@ -105,7 +109,7 @@ def _residual_norm(
     center: bool,
     x: ArrayLike,
     residual: ArrayLike,
-    weights: dict[str, Any],
+    weights: dict[str, ArrayLike | None],
     epsilon: float,
 ) -> tuple[Array, Array]:
     x = checks.floating(op, "x", x, least_rank=1)
@@ -125,15 +129,26 @@ def residual_rms_norm(
     *,
     epsilon: float = 1e-6,
 ) -> tuple[Array, Array]:
-    """`(rms_norm(x + residual, scale, bias), x + residual)`, as a pre-norm block needs them.
+    """Adds a residual and applies `rms_norm` to the sum, in one kernel.
 
-    The sum has the wider of the two dtypes, and the normalised result has that of `x`. The sum is
-    rounded once, before it is normalised. A float16 sum that overflows is still normalised
-    correctly.
+    It returns the sum too, as a pre-norm block needs both. The sum is rounded once, before it is
+    normalised. A float16 sum that overflows is still normalised correctly.
 
-    >>> normed, total = residual_rms_norm(jnp.array([1.0, -1.0]), jnp.array([2.0, -2.0]))
-    >>> normed.round(3).tolist(), total.tolist()
-    ([1.0, -1.0], [3.0, -3.0])
+    Args:
+        x: Floating-point, `[..., features]`.
+        residual: Floating-point, and broadcasts to `x`.
+        scale: `[features]`, or None for no scaling.
+        bias: `[features]`, or None.
+        epsilon: Added to the mean square.
+
+    Returns:
+        The pair `(rms_norm(x + residual, scale, bias), x + residual)`. The first has the dtype of
+        `x`, and the second the wider of the two dtypes.
+
+    Examples:
+        >>> normed, total = residual_rms_norm(jnp.array([1.0, -1.0]), jnp.array([2.0, -2.0]))
+        >>> normed.round(3).tolist(), total.tolist()
+        ([1.0, -1.0], [3.0, -3.0])
     """
     weights = {"scale": scale, "bias": bias}
     return _residual_norm("residual_rms_norm", False, x, residual, weights, epsilon)
@@ -148,7 +163,21 @@ def residual_layer_norm(
     *,
     epsilon: float = 1e-6,
 ) -> tuple[Array, Array]:
-    """`(layer_norm(x + residual, scale, bias), x + residual)`. See `residual_rms_norm`."""
+    """Adds a residual and applies `layer_norm` to the sum, in one kernel.
+
+    It returns the sum too, and rounds as `residual_rms_norm` does.
+
+    Args:
+        x: Floating-point, `[..., features]`.
+        residual: Floating-point, and broadcasts to `x`.
+        scale: `[features]`, or None for no scaling.
+        bias: `[features]`, or None.
+        epsilon: Added to the variance.
+
+    Returns:
+        The pair `(layer_norm(x + residual, scale, bias), x + residual)`. The first has the dtype of
+        `x`, and the second the wider of the two dtypes.
+    """
     weights = {"scale": scale, "bias": bias}
     return _residual_norm("residual_layer_norm", True, x, residual, weights, epsilon)
 
@@ -157,19 +186,24 @@ def residual_layer_norm(
 def ada_layer_norm(
     x: ArrayLike, scale: ArrayLike, shift: ArrayLike, *, epsilon: float = 1e-6, rms: bool = False
 ) -> Array:
-    """`norm(x) * (1 + scale) + shift`, the modulation of diffusion transformers.
+    """Applies adaptive layer norm, `norm(x) * (1 + scale) + shift`, over the last axis.
 
-    All arithmetic is in float32 or wider, and the result has the dtype of `x`.
+    This is the modulation of diffusion transformers ([Peebles and Xie,
+    2023](https://arxiv.org/abs/2212.09748)). All arithmetic is in float32 or wider.
 
     Args:
         x: Floating-point, `[..., features]`.
         scale: Broadcasts to `x`; typically `[batch, 1, features]`.
-        shift: Likewise.
+        shift: Broadcasts to `x`, like `scale`.
         epsilon: Added to the variance.
         rms: Whether the norm is RMS norm, and not layer norm.
 
-    >>> ada_layer_norm(jnp.array([1.0, 3.0]), jnp.ones(2), jnp.zeros(2)).round(3).tolist()
-    [-2.0, 2.0]
+    Returns:
+        An array of the shape and dtype of `x`.
+
+    Examples:
+        >>> ada_layer_norm(jnp.array([1.0, 3.0]), jnp.ones(2), jnp.zeros(2)).round(3).tolist()
+        [-2.0, 2.0]
     """
     op = "ada_layer_norm"
     x = checks.floating(op, "x", x, least_rank=1)
@@ -183,7 +217,7 @@ def ada_layer_norm(
 
 
 def modulated_norm(x: Array, *weights: Array, spec: RowNorm) -> Array:
-    """The adaptive kernel, for a scale and a shift that broadcast to `x`."""
+    """Calls the adaptive norm's kernel, with a scale and a shift that broadcast to `x`."""
     # Samples end at the last axis on which a weight varies. The axes after it are rows.
     leading = jnp.broadcast_shapes(*(w.shape for w in weights), (1,) * x.ndim)[:-1]
     samples = max((axis + 1 for axis, size in enumerate(leading) if size != 1), default=0)

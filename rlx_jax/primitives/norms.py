@@ -28,6 +28,7 @@ def row_norm_options(*, spec: row_norm.RowNorm, **shapes: int) -> dict[str, obje
 
 
 def _row_norm_kernel(kind: OpKind, statistics: str, *backward_kinds: OpKind) -> Kernel:
+    """Returns a norm over the last axis, which saves only these statistics of each row."""
     return Kernel(
         kind,
         f"... features, features, features -> ... features | {statistics}",
@@ -64,6 +65,7 @@ LAYER_NORM = _row_norm_kernel(
 
 
 def _group_norm_signature(*, spec: common_group_norm.GroupNorm) -> str:
+    # The statistics span pixels and channels, so only the batch may be sharded.
     image = " ".join(["...", *(f"pixels{axis}" for axis in range(spec.spatial_rank)), "channels"])
     return f"{image}, channels, channels -> {image} | ... groups, ... groups"
 
@@ -110,6 +112,7 @@ def _weights(
 
 
 def _settings(op: str, x: Array, epsilon: float, dtype: DTypeLike | None) -> dict[str, Any]:
+    """Checks and returns the options that every norm has."""
     return {
         "epsilon": checks.number(op, "epsilon", epsilon, least=0),
         "dtype": checks.result_dtype(op, dtype, x),
@@ -126,7 +129,10 @@ def rms_norm(
     scale_offset: float = 0.0,
     dtype: DTypeLike | None = None,
 ) -> Array:
-    """`x / sqrt(mean(x²) + epsilon) * (scale + scale_offset) + bias`, over the last axis.
+    """Applies root-mean-square normalisation over the last axis.
+
+    It is `x / sqrt(mean(x²) + epsilon) * (scale + scale_offset) + bias` ([Zhang and Sennrich,
+    2019](https://arxiv.org/abs/1910.07467)).
 
     All arithmetic is in float32 or wider, and the result is rounded once.
 
@@ -136,10 +142,18 @@ def rms_norm(
         bias: `[features]`, or None.
         epsilon: Added to the mean square.
         scale_offset: Added to `scale` after widening; Gemma uses 1. It needs a `scale`.
-        dtype: Of the result. The default is that of `x`.
+        dtype: The dtype of the result. The default is that of `x`.
 
-    >>> rms_norm(jnp.array([3.0, -3.0]), jnp.array([1.0, 2.0])).round(3).tolist()
-    [1.0, -2.0]
+    Returns:
+        The normalised array, of the shape of `x`.
+
+    Raises:
+        TypeError: If an array is not floating-point.
+        ValueError: If a weight is not `[features]`, or `scale_offset` is given with no `scale`.
+
+    Examples:
+        >>> rms_norm(jnp.array([3.0, -3.0]), jnp.array([1.0, 2.0])).round(3).tolist()
+        [1.0, -2.0]
     """
     op = "rms_norm"
     x = checks.floating(op, "x", x, least_rank=1)
@@ -162,7 +176,10 @@ def layer_norm(
     epsilon: float = 1e-6,
     dtype: DTypeLike | None = None,
 ) -> Array:
-    """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, over the last axis.
+    """Applies layer normalisation over the last axis.
+
+    It is `(x - mean) / sqrt(variance + epsilon) * scale + bias` ([Ba et al.,
+    2016](https://arxiv.org/abs/1607.06450)).
 
     All arithmetic is in float32 or wider, and the result is rounded once. The variance is the
     biased one, and stays accurate when the mean is far larger than the spread.
@@ -172,10 +189,18 @@ def layer_norm(
         scale: `[features]`, or None for no scaling.
         bias: `[features]`, or None.
         epsilon: Added to the variance.
-        dtype: Of the result. The default is that of `x`.
+        dtype: The dtype of the result. The default is that of `x`.
 
-    >>> layer_norm(jnp.array([10000.0, 10002.0])).round(3).tolist()
-    [-1.0, 1.0]
+    Returns:
+        The normalised array, of the shape of `x`.
+
+    Raises:
+        TypeError: If an array is not floating-point.
+        ValueError: If a weight is not `[features]`.
+
+    Examples:
+        >>> layer_norm(jnp.array([10000.0, 10002.0])).round(3).tolist()
+        [-1.0, 1.0]
     """
     op = "layer_norm"
     x = checks.floating(op, "x", x, least_rank=1)
@@ -195,7 +220,10 @@ def group_norm(
     channel_axis: int = -1,
     dtype: DTypeLike | None = None,
 ) -> Array:
-    """`activation((x - mean) / sqrt(variance + epsilon) * scale + bias)`, by groups of channels.
+    """Applies group normalisation, and optionally an activation, in one kernel.
+
+    It is `activation((x - mean) / sqrt(variance + epsilon) * scale + bias)` ([Wu and He,
+    2018](https://arxiv.org/abs/1803.08494)).
 
     Each sample has a mean and a biased variance for each run of adjacent channels, over all its
     pixels. All arithmetic is in float32 or wider, and the result is rounded once.
@@ -204,14 +232,22 @@ def group_norm(
         x: Floating-point, `[batch, ..., channels]`, with any number of spatial axes.
         scale: `[channels]`, or None for no scaling.
         bias: `[channels]`, or None.
-        num_groups: Must divide the number of channels.
+        num_groups: The number of groups, which must divide the number of channels.
         epsilon: Added to the variance.
         activation: None, `"silu"`, `"relu"` or `"gelu"` (the tanh form, as `jax.nn.gelu`).
-        channel_axis: 1 for NCHW, which is transposed to channels last and back.
-        dtype: Of the result. The default is that of `x`.
+        channel_axis: The axis of the channels. Use 1 for NCHW, at the cost of two transposes.
+        dtype: The dtype of the result. The default is that of `x`.
 
-    >>> group_norm(jnp.array([[1.0, 3.0, 10.0, 20.0]]), num_groups=2).round(3).tolist()
-    [[-1.0, 1.0, -1.0, 1.0]]
+    Returns:
+        The normalised array, of the shape of `x`.
+
+    Raises:
+        TypeError: If an array is not floating-point.
+        ValueError: If a weight is not `[channels]`, or `num_groups` does not divide the channels.
+
+    Examples:
+        >>> group_norm(jnp.array([[1.0, 3.0, 10.0, 20.0]]), num_groups=2).round(3).tolist()
+        [[-1.0, 1.0, -1.0, 1.0]]
     """
     op = "group_norm"
     x = checks.floating(op, "x", x, least_rank=2)

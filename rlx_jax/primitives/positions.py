@@ -16,6 +16,8 @@ from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.natives import triton
 from rlx_jax.policy.options import checked_options
 
+# The kernel takes the angles' cosines and sines. JAX differentiates those, so frequencies can be
+# learnt.
 _rope = Kernel(
     OpKind.ROPE,
     "... heads* size, ... pairs, ... pairs -> ... heads* size",
@@ -36,9 +38,12 @@ def rope(
     interleaved: bool = False,
     rotary_dim: int | None = None,
 ) -> Array:
-    """Rotary position embedding: turns pair `i` of each head by `position * frequencies[i]`.
+    """Applies rotary position embedding (RoPE) to queries or keys.
 
-    Angles and arithmetic are in float32 or wider, and the result has the dtype of `x`.
+    It turns pair `i` of each head's features by the angle `position * frequencies[i]` ([Su et al.,
+    2021](https://arxiv.org/abs/2104.09864)).
+
+    Angles and arithmetic are in float32 or wider.
 
     Args:
         x: Floating-point, `[batch, length, heads, size]`.
@@ -50,8 +55,15 @@ def rope(
         rotary_dim: How many leading features turn. The default is twice the number of
             `frequencies`, or else all of them.
 
-    >>> rope(jnp.array([[[[1.0, 0.0]]]]), jnp.array([jnp.pi / 2])).round(3).ravel().tolist()[1]
-    1.0
+    Returns:
+        An array of the shape and dtype of `x`.
+
+    Raises:
+        ValueError: If `x` does not have four axes, or `rotary_dim` is odd or exceeds the head size.
+
+    Examples:
+        >>> rope(jnp.array([[[[1.0, 0.0]]]]), jnp.array([jnp.pi / 2])).round(3).ravel().tolist()[1]
+        1.0
     """
     op = "rope"
     x = checks.floating(op, "x", x)
@@ -71,6 +83,7 @@ def rope(
         )
     if frequencies is None:
         base = checks.number(op, "theta", theta, least=float(np.finfo(np.float32).tiny))
+        # NumPy takes the powers in float64, so each frequency is rounded only once.
         frequencies = jnp.asarray(
             base ** (-np.arange(0, rotary_dim, 2) / rotary_dim), accumulator(x)
         )

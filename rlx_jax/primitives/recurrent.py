@@ -1,6 +1,6 @@
 """LSTM, GRU and Elman layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,15 +16,28 @@ from rlx_jax.lowering.common.recurrences import cells
 from rlx_jax.policy.options import checked_options
 
 
-def _define(kind: OpKind, cell: cells.Cell, gates: int, parts: int) -> Callable[..., Any]:
-    """A layer with that many gates, and that many arrays in its state."""
+def _define(
+    kind: OpKind, cell: cells.Cell, gates: int, parts: int
+) -> Callable[..., tuple[Array, list[Array]]]:
+    """Declares a cell's kernel, and returns a function that checks its arguments and calls it.
+
+    The cell has `gates` gates, and `parts` arrays in its state.
+    """
+    # The operands are `x`, two kernels, two biases and the state. The residuals are every step's
+    # gates and the state before it, with time first.
     state, saved = ", b* h" * parts, ", t b* h" * parts
     signature = f"b* t i, i g, h g, g, g{state} -> b* t h{state} | t b* z{saved}"
     kernel = Kernel(kind, signature, forward=cell.forward, autodiff=WithResiduals(cell.backward))
 
     def layer(
-        x: Any, weights: dict[str, Any], state: Any, reverse: bool, both: bool, **attrs: Any
+        x: ArrayLike,
+        weights: dict[str, Any],
+        state: Sequence[ArrayLike | None],
+        reverse: bool,
+        both: bool,
+        **attrs: object,
     ) -> tuple[Array, list[Array]]:
+        # A bidirectional layer's weights and states have a leading axis of 2.
         sizes, each = Sizes(kind), "2 " * bool(both)
         x = sizes.real("x", x, "B T I")
         width = f"{gates}H" if gates > 1 else "H"
@@ -69,10 +82,13 @@ def lstm(
     reverse: bool = False,
     bidirectional: bool = False,
 ) -> tuple[Array, tuple[Array, Array]]:
-    """One LSTM layer. Its gates are, in order, input, forget, candidate and output.
+    """Runs one LSTM layer over a batch of sequences.
+
+    The gates are, in order, input, forget, candidate and output (Hochreiter and Schmidhuber, 1997;
+    Gers et al., 2000).
 
     Args:
-        x: `[B, T, I]`. The products are in its dtype.
+        x: `[B, T, I]`. The matmuls are in its dtype.
         input_kernel: `[I, 4H]`.
         recurrent_kernel: `[H, 4H]`.
         bias: `[4H]`.
@@ -82,8 +98,8 @@ def lstm(
             forwards first, and the two outputs are joined on the last axis.
 
     Returns:
-        Every `h`, as `[B, T, H]`, and the last state, which has the initial one's dtype or else is
-        float32 or wider.
+        The pair `(y, (c, h))`. `y` holds every step's `h`, as `[B, T, H]`. The last state has the
+        initial one's dtype, or else is float32 or wider.
     """
     state = (None, None) if initial_state is None else initial_state
     if not isinstance(state, tuple | list) or len(state) != 2:
@@ -108,10 +124,25 @@ def gru(
     reverse: bool = False,
     bidirectional: bool = False,
 ) -> tuple[Array, Array]:
-    """One GRU layer, as in Flax and PyTorch. Its gates are reset, update and candidate.
+    """Runs one GRU layer over a batch of sequences.
 
-    Kernels are `[I, 3H]` and `[H, 3H]`, biases `[3H]`, and the state `[B, H]`. The reset gate
-    scales the recurrent product together with `recurrent_bias`. The rest is as in `lstm`.
+    The gates are, in order, reset, update and candidate ([Cho et al.,
+    2014](https://arxiv.org/abs/1406.1078)). As in Flax and PyTorch, the reset gate scales the
+    result of the recurrent matmul, together with `recurrent_bias`.
+
+    Args:
+        x: `[B, T, I]`. The matmuls are in its dtype.
+        input_kernel: `[I, 3H]`.
+        recurrent_kernel: `[H, 3H]`.
+        bias: `[3H]`, added to the input's projection.
+        recurrent_bias: `[3H]`, added to the state's projection.
+        initial_state: `[B, H]`, or None for zeros.
+        reverse: Whether to go from the last step to the first. The output keeps the order of `x`.
+        bidirectional: Whether to run both ways, with weights and states stacked as in `lstm`.
+
+    Returns:
+        The pair `(y, h)`. `y` holds every step's state, as `[B, T, H]`. The last state has the
+        initial one's dtype, or else is float32 or wider.
     """
     weights = {"input_kernel": input_kernel, "recurrent_kernel": recurrent_kernel}
     weights |= {"bias": bias, "recurrent_bias": recurrent_bias}
@@ -131,9 +162,23 @@ def rnn(
     reverse: bool = False,
     bidirectional: bool = False,
 ) -> tuple[Array, Array]:
-    """One Elman layer: `h = activation(x @ input_kernel + h @ recurrent_kernel + bias)`.
+    """Runs one Elman RNN layer over a batch of sequences.
 
-    Kernels are `[I, H]` and `[H, H]`, and the state is `[B, H]`. The rest is as in `lstm`.
+    A step is `h = activation(x @ input_kernel + h @ recurrent_kernel + bias)` (Elman, 1990).
+
+    Args:
+        x: `[B, T, I]`. The matmuls are in its dtype.
+        input_kernel: `[I, H]`.
+        recurrent_kernel: `[H, H]`.
+        bias: `[H]`.
+        activation: None, or a name that `fused_matmul_bias_act` takes.
+        initial_state: `[B, H]`, or None for zeros.
+        reverse: Whether to go from the last step to the first. The output keeps the order of `x`.
+        bidirectional: Whether to run both ways, with weights and states stacked as in `lstm`.
+
+    Returns:
+        The pair `(y, h)`. `y` holds every step's state, as `[B, T, H]`. The last state has the
+        initial one's dtype, or else is float32 or wider.
     """
     weights = {"input_kernel": input_kernel, "recurrent_kernel": recurrent_kernel, "bias": bias}
     activation = checks.activation("rnn", activation)

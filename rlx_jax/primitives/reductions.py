@@ -15,6 +15,7 @@ from rlx_jax.policy.options import checked_options
 
 
 def _signature(*, op: str, axes: tuple[int, ...], rank: int) -> str:
+    # Only the axes that are kept may be sharded.
     dims = [f"axis{axis}" + "*" * (axis not in axes) for axis in range(rank)]
     return f"{' '.join(dims)} -> {' '.join(dim for dim in dims if dim.endswith('*'))}"
 
@@ -32,20 +33,28 @@ _reduce = Kernel(
 def reduce(
     x: ArrayLike, op: str, axis: int | Iterable[int] | None, *, keepdims: bool = False
 ) -> Array:
-    """The `"sum"`, `"mean"`, `"max"`, `"min"` or `"prod"` of `x` along some axes.
+    """Computes the sum, mean, maximum, minimum or product of an array along some axes.
 
     Floating-point values are combined in float32 or wider, and rounded once. Other dtypes follow
     `jax.numpy`. Ties share the gradient of a maximum or minimum equally.
 
     Args:
-        x: An array.
-        op: Which reduction.
-        axis: One or several, in any order, negative or repeated. None is all of them, and an empty
-            sequence leaves `x` as it is.
+        x: The array to reduce.
+        op: `"sum"`, `"mean"`, `"max"`, `"min"` or `"prod"`.
+        axis: One axis or several, in any order, negative or repeated. None is all of them, and an
+            empty sequence leaves `x` as it is.
         keepdims: Whether the reduced axes stay, with size 1.
 
-    >>> reduce(jnp.arange(6.0).reshape(2, 3), "max", 0).tolist()
-    [3.0, 4.0, 5.0]
+    Returns:
+        The reduced array. A floating-point `x` keeps its dtype.
+
+    Raises:
+        ValueError: If `op` is unknown, an axis is out of range, or a maximum or a minimum has no
+            elements.
+
+    Examples:
+        >>> reduce(jnp.arange(6.0).reshape(2, 3), "max", 0).tolist()
+        [3.0, 4.0, 5.0]
     """
     name, x = "reduce", jnp.asarray(x)
     if not isinstance(op, str) or op not in reduction.OPS:

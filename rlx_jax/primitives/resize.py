@@ -12,6 +12,7 @@ from rlx_jax.lowering.common import resize
 from rlx_jax.lowering.natives import mosaic_tpu, triton, xla_cpu
 from rlx_jax.policy.options import checked_options
 
+# Each output pixel reads one input pixel, so every axis may be sharded.
 _resize = Kernel(
     OpKind.RESIZE_NEAREST_2X,
     "... height* width* channels* -> ... height* width* channels*",
@@ -23,17 +24,24 @@ _resize = Kernel(
 
 @checked_options
 def resize_nearest_2x(x: ArrayLike, *, channel_axis: int = -1) -> Array:
-    """Doubles height and width: `y[n, i, j, c] = x[n, i // 2, j // 2, c]`.
+    """Doubles the height and width of images by repeating each pixel.
 
-    It equals `jax.image.resize(..., "nearest")`. The gradient sums each 2×2 block, in float32 or
-    wider.
+    It is `y[n, i, j, c] = x[n, i // 2, j // 2, c]`, and equals `jax.image.resize(..., "nearest")`.
+    The gradient sums each 2×2 block, in float32 or wider.
 
     Args:
-        x: `[batch, height, width, channels]`, of any dtype, which the result keeps.
-        channel_axis: 1 for NCHW.
+        x: `[batch, height, width, channels]`, of any dtype.
+        channel_axis: The axis of the channels. Use 1 for NCHW.
 
-    >>> resize_nearest_2x(jnp.array([1, 2]).reshape(1, 1, 2, 1))[0, :, :, 0].tolist()
-    [[1, 1, 2, 2], [1, 1, 2, 2]]
+    Returns:
+        `[batch, 2 * height, 2 * width, channels]`, with the dtype and the channel axis of `x`.
+
+    Raises:
+        ValueError: If `x` does not have four axes.
+
+    Examples:
+        >>> resize_nearest_2x(jnp.array([1, 2]).reshape(1, 1, 2, 1))[0, :, :, 0].tolist()
+        [[1, 1, 2, 2], [1, 1, 2, 2]]
     """
     op = "resize_nearest_2x"
     x = jnp.asarray(x)

@@ -1,7 +1,6 @@
-"""Drawing tokens."""
+"""Sampling tokens from logits."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +17,8 @@ from rlx_jax.lowering.common import sampling
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.policy.options import checked_options, is_static_number
 
+# The operands are the scaled logits, the words of each row's own random key, and `top_p`. With a
+# key for each row, the rows can be sharded.
 _sample = Kernel(OpKind.SAMPLE, "... classes, ... words, ... -> ...", forward=sampling.forward)
 
 
@@ -30,7 +31,9 @@ def sample(
     top_k: int | None = 0,
     top_p: ArrayLike | None = 1.0,
 ) -> Array:
-    """One int32 class for each row of `logits`, drawn after a temperature, top-k and top-p.
+    """Draws one class from each row of logits, with a temperature, top-k and top-p.
+
+    Top-p is nucleus sampling ([Holtzman et al., 2020](https://arxiv.org/abs/1904.09751)).
 
     A temperature of 0 and a `top_k` of 1 give the `argmax`, which is the first of equal logits.
 
@@ -43,9 +46,18 @@ def sample(
         top_p: Of the rest, the fewest likeliest classes whose probability reaches this are kept.
             It may be traced, and may have an entry for each row. 1 or None keeps all.
 
-    >>> import jax
-    >>> sample(jax.random.key(0), jnp.array([[0.0, 2.0, 1.0]]), top_k=1).tolist()
-    [1]
+    Returns:
+        The classes, as int32, of the logits' shape without the last axis.
+
+    Raises:
+        TypeError: If `key` is not a single random key.
+        ValueError: If `top_k` or a static temperature is negative, or a static `top_p` is not from
+            0 to 1.
+
+    Examples:
+        >>> import jax
+        >>> sample(jax.random.key(0), jnp.array([[0.0, 2.0, 1.0]]), top_k=1).tolist()
+        [1]
     """
     op, key = "sample", jnp.asarray(key)
     if key.dtype == jnp.uint32 and key.ndim == 1:
@@ -69,15 +81,19 @@ def sample(
     divisors = jnp.clip(temperatures, 1e-6, 1e30)[..., None]  # So that -inf stays -inf.
     scaled = jnp.where(logits == top, 0, logits - top) / divisors
     keys = jax.random.key_data(jax.random.split(key, logits.shape[:-1]))
+    # A static `top_p` of 1 keeps everything, so the kernel is not given that filter.
     shares = None if is_static_number(top_p) and top_p == 1 else shares
     drawn = _sample(scaled, keys, shares, top_k=top_k or 0, impl=jax.random.key_impl(key))
     if top_k != 1 and is_static_number(temperature) and np.asarray(temperature) > 0:
         return drawn
+    # The kernel breaks ties at random, but a greedy row must take the first, as `argmax` does.
     return jnp.where((temperatures <= 0) | (top_k == 1), logits.argmax(-1).astype(jnp.int32), drawn)
 
 
-def _per_row(sizes: Sizes, name: str, value: Any, logits: Array, most: float, hint: str) -> Array:
-    """A number for each row. Those that are known while tracing are checked."""
+def _per_row(
+    sizes: Sizes, name: str, value: ArrayLike, logits: Array, most: float, hint: str
+) -> Array:
+    """Returns an option as a number for each row, and checks it if it is known while tracing."""
     if not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
         known = np.asarray(value, np.float64)
         if (wrong := known[~((known >= 0) & (known <= most))]).size:

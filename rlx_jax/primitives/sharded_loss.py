@@ -5,7 +5,6 @@ Each device takes the loss over its own classes, and only a number for each toke
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ from rlx_jax.lowering.common.numerics import capped
 
 
 def splitting_axes(hidden: Array, kernel: Array) -> Axes:
-    """The explicit mesh axes that split the classes, unless they split the tokens too."""
+    """Returns the explicit mesh axes that split the classes, unless they split the tokens too."""
     axes = mesh_axes(jax.typeof(kernel).sharding.spec[1])
     of_tokens = {
         name for entry in jax.typeof(hidden).sharding.spec[:-1] for name in mesh_axes(entry)
@@ -27,7 +26,8 @@ def splitting_axes(hidden: Array, kernel: Array) -> Axes:
     return axes if of_tokens.isdisjoint(axes) else ()
 
 
-def named_axes(op: str, axis_name: Any) -> Axes:
+def named_axes(op: str, axis_name: str | Axes | None) -> Axes:
+    """Checks that `axis_name` names axes of an enclosing `shard_map`, and returns them."""
     axes = mesh_axes(axis_name)
     try:
         lax.axis_size(axes)
@@ -43,17 +43,22 @@ def loss_across(
     loss: Callable[..., Array],
     hidden: Array,
     kernel: Array,
-    bias: Any,
+    bias: Array | None,
     labels: Array,
     *,
     softcap: float | None,
     axes: Axes,
 ) -> Array:
-    """From one device's columns of the kernel, where the others lie along these manual axes."""
+    """Returns the whole loss from one device's columns of the kernel, inside a `shard_map`.
+
+    The other columns lie along the manual mesh axes `axes`. Megatron-LM splits its loss over the
+    vocabulary in the same way (Shoeybi et al., 2019).
+    """
     width = kernel.shape[1]
     own, classes = labels - lax.axis_index(axes) * width, lax.axis_size(axes) * width
     exists = (labels >= 0) & ((labels < classes) | (labels == ELSEWHERE))
     is_here = exists & (own >= 0) & (own < width)
+    # For a label on another device, `ELSEWHERE` makes the kernel return just its log-sum-exp.
     codes = jnp.where(is_here, own, jnp.where(exists, ELSEWHERE, labels))
     part = loss(
         hidden, kernel, bias, jnp.where(exists | (labels < 0), codes, INVALID), softcap=softcap
@@ -65,16 +70,23 @@ def loss_across(
     logit = (rows * kernel.T[own].astype(hidden.dtype).astype(part.dtype)).sum(-1)
     logit = logit if bias is None else logit + bias[own].astype(part.dtype)
     logit = lax.psum(jnp.where(is_here, capped(logit, softcap), 0), axes)
+    # Each device now has `logsumexp(its logits) - logit`, and the log-sum-exp of those is the loss.
     term = jnp.where(exists, jnp.where(is_here, part, part - logit), 0)
     top = lax.pmax(lax.stop_gradient(jnp.where(jnp.isfinite(term), term, 0)), axes)
     total = top + jnp.log(lax.psum(jnp.exp(term - top), axes))
+    # An ignored label keeps the kernel's 0, and an invalid one its NaN.
     return jnp.where(exists, total, lax.psum(jnp.where(exists, 0, part), axes))
 
 
 def split_loss(
-    loss: Callable[..., Array], hidden: Array, kernel: Array, bias: Any, labels: Array, softcap: Any
+    loss: Callable[..., Array],
+    hidden: Array,
+    kernel: Array,
+    bias: Array | None,
+    labels: Array,
+    softcap: float | None,
 ) -> Array:
-    """From a whole kernel that has `splitting_axes`."""
+    """Returns the loss from a global kernel that has `splitting_axes`, by way of a `shard_map`."""
     axes = splitting_axes(hidden, kernel)
     local = functools.partial(loss_across, loss, softcap=softcap, axes=axes)
     mesh, tokens = jax.typeof(kernel).sharding.mesh, jax.typeof(hidden).sharding.spec[:-1]

@@ -2,10 +2,11 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
@@ -24,35 +25,40 @@ from rlx_jax.policy.options import checked_options
 
 
 class Rendering(NamedTuple):
-    """An image. Row 0 is at the top."""
+    """A rendered image, with its opacity and depth. Row 0 is at the top."""
 
     color: Array
-    """`[H, W, 3]`, over the background. It is not clipped."""
+    """The colour over the background, `[H, W, 3]`. It is not clipped."""
     alpha: Array
-    """`[H, W]`."""
+    """The opacity of each pixel, `[H, W]`."""
     depth: Array
-    """`[H, W]`, blended like a colour over 0. Divide by `alpha` for the expected depth."""
+    """The depth, `[H, W]`, blended like a colour over 0. Divide by `alpha` for the expected
+    depth.
+    """
 
 
 class Prepared(NamedTuple):
-    """Gaussians on the screen, in the scene's order. A culled one has opacity and extents of 0."""
+    """Gaussians projected to the screen, as `gaussian_splat_prepare` returns them.
+
+    They are in the scene's order. A culled one has an opacity and extents of 0.
+    """
 
     centers: Array
-    """`[N, 2]`: x and y, in pixels."""
+    """The x and y of each centre in pixels, `[N, 2]`."""
     conic_factors: Array
-    """`[N, 3]`: `p`, `q` and `r` in `d² = (p·dx + q·dy)² + (r·dy)²`."""
+    """`p`, `q` and `r` in the squared distance `d² = (p·dx + q·dy)² + (r·dy)²`, `[N, 3]`."""
     depths: Array
-    """`[N]`."""
+    """The depth of each centre in the camera's view, `[N]`."""
     colors: Array
-    """`[N, 3]`."""
+    """The colour of each Gaussian as this camera sees it, `[N, 3]`."""
     opacities: Array
-    """`[N]`."""
+    """The opacity of each Gaussian, `[N]`."""
     extents: Array
-    """`[N, 2]`: half the width and height of the box that it shows in, in pixels."""
+    """Half the width and height of the box that each shows in, in pixels, `[N, 2]`."""
 
     @property
     def conics(self) -> Array:
-        """`[N, 3]`: `a`, `b` and `c` in `d² = a·dx² + 2b·dx·dy + c·dy²`, as in gsplat.
+        """`a`, `b` and `c` in `d² = a·dx² + 2b·dx·dy + c·dy²`, `[N, 3]`, as in gsplat.
 
         In float32 these lose the length of a long, slanted Gaussian, which the factors keep.
         """
@@ -60,7 +66,7 @@ class Prepared(NamedTuple):
         return jnp.stack([p * p, p * q, q * q + r * r], -1)
 
 
-def _scene_dims(n: str, *, harmonics: bool, **view: Any) -> str:
+def _scene_dims(n: str, *, harmonics: bool, **view: object) -> str:
     colors = "coefficients rgb" if harmonics else "rgb"
     return f"{n} xyz, {n} wxyz, {n} xyz, {n}, {n} {colors}, view world, pixel ray"
 
@@ -82,6 +88,9 @@ def _drawing_kernel(
     stage: stages.Rasterize,
     *natives: LazyLowering,
 ) -> Kernel:
+    """Returns a kernel that blends Gaussians into an image."""
+    # How long the loops run depends on the scene. Reverse mode therefore needs another form of the
+    # body, and `vmap` a loop.
     backward = functools.partial(stage.backward, Loops())
     return Kernel(
         kind,
@@ -109,6 +118,7 @@ _rasterize = _drawing_kernel(
     triton.splat_rasterize,
     mosaic_tpu.splat_rasterize,
 )
+# Each Gaussian is projected by itself, so this kernel alone can be sharded over them.
 _prepare = Kernel(
     OpKind.GAUSSIAN_SPLAT_PREPARE,
     lambda **view: f"{_scene_dims('n*', **view)} -> {_screen_dims('n*')}, n* xy",
@@ -132,10 +142,14 @@ def gaussian_splat_render(
     near: float = 0.01,
     far: float = 1e10,
 ) -> Rendering:
-    """Projects Gaussians, and blends them from near to far. No Gaussian is ever left out.
+    """Renders a scene of 3D Gaussians from one camera, differentiably.
 
-    It computes in float32 or wider, and returns the dtype of `means`. A Gaussian with a value that
-    is not finite is culled, and has zero gradients. Use `jax.vmap` for several cameras.
+    This is 3D Gaussian splatting ([Kerbl et al., 2023](https://arxiv.org/abs/2308.04079)), with
+    gsplat's conventions. The Gaussians are projected and blended from near to far, with no limit on
+    how many a pixel takes.
+
+    It computes in float32 or wider. A Gaussian with a value that is not finite is culled, and has
+    zero gradients. Use `jax.vmap` for several cameras.
 
     Args:
         means: `[N, 3]`.
@@ -145,21 +159,31 @@ def gaussian_splat_render(
         colors: `[N, 3]`; or `[N, K, 3]`, spherical harmonics with K of 1, 4, 9 or 16.
         viewmat: `[4, 4]` or `[3, 4]`, from the world to a camera with x right, y down, z forward.
         intrinsics: `[3, 3]`, in pixels. A pixel's centre is at +0.5.
+        width: The image's width `W`, in pixels.
+        height: The image's height `H`, in pixels.
         background: `[3]`, or anything else that broadcasts to `[H, W, 3]`. None is black.
         near: The least view depth of a Gaussian that is drawn.
-        far: The greatest.
+        far: The greatest view depth of a Gaussian that is drawn.
 
-    >>> one = jnp.ones((1, 3))
-    >>> scene = one * jnp.array([0, 0, 1]), jnp.ones((1, 4)), 9 * one, jnp.array([0.5]), one
-    >>> image = gaussian_splat_render(*scene, jnp.eye(4), jnp.eye(3), width=3, height=2)
-    >>> image.color.shape, round(float(image.alpha[0, 0]), 2)
-    ((2, 3, 3), 0.5)
+    Returns:
+        A `Rendering` with the colour, opacity and depth of each pixel, in the dtype of `means`.
+
+    Raises:
+        ValueError: If an array has the wrong shape, the image is empty, or `far` is not beyond
+            `near`.
+
+    Examples:
+        >>> one = jnp.ones((1, 3))
+        >>> scene = one * jnp.array([0, 0, 1]), jnp.ones((1, 4)), 9 * one, jnp.array([0.5]), one
+        >>> image = gaussian_splat_render(*scene, jnp.eye(4), jnp.eye(3), width=3, height=2)
+        >>> image.color.shape, round(float(image.alpha[0, 0]), 2)
+        ((2, 3, 3), 0.5)
     """
     op = "gaussian_splat_render"
-    scene, dtype = checked_scene(op, means, quats, scales, opacities, colors)
+    scene, dtype = check_scene(op, means, quats, scales, opacities, colors)
     camera = _camera(op, viewmat, intrinsics, scene[0].dtype)
     view = _view(op, scene, width, height, near, far)
-    return _finished(op, _render(*_never_empty(scene), *camera, **view), background, dtype)
+    return _finish(op, _render(*_never_empty(scene), *camera, **view), background, dtype)
 
 
 @checked_options
@@ -177,12 +201,27 @@ def gaussian_splat_prepare(
     near: float = 0.01,
     far: float = 1e10,
 ) -> Prepared:
-    """The first half of `gaussian_splat_render`: projects, culls and shades each Gaussian.
+    """Projects, culls and shades each Gaussian: the first half of `gaussian_splat_render`.
 
-    The result is float32 or wider, since 16 bits cannot place a centre among the pixels.
+    Args:
+        means: `[N, 3]`.
+        quats: `[N, 4]`, `wxyz`, of any length but 0.
+        scales: `[N, 3]`, standard deviations and not their logarithms.
+        opacities: `[N]`, from 0 to 1.
+        colors: `[N, 3]`; or `[N, K, 3]`, spherical harmonics with K of 1, 4, 9 or 16.
+        viewmat: `[4, 4]` or `[3, 4]`, from the world to a camera with x right, y down, z forward.
+        intrinsics: `[3, 3]`, in pixels. A pixel's centre is at +0.5.
+        width: The image's width, in pixels.
+        height: The image's height, in pixels.
+        near: The least view depth of a Gaussian that is drawn.
+        far: The greatest view depth of a Gaussian that is drawn.
+
+    Returns:
+        A `Prepared` for `gaussian_splat_rasterize`. It is float32 or wider, since 16 bits cannot
+        place a centre among the pixels.
     """
     op = "gaussian_splat_prepare"
-    scene, _ = checked_scene(op, means, quats, scales, opacities, colors)
+    scene, _ = check_scene(op, means, quats, scales, opacities, colors)
     camera = _camera(op, viewmat, intrinsics, scene[0].dtype)
     return Prepared(*_prepare(*scene, *camera, **_view(op, scene, width, height, near, far)))
 
@@ -191,10 +230,18 @@ def gaussian_splat_prepare(
 def gaussian_splat_rasterize(
     prepared: Prepared, *, width: int, height: int, background: ArrayLike | None = None
 ) -> Rendering:
-    """The second half of `gaussian_splat_render`: orders, bins and blends.
+    """Sorts, bins and blends projected Gaussians: the second half of `gaussian_splat_render`.
 
-    Any field of `prepared` may be replaced. The gradient of its `centers` is the screen-space
-    gradient that densification uses. An extent of 0 hides a Gaussian, and no other has any effect.
+    Args:
+        prepared: What `gaussian_splat_prepare` returned. Any field may be replaced. The gradient of
+            its `centers` is the screen-space gradient that densification uses. An extent of 0 hides
+            a Gaussian, and no other extent has any effect.
+        width: The image's width `W`, in pixels.
+        height: The image's height `H`, in pixels.
+        background: `[3]`, or anything else that broadcasts to `[H, W, 3]`. None is black.
+
+    Returns:
+        A `Rendering`, in the dtype of `prepared.centers`.
     """
     op = "gaussian_splat_rasterize"
     if not isinstance(prepared, tuple | list) or len(prepared) != len(Prepared._fields):
@@ -205,14 +252,20 @@ def gaussian_splat_rasterize(
     shapes = [[(2,)], [(3,)], [()], [(3,)], [()], [(2,)]]
     (*fields, opacities, extents), dtype = _per_gaussian(op, Prepared._fields, prepared, shapes)
     fields.append(jnp.where((extents > 0).all(-1), opacities, 0))
-    image = _rasterize(*_never_empty(fields), **checked_size(op, width, height))
-    return _finished(op, image, background, dtype)
+    image = _rasterize(*_never_empty(fields), **check_size(op, width, height))
+    return _finish(op, image, background, dtype)
 
 
 def _per_gaussian(
-    op: str, names: tuple[str, ...], values: Any, shapes: list[list[tuple[int, ...]]]
-) -> tuple[list[Array], Any]:
-    """Arrays of one length in the dtype to compute in, and the first's own dtype."""
+    op: str,
+    names: tuple[str, ...],
+    values: Sequence[ArrayLike],
+    shapes: list[list[tuple[int, ...]]],
+) -> tuple[list[Array], np.dtype]:
+    """Checks arrays with a row for each Gaussian, and widens them to the dtype to compute in.
+
+    It also returns the first array's own dtype, which the image gets.
+    """
     arrays = [checks.floating(op, *pair) for pair in zip(names, values, strict=True)]
     for name, array, allowed in zip(names, arrays, shapes, strict=True):
         if array.ndim == 0 or array.shape not in [(*arrays[0].shape[:1], *s) for s in allowed]:
@@ -224,26 +277,27 @@ def _per_gaussian(
     return [array.astype(accumulator(arrays[0])) for array in arrays], arrays[0].dtype
 
 
-def checked_scene(op: str, *values: ArrayLike) -> tuple[list[Array], Any]:
+def check_scene(op: str, *values: ArrayLike) -> tuple[list[Array], np.dtype]:
+    """Checks a scene's five arrays, and returns them widened, with the dtype of the means."""
     colors = [(3,), *((count, 3) for count in COEFFICIENT_COUNTS)]
     names = ("means", "quats", "scales", "opacities", "colors")
     return _per_gaussian(op, names, values, [[(3,)], [(4,)], [(3,)], [()], colors])
 
 
 def _never_empty(arrays: list[Array]) -> list[Array]:
-    """With a transparent Gaussian if there is none, so that no lowering meets that case."""
+    """Adds a transparent Gaussian to an empty scene, so that no lowering meets that case."""
     if arrays[0].shape[0] != 0:
         return arrays
     return [jnp.pad(array, [(0, 1)] + [(0, 0)] * (array.ndim - 1)) for array in arrays]
 
 
-def _real(op: str, name: str, value: ArrayLike, dtype: Any) -> Array:
+def _real(op: str, name: str, value: ArrayLike, dtype: np.dtype) -> Array:
     array = jnp.asarray(value)
     is_whole = jnp.issubdtype(array.dtype, jnp.integer)
     return (array if is_whole else checks.floating(op, name, array)).astype(dtype)
 
 
-def _camera(op: str, viewmat: ArrayLike, intrinsics: ArrayLike, dtype: Any) -> list[Array]:
+def _camera(op: str, viewmat: ArrayLike, intrinsics: ArrayLike, dtype: np.dtype) -> list[Array]:
     camera = [_real(op, "viewmat", viewmat, dtype), _real(op, "intrinsics", intrinsics, dtype)]
     if camera[0].shape not in ((4, 4), (3, 4)) or camera[1].shape != (3, 3):
         raise ValueError(
@@ -253,7 +307,8 @@ def _camera(op: str, viewmat: ArrayLike, intrinsics: ArrayLike, dtype: Any) -> l
     return camera
 
 
-def checked_size(op: str, width: int, height: int) -> dict[str, Any]:
+def check_size(op: str, width: int, height: int) -> dict[str, int]:
+    """Checks an image's size, and returns it as a kernel's attributes."""
     if min(width, height) < 1:
         raise ValueError(
             f"{op}: width and height must be at least 1 pixel, but got {width} and {height}."
@@ -263,22 +318,24 @@ def checked_size(op: str, width: int, height: int) -> dict[str, Any]:
 
 def _view(
     op: str, scene: list[Array], width: int, height: int, near: float, far: float
-) -> dict[str, Any]:
+) -> dict[str, object]:
     near = checks.number(op, "near", near, least=0)
     far = far if far == math.inf else checks.number(op, "far", far)
     if far <= near:
         raise ValueError(f"{op}: far must be greater than near, but got {far} and {near}.")
-    return checked_size(op, width, height) | {
-        "near": near,
-        "far": far,
-        "harmonics": scene[4].ndim == 3,
-    }
+    size = check_size(op, width, height)
+    return {**size, "near": near, "far": far, "harmonics": scene[4].ndim == 3}
 
 
-def _finished(op: str, image: Any, background: ArrayLike | None, dtype: Any) -> Rendering:
+def _finish(
+    op: str, image: tuple[Array, Array, Array], background: ArrayLike | None, dtype: np.dtype
+) -> Rendering:
+    """Puts the background behind a kernel's image, and rounds it to `dtype`."""
     color, alpha, depth = image
     if background is not None:
         behind = _real(op, "background", background, color.dtype)
+        # It shares the name of the kernel's residuals, so that a policy which saves those need not
+        # render again for the background's gradient.
         through = checkpoint_name(1 - alpha[..., None], f"{op}_residuals")
         color += through * checks.broadcast(op, "background", behind, color.shape)
     return Rendering(color.astype(dtype), alpha.astype(dtype), depth.astype(dtype))

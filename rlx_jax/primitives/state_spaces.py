@@ -1,7 +1,5 @@
 """State-space scans and linear attention."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -17,6 +15,8 @@ from rlx_jax.lowering.common.recurrences import selective_scan as common_scan
 from rlx_jax.lowering.natives import llvm, mosaic_tpu, triton
 from rlx_jax.policy.options import checked_options
 
+# Each of these saves only the state at the start of each chunk of steps, and its backward computes
+# the states within a chunk again.
 _selective_scan = Kernel(
     OpKind.SELECTIVE_SCAN,
     "b* t d*, b* t d*, d* n, b* t n, b* t n, b* d* n, b* t -> b* t d*, b* d* n | chunks b* n d*",
@@ -42,7 +42,8 @@ _gated_delta_net = Kernel(
 )
 
 
-def _without_steps(y: Array, state: Array | None, shape: tuple[Any, ...]) -> tuple[Array, Array]:
+def _without_steps(y: Array, state: Array | None, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """Returns the result for sequences of length 0, which leave the state as it was."""
     return y, jnp.zeros(shape, accumulator(y)) if state is None else state
 
 
@@ -57,26 +58,30 @@ def selective_scan(
     initial_state: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
-    """Mamba's scan: `h = exp(dt · a) · h + dt · b · x`, and `y = Σ c · h` over the state axis.
+    """Runs Mamba's selective state-space scan over a batch of sequences.
+
+    A step is `h = exp(dt · a) · h + dt · b · x`, and gives `y = Σ c · h` over the state axis ([Gu
+    and Dao, 2023](https://arxiv.org/abs/2312.00752)).
 
     No softplus, skip term or gate is applied. The backward keeps one state in 32.
 
     Args:
         x: `[B, T, D]`.
-        dt: `[B, T, D]`.
-        a: `[D, N]`.
-        b: `[B, T, N]`.
-        c: `[B, T, N]`.
+        dt: The step sizes, `[B, T, D]`.
+        a: The rates of decay, `[D, N]`, which are usually negative.
+        b: The weights of the input, `[B, T, N]`.
+        c: The weights of the output, `[B, T, N]`.
         initial_state: `[B, D, N]`, or None for zeros.
         segment_ids: Integers, `[B, T]`. The state starts from zeros wherever the id changes.
 
     Returns:
-        `y`, like `x`, and the last state, which has the initial one's dtype or else is float32 or
-        wider.
+        The pair `(y, state)`. `y` has the shape and dtype of `x`. The last state has the initial
+        one's dtype, or else is float32 or wider.
 
-    >>> ones = jnp.ones((1, 3, 1))
-    >>> selective_scan(ones, ones, jnp.zeros((1, 1)), ones, ones)[0].ravel().tolist()
-    [1.0, 2.0, 3.0]
+    Examples:
+        >>> ones = jnp.ones((1, 3, 1))
+        >>> selective_scan(ones, ones, jnp.zeros((1, 1)), ones, ones)[0].ravel().tolist()
+        [1.0, 2.0, 3.0]
     """
     sizes = Sizes("selective_scan")
     x, dt = sizes.real("x", x, "B T D"), sizes.real("dt", dt, "B T D")
@@ -101,18 +106,22 @@ def mamba2(
     *,
     initial_state: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
-    """Mamba-2's scan, for each head: `S = exp(dt · a) · S + dt · outer(x, b)`, and `y = S @ c`.
+    """Runs Mamba-2's state-space scan over a batch of sequences.
+
+    For each head, a step is `S = exp(dt · a) · S + dt · outer(x, b)`, and gives `y = S @ c` ([Dao
+    and Gu, 2024](https://arxiv.org/abs/2405.21060)).
 
     Args:
         x: `[B, T, H, P]`.
-        dt: `[B, T, H]`, not negative.
-        a: `[H]`.
-        b: `[B, T, G, N]`. Each of the `G` groups serves `H // G` adjacent heads.
-        c: `[B, T, G, N]`.
+        dt: The step sizes, `[B, T, H]`, which must not be negative.
+        a: Each head's rate of decay, `[H]`.
+        b: The weights of the input, `[B, T, G, N]`. Each group serves `H // G` adjacent heads.
+        c: The weights of the output, `[B, T, G, N]`.
         initial_state: `[B, H, P, N]`, or None for zeros.
 
     Returns:
-        `y` and the last state, as in `selective_scan`.
+        The pair `(y, state)`. `y` has the shape and dtype of `x`. The last state has the initial
+        one's dtype, or else is float32 or wider.
     """
     sizes = Sizes("mamba2")
     x, dt, a = sizes.real("x", x, "B T H P"), sizes.real("dt", dt, "B T H"), sizes.real("a", a, "H")
@@ -136,20 +145,22 @@ def gated_delta_net(
     *,
     initial_state: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
-    """The gated delta rule, for each head.
+    """Runs Gated DeltaNet's linear attention over a batch of sequences.
 
-    A step is `S = exp(g) · S`, then `S += beta · outer(k, v - Sᵀk)`, and gives `Sᵀq / sqrt(N)`.
+    For each head, a step is `S = exp(g) · S`, then `S += beta · outer(k, v - Sᵀk)`, and gives
+    `Sᵀq / sqrt(N)` ([Yang et al., 2024](https://arxiv.org/abs/2412.06464)).
 
     Args:
         query: `[B, T, H, N]`.
         key: `[B, T, H, N]`. Normalise it, and the query, beforehand.
         value: `[B, T, H, E]`.
         g: The logarithm of the decay: `[B, T, H]`, or `[B, T, H, N]` for each row of the state.
-        beta: `[B, T, H]`.
+        beta: The strength of each step's update, `[B, T, H]`.
         initial_state: `[B, H, N, E]`, or None for zeros.
 
     Returns:
-        The output, `[B, T, H, E]`, and the last state, as in `selective_scan`.
+        The pair `(y, state)`. `y` is `[B, T, H, E]`. The last state has the initial one's dtype, or
+        else is float32 or wider.
     """
     sizes = Sizes("gated_delta_net")
     query, key = sizes.real("query", query, "B T H N"), sizes.real("key", key, "B T H N")

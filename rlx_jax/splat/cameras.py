@@ -1,6 +1,7 @@
 """Cameras, in OpenCV's convention: x right, y down, z forward."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
+from jax.typing import ArrayLike
 
 from rlx_jax.core import checks
 from rlx_jax.lowering.common.splats.footprints import LEAST_ALPHA
 from rlx_jax.policy.options import checked_options
-from rlx_jax.primitives.splats import checked_size
+from rlx_jax.primitives.splats import check_size
 from rlx_jax.splat.scene import Scene, on_the_host
 
 _UP = (0, -1, 0)  # As in most trained scenes, whose axes are those of an upright camera.
@@ -22,29 +24,43 @@ _LARGEST_OBJECT, _FOREGROUND = 8, 3
 
 
 class Camera(NamedTuple):
-    """The sixth and seventh operands of `gaussian_splat_render`."""
+    """A pinhole camera, as the sixth and seventh operands of `gaussian_splat_render`.
+
+    It follows OpenCV's convention: x is right, y is down and z is forward.
+    """
 
     viewmat: Array
-    """`[4, 4]`, from the world to the camera."""
+    """The transform from the world to the camera, `[4, 4]`."""
     intrinsics: Array
-    """`[3, 3]`."""
+    """The focal lengths and the principal point in pixels, as a `[3, 3]` matrix."""
 
 
 @checked_options
 def look_at(
     eye: Any, target: Any, up: Any = _UP, *, width: int, height: int, fov: float = 50
 ) -> Camera:
-    """A camera at `eye`, with `target` in the middle of the image. The vectors may be traced.
+    """Returns a camera at `eye` that has `target` in the middle of its image.
 
     Args:
-        up: The direction in the world that points up in the image.
+        eye: The camera's position, `[3]`. Like the other two vectors, it may be traced.
+        target: The point that it looks at, `[3]`.
+        up: The direction in the world that points up in the image, `[3]`.
+        width: The image's width, in pixels.
+        height: The image's height, in pixels.
         fov: The angle that the image's shorter side spans, in degrees.
 
-    >>> look_at([0, 0, -2], [0, 0, 0], width=4, height=2, fov=90).intrinsics.round().tolist()
-    [[1.0, 0.0, 2.0], [0.0, 1.0, 1.0], [0.0, 0.0, 1.0]]
+    Returns:
+        The `Camera`.
+
+    Raises:
+        ValueError: If `target - eye` and `up` are known while tracing, and are zero or parallel.
+
+    Examples:
+        >>> look_at([0, 0, -2], [0, 0, 0], width=4, height=2, fov=90).intrinsics.round().tolist()
+        [[1.0, 0.0, 2.0], [0.0, 1.0, 1.0], [0.0, 0.0, 1.0]]
     """
     op = "rlx.splat.look_at"
-    checked_size(op, width, height)
+    check_size(op, width, height)
     focal = min(width, height) / 2 / math.tan(_half_angle(op, fov))
     with jax.ensure_compile_time_eval():  # So that constants are checked under `jit` too.
         eye, target = _vector(op, "eye", eye), _vector(op, "target", target)
@@ -73,13 +89,25 @@ def orbit(
     azimuth: float = 0,
     elevation: float = 15,
 ) -> Camera:
-    """`count` cameras around a scene, each with it in view, stacked for `jax.vmap`.
+    """Returns cameras on a circle around a scene, each with the scene in view.
 
     Stray and distant Gaussians are left out of the framing. It cannot be used under `jit`.
 
     Args:
+        scene: The scene to frame.
+        count: The number of cameras, which are evenly spaced.
+        up: The direction in the world that points up in the images, `[3]`.
+        width: The images' width, in pixels.
+        height: The images' height, in pixels.
+        fov: The angle that an image's shorter side spans, in degrees.
         azimuth: Where the first camera is, in degrees. At 0 it looks along z, if z is level.
         elevation: How far above the scene's middle they are, in degrees.
+
+    Returns:
+        A `Camera` whose arrays have a leading axis of `count`, for `jax.vmap`.
+
+    Raises:
+        ValueError: If `count` is less than 1, `up` is zero, or the elevation is beyond ±89.9.
     """
     op = "rlx.splat.orbit"
     elevation = checks.number(op, "elevation", elevation)
@@ -95,6 +123,7 @@ def orbit(
     turns = np.radians(checks.number(op, "azimuth", azimuth) + np.arange(count) * 360 / count)
     level = np.outer(np.sin(turns), right) + np.outer(np.cos(turns), np.cross(right, up))
     away = math.cos(math.radians(elevation)) * level + math.sin(math.radians(elevation)) * up
+    # From this distance the bounding sphere just fills the field of view.
     eyes = middle + away * radius / math.sin(_half_angle(op, fov))
     if (abs(eyes.astype("f4") - middle.astype("f4")).max(1) == 0).any():
         raise ValueError(
@@ -105,6 +134,7 @@ def orbit(
 
 
 def bounding_sphere(scene: Scene) -> tuple[np.ndarray, float]:
+    """Returns the centre and the radius of a sphere around the visible foreground of a scene."""
     sizes = 2 * abs(scene.scales).max(1).astype(np.float64)
     shown = np.isfinite(scene.means).all(1) & np.isfinite(sizes) & (scene.opacities > LEAST_ALPHA)
     if not shown.any():
@@ -124,7 +154,7 @@ def _half_angle(op: str, fov: float) -> float:
     return math.radians(fov) / 2
 
 
-def _vector(op: str, name: str, value: Any) -> Array:
+def _vector(op: str, name: str, value: ArrayLike | Sequence[float]) -> Array:
     vector = jnp.asarray(value, float)
     if vector.shape != (3,):
         raise ValueError(

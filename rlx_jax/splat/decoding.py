@@ -8,10 +8,11 @@ from rlx_jax.lowering.common.splats.harmonics import COEFFICIENT_COUNTS
 
 
 class FormatError(ValueError):
-    """What is wrong with a file. `load` adds its name."""
+    """Raised with what is wrong with a file. `load` adds the file's name."""
 
 
 def cut_short(what: str, needed: int, held: int, unit: str = "bytes") -> FormatError:
+    """Returns the error for a file that holds less than its header declares."""
     return FormatError(
         f"it is cut short: {what} need {needed:,} {unit}, but it holds {held:,}, so "
         f"{needed - held:,} are missing. Download or export it again."
@@ -23,7 +24,7 @@ def warn(message: str) -> None:
 
 
 def harmonics(constant: np.ndarray, rest: np.ndarray) -> np.ndarray:
-    """`[N, K, 3]`, from the coefficient of degree 0 and the others."""
+    """Joins the coefficient of degree 0 and the others into `[N, K, 3]`, up to degree 3."""
     most = COEFFICIENT_COUNTS[-1] - 1
     if rest.shape[1] > most:
         warn("the harmonics of degree 4 are dropped, since the renderer stops at degree 3.")
@@ -31,14 +32,14 @@ def harmonics(constant: np.ndarray, rest: np.ndarray) -> np.ndarray:
 
 
 def with_largest(others: np.ndarray, place: np.ndarray) -> np.ndarray:
-    """Unit quaternions, from their three smallest entries and the place of the largest."""
+    """Returns unit quaternions, from their three smallest entries and the place of the largest."""
     largest = np.sqrt(np.maximum(1 - (others * others).sum(1, keepdims=True), 0))
     sources = np.array([[3, 0, 1, 2], [0, 3, 1, 2], [0, 1, 3, 2], [0, 1, 2, 3]])
     return np.take_along_axis(np.hstack([others, largest]), sources[place], 1)
 
 
 def bit_fields(words: np.ndarray, *widths: int) -> np.ndarray:
-    """`[N, fields]`, from the highest bits of each word to the lowest."""
+    """Splits words into `[N, fields]` of these widths, from the highest bits to the lowest."""
     sizes = np.array(widths, np.uint32)
     shifts = sizes.sum(dtype=np.uint32) - sizes.cumsum(dtype=np.uint32)
     return (words.astype(np.uint32)[:, None] >> shifts) & (2**sizes - 1)

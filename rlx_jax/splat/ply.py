@@ -11,6 +11,7 @@ from rlx_jax.splat.decoding import FormatError, bit_fields, harmonics, warn, wit
 from rlx_jax.splat.ply_tables import Header, Table
 from rlx_jax.splat.scene import Scene
 
+# These are the numbers of `f_rest` fields for harmonics of degree 0 to 4.
 _REST_COUNTS = (0, 9, 24, 45, 72)
 _CHUNK = 256  # Splats that share their bounds in a compressed file.
 _THINNEST = np.finfo(np.float32).tiny  # A scale of 0 whose logarithm is finite.
@@ -68,11 +69,12 @@ def _columns(table: Table, names: list[str], rows: int) -> np.ndarray:
 
 
 def _by_coefficient(rest: np.ndarray) -> np.ndarray:
-    """A file has every red coefficient, then every green one, then every blue one."""
+    """Returns `[N, K, 3]` from a file's order: every red coefficient, then green, then blue."""
     return rest.reshape(len(rest), 3, rest.shape[1] // 3).transpose(0, 2, 1)
 
 
 def _read_plain(file: BinaryIO, header: Header) -> Scene:
+    """Reads the layout of the 3DGS paper's code, which stores log-scales and opacity logits."""
     is_flat = _SCALES[2] not in _properties(header, "vertex")
     scale_names = _SCALES[: 3 - is_flat]
     _require(header, "vertex", [*_MEANS, *_CONSTANTS, "opacity", *scale_names, *_QUATS])
@@ -93,6 +95,7 @@ def _read_plain(file: BinaryIO, header: Header) -> Scene:
 
 
 def _read_compressed(file: BinaryIO, header: Header) -> Scene:
+    """Reads PlayCanvas's layout, where a splat's fields are fractions of its chunk's bounds."""
     has_color_bounds = any(name in _properties(header, "chunk") for name in _COLOR_BOUNDS)
     _require(header, "vertex", _PACKED)
     _require(header, "chunk", _MEAN_BOUNDS + _SCALE_BOUNDS + _COLOR_BOUNDS * has_color_bounds)

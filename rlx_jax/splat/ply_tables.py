@@ -25,9 +25,11 @@ Table = Mapping[str, np.ndarray]
 
 @dataclasses.dataclass
 class Element:
+    """One table of the file, as the header declares it."""
+
     count: int
     types: dict[str, str] = dataclasses.field(default_factory=dict)
-    """Of each property. For a list, that of its length."""
+    """The NumPy type code of each property. For a list, it is the type of the list's length."""
     has_lists: bool = False
 
     def row(self, order: str) -> np.dtype:
@@ -37,12 +39,12 @@ class Element:
 @dataclasses.dataclass(frozen=True)
 class Header:
     order: str | None
-    """Of the bytes. None is ASCII."""
+    """The byte order, `<` or `>`, or None for an ASCII file."""
     elements: dict[str, Element]
 
 
 def read_header(file: BinaryIO) -> Header:
-    """Leaves the file at the first table, and checks that it is long enough for them all."""
+    """Reads the header, checks that the file is long enough, and leaves it at the first table."""
     lines, formats, elements = _header_lines(file), [], {}
     element = None
     for words in lines:
@@ -99,7 +101,7 @@ def _check_length(header: Header, held: int) -> None:
 
 
 def read_tables(file: BinaryIO, header: Header, names: Collection[str]) -> dict[str, Table]:
-    """Those of the named tables that the file has. It closes the file."""
+    """Returns those of the named tables that the file has, and closes the file."""
     with io.TextIOWrapper(file, "utf-8", "replace") as text:  # Only ASCII tables read from it.
         return _tables(file, text, header, names)
 

@@ -6,13 +6,15 @@ import io
 import os
 import struct
 import zlib
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
 from rlx_jax.splat.axes import from_axes
 from rlx_jax.splat.decoding import FormatError, bit_fields, cut_short, harmonics, warn, with_largest
 from rlx_jax.splat.scene import Scene
+
+_Stream = BinaryIO | gzip.GzipFile
 
 _MAGIC = b"NGSP"
 _HEADER = struct.Struct("<4sIIBBBB")
@@ -68,8 +70,8 @@ def read(file: BinaryIO, max_bytes: int) -> Scene:
     return from_axes(header.axes, _decode(header, *arrays))
 
 
-def _take(stream: Any, size: int, what: str) -> bytearray:
-    """It grows with what is there, and not with what was claimed."""
+def _take(stream: _Stream, size: int, what: str) -> bytearray:
+    """Reads exactly `size` bytes. Memory grows with what is there, and not with what is claimed."""
     data = bytearray()
     while len(data) < size:
         if not (piece := stream.read(min(size - len(data), _PIECE))):
@@ -78,7 +80,8 @@ def _take(stream: Any, size: int, what: str) -> bytearray:
     return data
 
 
-def _read_header(stream: Any, versions: range, most: int, max_bytes: int) -> _Header:
+def _read_header(stream: _Stream, versions: range, most: int, max_bytes: int) -> _Header:
+    """Reads and checks the header. `most` is the most that a file of this size could expand to."""
     magic, *fields = _HEADER.unpack(_take(stream, _HEADER.size, "the header's fields"))
     header = _Header(*fields)
     if magic != _MAGIC:
@@ -98,7 +101,7 @@ def _read_header(stream: Any, versions: range, most: int, max_bytes: int) -> _He
     return header
 
 
-def _with_extensions(header: _Header, stream: Any, end: int) -> _Header:
+def _with_extensions(header: _Header, stream: _Stream, end: int) -> _Header:
     """Reads the records from here to `end`. Only one of them changes what the splats mean."""
     for _ in range(_MOST_EXTENSIONS):
         if not header.flags & _HAS_EXTENSIONS or stream.tell() >= end:
@@ -124,6 +127,7 @@ def _check_limit(size: int, max_bytes: int) -> None:
 
 
 def _gzip_parts(file: BinaryIO, size: int, max_bytes: int) -> tuple[_Header, list[bytearray]]:
+    """Reads a file of version 1 to 3, and returns its header and the bytes of each field."""
     try:
         with gzip.GzipFile(fileobj=file) as stream:
             header = _read_header(stream, range(1, 4), size * _DEFLATE_RATIO, max_bytes)
@@ -143,6 +147,7 @@ def _gzip_parts(file: BinaryIO, size: int, max_bytes: int) -> tuple[_Header, lis
 
 
 def _zstandard_parts(file: BinaryIO, size: int, max_bytes: int) -> tuple[_Header, list[bytearray]]:
+    """Reads a file of version 4, and returns its header and the bytes of each field."""
     header = _read_header(file, range(4, 5), size * _ZSTANDARD_RATIO, max_bytes)
     (offset,) = _CONTENTS_OFFSET.unpack(_take(file, _CONTENTS_OFFSET.size, "the header's fields"))
     header = _with_extensions(header, file, offset)
@@ -172,6 +177,7 @@ def _zstandard_parts(file: BinaryIO, size: int, max_bytes: int) -> tuple[_Header
 
 
 def _decode(header: _Header, *parts: np.ndarray) -> Scene:
+    """Turns the quantised fields into a scene, which is still in the file's own axes."""
     positions, alphas, colors, scales, rotations, rest = parts
     if header.version == 1:
         means = positions.view("<f2")

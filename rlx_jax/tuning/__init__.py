@@ -1,1 +1,1 @@
-"""Measuring the lowerings of the calls that a function makes."""
+"""Measures the lowerings of the kernel calls that a function makes."""

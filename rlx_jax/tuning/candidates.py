@@ -1,8 +1,7 @@
-"""Racing the lowerings of one call."""
+"""Races the lowerings of one call against each other."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,22 +18,23 @@ from rlx_jax.policy.targets import Target
 from rlx_jax.policy.tuning_file import Measurement
 from rlx_jax.tuning.timing import race, runner, speedup
 
-_LEAST_GAIN = 1.03  # Over the untuned choice. Less could be noise.
+_LEAST_GAIN = 1.03  # A smaller gain over the untuned choice could be noise.
 
 
 def fastest(
     call: Call, inputs: Sequence[Array], target: Target, seconds: float, log: Callable[[str], None]
 ) -> Measurement | None:
-    """None if there is nothing to choose between."""
+    """Returns the measurement of a call's fastest lowering, or None if there is no choice."""
     call = call.replace(mesh=jax.sharding.AbstractMesh((), ()))
     avals = list(map(jax.typeof, inputs))
     site = CallSite(call, avals, emit.abstract_eval(*avals, call=call), 1)
     choices, inputs = list(_choices(site, target)), _with_noisy_cotangents(call, inputs)
-    built = _agreeing(site, choices, inputs, log) if len(choices) > 1 else {}
+    built = _compile_agreeing(site, choices, inputs, log) if len(choices) > 1 else {}
     if not built:
         return None
     times = race({name: runner(built[name], *inputs) for name in built}, seconds)
-    usual: Any = choose(site, "prefer_native", target, call.scope)
+    usual = choose(site, "prefer_native", target, call.scope)
+    assert isinstance(usual, Choice), "prefer_native falls back on the common body"
     default = (
         (usual.backend, DEFAULT_CONFIG)
         if (usual.backend, DEFAULT_CONFIG) in built
@@ -47,7 +47,10 @@ def fastest(
 
 
 def _with_noisy_cotangents(call: Call, inputs: Sequence[Array]) -> list[Array]:
-    """A real one, like that of `layer_norm(x).sum()`, may leave only rounding errors to compare."""
+    """Returns the inputs with a backward's cotangents scaled at random.
+
+    A real cotangent, like that of `layer_norm(x).sum()`, may leave only rounding errors to compare.
+    """
     fixed = call.fixed_inputs if call.role == "backward" else len(inputs)
     random = np.random.default_rng(0)
 
@@ -60,6 +63,7 @@ def _with_noisy_cotangents(call: Call, inputs: Sequence[Array]) -> list[Array]:
 
 
 def _choices(site: CallSite, target: Target) -> Iterator[Choice]:
+    """Yields the common body, and then each config of each native that can run the call."""
     yield Choice(COMMON, "", target)
     for backend in BACKENDS.values():
         if site.can_take(backend, target):
@@ -67,16 +71,17 @@ def _choices(site: CallSite, target: Target) -> Iterator[Choice]:
             yield from (Choice(backend.name, "", target, config=config) for config in configs)
 
 
-def _agreeing(
+def _compile_agreeing(
     site: CallSite, choices: list[Choice], inputs: Sequence[Array], log: Callable[[str], None]
-) -> dict[tuple[str, Config], Any]:
-    """The distinct programs that run and give what the first does, compiled."""
+) -> dict[tuple[str, Config], jax.stages.Compiled]:
+    """Compiles the choices, and returns those that run and agree with the first."""
     built, programs, expected = {}, set(), None
     for choice in choices:
         name = f"{choice.backend} with {str(choice.config) or 'its default sizes'}"
         try:
-            with emit.contexts(site.call, choice):
+            with emit.lowering_context(site.call, choice):
                 traced = jax.jit(emit.build_program(site, choice)).trace(*inputs)
+                # Configs that give the same program for these shapes are timed only once.
                 if (text := str(traced.jaxpr)) in programs:
                     continue
                 programs.add(text)
@@ -98,14 +103,16 @@ def _agreeing(
 
 
 def _tolerance(site: CallSite, target: Target) -> float:
-    """An accelerator's float32 products have 16-bit operands, unless more is asked for."""
+    """Returns the relative error within which a native counts as agreeing with the common body."""
     floats = [aval.dtype for aval in site.avals_in if jnp.issubdtype(aval.dtype, jnp.floating)]
     is_short = any(dtype.itemsize < 4 for dtype in floats)
+    # An accelerator's float32 matmuls round their operands, unless more precision is asked for.
     is_exact = target.platform == "cpu" or site.call.precision in ("highest", "float32")
     return 1e-3 if is_exact and not is_short else 2e-2
 
 
 def _agrees(tolerance: float, got: np.ndarray, want: np.ndarray) -> bool:
+    """Returns whether two results are close in norm, and not finite in the same places."""
     if not jnp.issubdtype(want.dtype, jnp.inexact):
         return np.array_equal(got, want)
     got, want = (

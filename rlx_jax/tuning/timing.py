@@ -1,4 +1,4 @@
-"""Timing several functions against each other on a machine whose speed drifts."""
+"""Times several functions against each other, on a machine whose speed drifts."""
 
 import ctypes
 import gc
@@ -27,14 +27,20 @@ def keep_freed_memory() -> bool:
     It lasts for the whole process, and must precede JAX's threads. Returns whether it worked.
     """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    # These are the numbers of `M_TRIM_THRESHOLD`, `M_MMAP_MAX` and `M_ARENA_MAX` in glibc's
+    # malloc.h.
     trim_threshold, mmap_max, arena_max = -1, -4, -8
     settings = ((mmap_max, 0), (arena_max, 1), (trim_threshold, -1))
     return mallopt is not None and all(mallopt(*setting) for setting in settings)
 
 
 def runner(
-    call: Callable[..., Any], *args: Any, wait: Callable[[Any], Any] = jax.block_until_ready
+    call: Callable[..., object],
+    *args: object,
+    wait: Callable[[Any], object] = jax.block_until_ready,
 ) -> Runner:
+    """Returns a `Runner` of `call(*args)`, which waits for a result with `wait`."""
+
     def run(calls: int) -> None:
         for _ in range(calls - 1):
             call(*args)
@@ -43,8 +49,8 @@ def runner(
     return run
 
 
-def cold_seconds(f: Callable[[], Any]) -> float:
-    """The time of one call, with nothing in JAX's caches."""
+def cold_seconds(f: Callable[[], object]) -> float:
+    """Returns the time of one call, with nothing in JAX's caches."""
     jax.clear_caches()
     gc.collect()
     start = time.perf_counter()
@@ -55,7 +61,7 @@ def cold_seconds(f: Callable[[], Any]) -> float:
 def race(
     runners: Mapping[Name, Runner], seconds: float, report: Callable[[float], None] | None = None
 ) -> dict[Name, np.ndarray]:
-    """The seconds a call that each runner took in each round.
+    """Returns, for each runner, the seconds that one call took in each round.
 
     A round runs each once, in a new order, since a call pays for what the last left in the cache.
     `report` is told what fraction of the time has passed.
@@ -84,5 +90,5 @@ def race(
 
 
 def speedup(baseline: np.ndarray, times: np.ndarray) -> float:
-    """The median, over rounds, of the ratio within a round."""
+    """Returns the median, over rounds, of the ratio within a round."""
     return float(np.median(baseline / times))

@@ -1,9 +1,8 @@
-"""`rlx.tune`."""
+"""`rlx.tune`, which times the lowerings of a function's kernel calls and stores the winners."""
 
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.core import Tracer, eval_jaxpr
@@ -18,11 +17,11 @@ from rlx_jax.policy.targets import default_device, device_target
 from rlx_jax.tuning.candidates import fastest
 
 SECONDS = 1.0
-"""Of timing, for each call."""
+"""How long the lowerings of each call are raced for."""
 
 
-def tune(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """Times every lowering of each kernel call in `f(*args, **kwargs)`, on this device.
+def tune(f: Callable[..., object], /, *args: object, **kwargs: object) -> Report:
+    """Times every lowering of each kernel call in `f(*args, **kwargs)`, and keeps the fastest.
 
     `f` runs once, on a copy of any state, so that each call is timed on its real inputs. Natives
     that disagree with the common body are left out. From then on `prefer_native` takes the winners
@@ -35,7 +34,10 @@ def tune(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         **kwargs: Its keyword arguments.
 
     Returns:
-        What `explain` now says of the call.
+        The `Report` that `explain` now gives for the call, on this device.
+
+    Raises:
+        TypeError: If an argument is traced, or is a `jax.ShapeDtypeStruct`.
     """
     jaxpr, arrays = trace(f, args, kwargs)
     if abstract := [a for a in arrays if isinstance(a, Tracer | jax.ShapeDtypeStruct)]:
@@ -45,6 +47,7 @@ def tune(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         )
     with recording() as record:
         run = jax.jit(functools.partial(eval_jaxpr, jaxpr.jaxpr))
+        # A reference that the function closes over is copied, so that this run does not update it.
         constants = [jax.new_ref(c[...]) if isinstance(c, jax.Ref) else c for c in jaxpr.consts]
         results = jax.block_until_ready(run(constants, *arrays))
     device = results[0].addressable_shards[0].device if results else default_device()

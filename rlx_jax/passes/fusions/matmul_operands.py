@@ -1,4 +1,6 @@
-"""Reading a `dot_general` as some rows times a matrix of weights."""
+"""Reads a `dot_general` as rows times a matrix of weights, which is what the matmul kernels
+take.
+"""
 
 import dataclasses
 import math
@@ -15,28 +17,31 @@ from rlx_jax.policy.targets import expected_target
 
 @dataclasses.dataclass(frozen=True)
 class Factors:
-    """The operands of the matmul kernels."""
+    """The two operands of a matmul kernel, and how they relate to the `dot_general`."""
 
     x: Operand | Value
     kernel: Operand | Value
     shape: tuple[int, ...]
-    """Of the kernel's result."""
+    """The shape of the kernel's result."""
     is_transposed: bool = False
     """Whether the weights are stored `[out, in]`."""
     is_swapped: bool = False
-    """Whether the product has the weights on its left, and so gives the result's transpose."""
+    """Whether the `dot_general` has the weights on its left, and so gives the result's
+    transpose.
+    """
     pays_alone: bool = False
     """Whether it is worth a kernel with no bias, activation or sum to take in."""
 
 
 def factors(dot: Node) -> Factors | None:
+    """Returns the kernel's operands for a floating-point `dot_general` with no batch axes."""
     if matmuls.roles(dot, 0)[0] or not all(map(is_float, (*dot.inputs, *dot.outputs))):
         return None
     return _for_cpu(dot) or _as_written(dot)
 
 
 def _as_written(dot: Node) -> Factors | None:
-    """`x @ kernel`, in one dtype."""
+    """Matches exactly `x @ kernel`, in one dtype and with a kernel that is 2D and unsharded."""
     x, kernel, result = (value.aval for value in (*dot.inputs, *dot.outputs))
     contracted = [matmuls.roles(dot, side)[1] for side in range(2)]
     if kernel.ndim != 2 or contracted != [[x.ndim - 1], [0]]:
@@ -47,15 +52,17 @@ def _as_written(dot: Node) -> Factors | None:
 
 
 def _for_cpu(dot: Node) -> Factors | None:
-    """Any large product without batch axes, with its weights as they are stored.
+    """Matches any large matmul on a CPU, in any order of axes, with its weights as stored.
 
-    Only a CPU has a kernel that beats XLA's own product, so other devices keep their programs.
+    Only a CPU has a kernel that beats XLA's own matmul, so other devices keep their programs.
     """
     dtype, dtypes = dot.outputs[0].aval.dtype, {value.aval.dtype for value in dot.inputs}
+    # The kernel casts its operands to the result's dtype, which must not round them.
     is_exact = dtypes == {dtype} or (dtype == jnp.float32 and jnp.dtype("float64") not in dtypes)
     if expected_target().platform != "cpu" or not is_exact or dtype == jnp.float64:
         return None
     shapes = [[dot.inputs[s].aval.shape[a] for a in matmuls.roles(dot, s)[2]] for s in range(2)]
+    # In `weights @ x` with few columns in `x`, those columns are the kernel's rows.
     is_swapped = math.prod(shapes[1]) <= FEW_ROWS < math.prod(shapes[0])
     sides = (1, 0) if is_swapped else (0, 1)
     x, weights = (dot.inputs[side] for side in sides)
@@ -72,6 +79,7 @@ def _for_cpu(dot: Node) -> Factors | None:
         return [axes[axis] for axis in free], [axes[axis] for axis in contracted]
 
     (rows, along), (outputs, inputs) = map(digits, sides)
+    # Weights stored `[out, in]` are read in place, since a transpose would copy them on each call.
     stored = term(weights).along([*outputs, *inputs])
     is_transposed = stored.layout == layouts.whole(stored.size)
     if is_transposed:

@@ -1,4 +1,8 @@
-"""A convolution or a matrix product takes in its bias and activation, or its residual."""
+"""A matmul or a convolution takes in its bias and activation, or its residual.
+
+This matches `x @ w + b`, `activation(x @ w + b)` for the activations that the public ops name, and
+`x @ w + residual`. Any other elementwise steps are added by `epilogues`, in the next sweep.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -29,11 +33,15 @@ from rlx_jax.passes.nesting import in_bodies
 from rlx_jax.primitives.convolutions import fused_conv_bias_act
 from rlx_jax.primitives.matmuls import MATMULS
 
+# These are the dimension numbers of NHWC images, HWIO kernels and NHWC results.
 _CHANNELS_LAST = (0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2)
 
 
 def dissolve_matmuls(jaxpr: AnyJaxpr) -> AnyJaxpr:
-    """With the products that an earlier `fuse` formed as plain code, which a loss may then take."""
+    """Turns the matmuls that an earlier `fuse` formed back into plain code.
+
+    A larger pattern, such as the linear loss, can then take them when an outer function is fused.
+    """
     if not any(_was_formed(visit.eqn) for visit in walk(jaxpr)):
         return jaxpr
     graph = Graph(in_bodies(jaxpr, dissolve_matmuls))
@@ -46,6 +54,7 @@ def dissolve_matmuls(jaxpr: AnyJaxpr) -> AnyJaxpr:
 
 
 def _was_formed(eqn: JaxprEqn) -> bool:
+    """Returns whether an equation is a matmul kernel that a pass made, and not the user."""
     call = eqn.params["call"] if isinstance(eqn.primitive, KernelPrimitive) else None
     return bool(call and isinstance(call.kernel.autodiff, AsPlainCode) and call.scope.implicit)
 
@@ -71,19 +80,24 @@ def match(node: Node, neighbours: Neighbours) -> Iterator[Rewrite | Miss]:
         return
     params = node.eqn.params
     precision = params["precision"]
+    # A kernel takes one precision by name, so it cannot keep an algorithm or a mixed pair.
     is_named = precision is None or (isinstance(precision, tuple) and precision[0] == precision[1])
     if is_named and params.get("out_sharding") is None:
         yield from read(node, neighbours)
 
 
-def _added(
+def _find_addend(
     value: Value, shape: tuple[int, ...], neighbours: Neighbours
 ) -> tuple[Node, Operand] | None:
-    """The sum that alone reads `value`, and its other operand: a vector, or an array of `shape`."""
+    """Returns the sum that alone reads `value`, and its other operand.
+
+    That operand is a bias, which is the same for every row, or else a whole array of `shape`.
+    """
     user = value.sole_user
     if not user or user.op != "add" or user.outputs[0].aval.shape != value.aval.shape:
         return None
     other = user.inputs[user.inputs[0] is value]
+    # `y + y` and `y + 1` have no array to add. They are steps for an epilogue.
     if other is value or scalar(other) is not None or not neighbours.may_take_in(user):
         return None
     t = term(other, layouts.broadcast(other.aval.shape, value.aval.shape))
@@ -95,23 +109,24 @@ def _added(
 def _tail(
     node: Node, shape: tuple[int, ...], neighbours: Neighbours
 ) -> tuple[Node, Operand | None, str | None]:
-    """The last node of a matmul's bias and activation, and those two."""
+    """Returns the last node of a matmul's bias and activation, then the bias and the activation."""
     root, bias = node, None
-    if (added := _added(node.outputs[0], shape, neighbours)) and len(added[1].shape) == 1:
+    if (added := _find_addend(node.outputs[0], shape, neighbours)) and len(added[1].shape) == 1:
         root, bias = added
-    root, activation = activations.find_after(root.outputs[0], ACTIVATIONS, neighbours) or (
-        root,
-        None,
-    )
+    found = activations.find_after(root.outputs[0], ACTIVATIONS, neighbours)
+    root, activation = found or (root, None)
     return root, bias, activation
 
 
 def _matmul(node: Node, neighbours: Neighbours) -> Iterator[Rewrite]:
+    """Yields the rewrites of a `dot_general`, with the one that takes in most first."""
     found = matmul_operands.factors(node)
     if found is None:
         return
 
-    def rewrite(root: Node, mark: Mark, *addends: Any, activation: str | None = None) -> Rewrite:
+    def rewrite(
+        root: Node, mark: Mark, *addends: Operand | None, activation: str | None = None
+    ) -> Rewrite:
         options = {
             "kind": mark.kind,
             "linear_map": affine.TransposedMatmul() if found.is_transposed else affine.Matmul(),
@@ -123,13 +138,14 @@ def _matmul(node: Node, neighbours: Neighbours) -> Iterator[Rewrite]:
             root, _multiply, [found.x, found.kernel, *addends], options, mark, source=node
         )
 
+    # A swapped kernel's result is transposed afterwards, so what follows is not its epilogue.
     if not found.is_swapped:
         root, bias, activation = _tail(node, found.shape, neighbours)
         if root is not node:
             parts = " and ".join(filter(None, (bias and "its bias", activation)))
             mark = Mark("fused", OpKind.FUSED_MATMUL_BIAS_ACT, f"a matmul fused with {parts}")
             yield rewrite(root, mark, bias, None, activation=activation)
-        elif added := _added(node.outputs[0], found.shape, neighbours):
+        elif added := _find_addend(node.outputs[0], found.shape, neighbours):
             mark = Mark("fused", OpKind.FUSED_MATMUL_RESIDUAL, "a matmul fused with a sum")
             yield rewrite(added[0], mark, None, added[1])
         elif any(epilogues.find(node.outputs[0], found.shape, neighbours)):
@@ -141,7 +157,7 @@ def _matmul(node: Node, neighbours: Neighbours) -> Iterator[Rewrite]:
 
 
 def _multiply(
-    *operands: Any, kind: OpKind, is_swapped: bool, precision: str | None, **attrs: Any
+    *operands: Array | None, kind: OpKind, is_swapped: bool, precision: str | None, **attrs: object
 ) -> Array:
     with jax.default_matmul_precision(precision):
         y = MATMULS[kind](*operands, **attrs)
@@ -149,7 +165,7 @@ def _multiply(
 
 
 def _convolution(node: Node, neighbours: Neighbours) -> Iterator[Rewrite | Miss]:
-    """It is raised even with nothing after it, for the sake of its weight gradient."""
+    """Yields a convolution's rewrite, even with no epilogue, for its faster weight gradient."""
     params, values = node.eqn.params, (*node.inputs, *node.outputs)
     if not all(is_float(v) and v.aval.dtype == values[0].aval.dtype for v in values):
         return
@@ -173,6 +189,8 @@ def _convolution(node: Node, neighbours: Neighbours) -> Iterator[Rewrite | Miss]
     yield Rewrite(root, _convolve, [*node.inputs, bias], options, mark, source=node)
 
 
-def _convolve(*operands: Any, precision: str | None, **options: Any) -> Array:
+def _convolve(
+    x: Array, kernel: Array, bias: Array | None, *, precision: str | None, **options: Any
+) -> Array:
     with jax.default_matmul_precision(precision):
-        return fused_conv_bias_act(*operands, **options)
+        return fused_conv_bias_act(x, kernel, bias, **options)

@@ -1,8 +1,12 @@
-"""A cross-entropy takes in the product that makes its logits, so that they are never stored."""
+"""A cross-entropy takes in the matmul that makes its logits, so that they are never stored.
+
+The loss is already a kernel call with integer labels, whether the user made it or `patterns.losses`
+did. Its logits must be `hidden @ kernel`, in any order of axes, followed by any of these in turn: a
+bias for each class, a soft cap `c * tanh(z / c)`, and a slice that drops some tokens.
+"""
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +24,13 @@ from rlx_jax.passes.matcher import layouts, matmuls
 from rlx_jax.passes.matcher.graph import Node
 from rlx_jax.passes.matcher.rewrites import Miss, Operand, Rewrite, attempt, is_pinned
 from rlx_jax.passes.matcher.table import pattern
-from rlx_jax.passes.matcher.terms import Term, is_float, is_near, scaled, term
+from rlx_jax.passes.matcher.terms import Term, is_float, is_near, split_constant, term
 from rlx_jax.primitives.losses import projected_loss
 
-_FUSED = Mark("fused", OpKind.LINEAR_CROSS_ENTROPY, "fused with the product that makes its logits")
+_Window = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
+"""The starts, limits and strides of a slice of the tokens."""
+
+_FUSED = Mark("fused", OpKind.LINEAR_CROSS_ENTROPY, "fused with the matmul that makes its logits")
 
 
 @pattern(starts_from=OpCaps.BLAS)
@@ -35,27 +42,31 @@ def match(node: Node) -> Iterator[Rewrite | Miss | None]:
 
 
 def _rewrite(node: Node) -> Rewrite | None:
+    """Peels the slice, the cap and the bias off the loss's logits, and expects a matmul there."""
     logits, shape, window = term(node.inputs[0]), node.inputs[0].aval.shape, None
     classes = shape[-1]
     if logits.op == "slice" and logits.inner.layout == layouts.whole(logits.size):
-        # As in `logits[:, :-1]`. The same tokens are dropped before the product.
+        # As in `logits[:, :-1]`. The same tokens are dropped before the matmul.
         params, whole = logits.node.eqn.params, logits.node.inputs[0]
         if whole.aval.shape[-1] != classes or logits.inner.value.aval.shape[-1] != classes:
             return None
         strides = params["strides"] or (1,) * whole.aval.ndim
         window = params["start_indices"][:-1], params["limit_indices"][:-1], strides[:-1]
         logits, shape = term(whole), whole.aval.shape
-    logits, softcap = _uncapped(logits)
+    logits, softcap = _split_softcap(logits)
+    # The logits' frame has two digits: one steps over the tokens, and one across the classes.
     tokens, across = (math.prod(shape[:-1]), classes), (classes, 1)
     bias = None
-    for product, other in logits.either_way("add"):
-        if product.op == "dot_general" and not other.varies(tokens):
-            logits, bias = product, Operand(other.along([across]), (classes,))
+    for matmul, other in logits.either_way("add"):
+        if matmul.op == "dot_general" and not other.varies(tokens):
+            logits, bias = matmul, Operand(other.along([across]), (classes,))
     if logits.op != "dot_general" or not all(map(is_float, logits.node.inputs)):
         return None
+    # The kernel is whichever operand varies with the class, and all tokens must share it.
     hidden, kernel = sorted(matmuls.operands(logits), key=lambda v: v.varies(across))
     if hidden.varies(across) or kernel.varies(tokens):
         return None
+    # This reads it as `[classes, depth]`, and then transposes that.
     columns = kernel.along([across]).along([(kernel.size, 1), (classes, kernel.size)])
     operands = [
         Operand(hidden.along([tokens]), (*shape[:-1], hidden.size), hidden.dtype),
@@ -68,11 +79,11 @@ def _rewrite(node: Node) -> Rewrite | None:
     return Rewrite(node, _build, operands, options, _FUSED, host=node, data=2, anchor=logits.node)
 
 
-def _uncapped(logits: Term) -> tuple[Term, float | None]:
-    """`z` and `c`, if the logits are `c · tanh(z / c)`."""
-    cap, bent = scaled(logits)
+def _split_softcap(logits: Term) -> tuple[Term, float | None]:
+    """Returns `z` and `c` if the logits are `c · tanh(z / c)`, and else the logits and None."""
+    cap, bent = split_constant(logits)
     if bent.op == "tanh" and cap > 0:
-        factor, inner = scaled(bent.args[0])
+        factor, inner = split_constant(bent.args[0])
         if is_near(factor * cap, 1, bent.inner.dtype):
             return inner, cap
     return logits, None
@@ -81,12 +92,12 @@ def _uncapped(logits: Term) -> tuple[Term, float | None]:
 def _build(
     hidden: Array,
     kernel: Array,
-    bias: Any,
+    bias: Array | None,
     labels: Array,
     *,
-    window: Any,
-    precision: Any,
-    softcap: Any,
+    window: _Window | None,
+    precision: str | None,
+    softcap: float | None,
     source: PlainLoss | None,
 ) -> Array:
     def loss(hidden: Array, labels: Array) -> Array:
@@ -104,13 +115,21 @@ def _build(
     losses = loss(hidden[kept].reshape(*labels.shape, -1), labels)
     wide = losses.dtype
     unused = (hidden.sum(range(hidden.ndim - 1), wide) * kernel.sum(1, wide)).sum()
+    # This adds 0, but sends a cotangent of 0 through every token, as the plain code does.
     return losses + lax.select(False, unused, jnp.zeros_like(unused))
 
 
 def _loss(
-    hidden: Array, kernel: Array, bias: Any, labels: Array, softcap: Any, source: PlainLoss | None
+    hidden: Array,
+    kernel: Array,
+    bias: Array | None,
+    labels: Array,
+    softcap: float | None,
+    source: PlainLoss | None,
 ) -> Array:
+    """Calls the kernel with the behaviour of the plain loss `source`, if there was one."""
     logit = None
+    # The plain code clamps a label that is out of range, so it reads the first or the last logit.
     if source and source.has_ends:
         wide = accumulator(hidden, kernel)
 

@@ -1,4 +1,8 @@
-"""A norm takes in the sum before it, and hands that on to whoever else reads it."""
+"""A norm takes in the sum before it, and hands that on to whoever else reads it.
+
+This matches `norm(x + residual)` for an RMS or layer norm kernel. In a pre-norm block the sum is
+also the next residual, so the new kernel returns it and its other readers get that.
+"""
 
 from collections.abc import Iterator
 
@@ -23,10 +27,13 @@ def match(node: Node) -> Iterator[Rewrite]:
     if not call or call.kernel not in _KINDS or is_pinned(call) or not is_float(node.inputs[0]):
         return
     total, shape = term(node.inputs[0]), node.inputs[0].aval.shape
+    # The kernel's second result stands for the sum, so the norm must read exactly that: with no
+    # rounding or `stop_gradient` in between, and in its own order.
     if total.op != "add" or total.inner != total or total.layout != layouts.whole(total.size):
         return
     if any(layouts.repeats(addend.layout) for addend in total.args):
         return  # XLA adds a bias without ever storing it at full size.
+    # The kernel sums in the wider of its operands' dtypes. Only a sum wider than that needs casts.
     is_same = jnp.result_type(*(addend.dtype for addend in total.args)) == total.dtype
     addends = [Operand(addend, shape, None if is_same else total.dtype) for addend in total.args]
     mark = Mark("fused", _KINDS[call.kernel], "fused with the sum before it")

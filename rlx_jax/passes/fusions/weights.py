@@ -1,4 +1,9 @@
-"""A norm takes in the scales, biases, modulation and rounding that follow it."""
+"""A norm takes in the scales, biases, modulation and rounding that follow it.
+
+This matches any run of `* w`, `+ w`, casts and reshapes after a norm kernel. A `w` with one entry
+for each feature joins the norm's scale or bias. One that also differs between samples, as in
+`norm(x) * (1 + scale[:, None]) + shift[:, None]`, makes the call an `ada_layer_norm`.
+"""
 
 import dataclasses
 import math
@@ -20,7 +25,7 @@ from rlx_jax.passes.matcher.terms import as_view, is_cast, is_float, is_widening
 from rlx_jax.primitives.norm_variants import modulated_norm
 from rlx_jax.primitives.norms import GROUP_NORM, LAYER_NORM, RMS_NORM
 
-_LONGEST = 32  # Steps after a norm. Each makes a candidate that holds all the steps before it.
+_LONGEST = 32  # This bounds the steps after a norm, each of which makes a longer candidate.
 _MODULATED = Mark("fused", OpKind.ADA_LAYER_NORM, "fused with its modulation")
 
 
@@ -30,10 +35,12 @@ def match(node: Node) -> Iterator[Rewrite]:
     if not call or call.kernel not in (RMS_NORM, LAYER_NORM, GROUP_NORM):
         return
     spec, value = call.attrs["spec"], node.outputs[0]
+    # The scale and the bias come before an activation, so nothing after one can join them.
     if not is_float(value) or getattr(spec, "activation", None):
         return
     may_modulate = call.kernel is not GROUP_NORM and not is_pinned(call)
     is_raised = any(mark.sort == "raised" for mark in marks_of(node.eqn))
+    # Weights are part of any plain norm, so a raised one gets no second line in `explain`.
     plain = None if is_raised else Mark("fused", call.kernel.kind, "fused with its weights or cast")
     shape, steps, candidates = value.aval.shape, [], []
     for _ in range(_LONGEST):
@@ -41,6 +48,7 @@ def match(node: Node) -> Iterator[Rewrite]:
             break
         if user.outputs[0].aval.size != value.aval.size:
             break
+        # A reshape keeps each element in its place, and a transpose does not.
         if (view := as_view(user)) and view != (value, layouts.whole(value.aval.size)):
             break
         if not view and not is_cast(user):
@@ -50,6 +58,9 @@ def match(node: Node) -> Iterator[Rewrite]:
             steps.append((user.op, weight))
         value = user.outputs[0]
         per_sample = [op for op, weight in steps if len(weight.shape) > 1]
+        # A candidate never ends in a widening cast, which would make the kernel write more bytes.
+        # And the adaptive kernel needs a scale for each sample, so a shift cannot be its first such
+        # step.
         if not view and not is_widening(user) and per_sample[:1] != ["add"]:
             options = {
                 "kernel": call.kernel,
@@ -59,11 +70,12 @@ def match(node: Node) -> Iterator[Rewrite]:
             operands = [*call.operands(node.inputs), *(weight for _, weight in steps)]
             mark = _MODULATED if per_sample else plain
             candidates.append(Rewrite(user, _build, operands, options, mark, host=node))
+    # The longest comes first, and the driver takes the first that it can.
     yield from reversed(candidates)
 
 
 def _weight(user: Node, value: Value, shape: tuple[int, ...]) -> Operand | None:
-    """The other operand of a product or sum, if it is the same for many rows."""
+    """Returns the other operand of a product or sum, if it is the same for many rows."""
     if user.op not in ("mul", "add"):
         return None
     other = user.inputs[user.inputs[0] is value]
@@ -72,8 +84,10 @@ def _weight(user: Node, value: Value, shape: tuple[int, ...]) -> Operand | None:
     t = term(other, layouts.broadcast(other.aval.shape, user.outputs[0].aval.shape))
     axes = layouts.axes_of(shape)
     try:
+        # Samples end at the last leading axis on which it varies. The axes after that are rows.
         samples = max((a + 1 for a, axis in enumerate(axes[:-1]) if t.varies(axis)), default=0)
         rows = len(shape) - 1 - samples
+        # With one row for each sample it is as large as the data, and so is no weight.
         if samples and math.prod(shape[samples:-1]) == 1:
             return None
         own = (*shape[:samples], *[1] * rows, shape[-1]) if samples else shape[-1:]
@@ -83,15 +97,20 @@ def _weight(user: Node, value: Value, shape: tuple[int, ...]) -> Operand | None:
 
 
 def _build(
-    x: Array, scale: Any, bias: Any, *weights: Array, kernel: Kernel, spec: Any, ops: Any
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    *weights: Array,
+    kernel: Kernel,
+    spec: Any,
+    ops: tuple[str, ...],
 ) -> Array:
-    """The steps are applied to the scale and the bias, which are small, and not to the result."""
+    """Calls the norm with the steps applied to its small scale and bias, and not to its result."""
     wide = accumulator(x, *weights)
     if getattr(spec, "scale_offset", 0) and "mul" in ops:
-        scale, spec = (
-            scale.astype(wide) + spec.scale_offset,
-            dataclasses.replace(spec, scale_offset=0.0),
-        )
+        assert scale is not None, "an offset comes only with a scale"
+        scale = scale.astype(wide) + spec.scale_offset
+        spec = dataclasses.replace(spec, scale_offset=0.0)
     for op, weight in zip(ops, weights, strict=True):
         if op == "mul":
             scale = weight if scale is None else scale.astype(wide) * weight.astype(wide)
@@ -100,4 +119,5 @@ def _build(
             bias = weight if bias is None else bias.astype(wide) + weight.astype(wide)
     if all(weight.ndim == 1 for weight in weights):
         return kernel(x, scale, bias, spec=spec)
+    assert scale is not None, "the first step for each sample is a product"
     return modulated_norm(x, scale, jnp.zeros_like(scale) if bias is None else bias, spec=spec)

@@ -1,1 +1,1 @@
-"""Checking a program against a backend's claim, and rewriting it to fit that claim."""
+"""Checks a program against the kinds that a backend claims, and rewrites it to fit them."""

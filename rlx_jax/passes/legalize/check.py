@@ -1,7 +1,6 @@
-"""Refusing programs that a backend cannot run."""
+"""Refuses programs that a backend cannot run."""
 
 from collections.abc import Callable
-from typing import Any
 
 from jax.extend.core import JaxprEqn
 
@@ -18,9 +17,11 @@ _CLAIM_THEM = "Add these kinds to `supported`, or write the function without the
 
 
 def legalize(
-    f: Callable[..., Any], /, *args: Any, supported: KindNames = (), backend: str = "unnamed"
+    f: Callable[..., object], /, *args: object, supported: KindNames = (), backend: str = "unnamed"
 ) -> None:
-    """Checks that `f(*args)` holds only kinds that a backend claims. Nothing is run.
+    """Checks that `f(*args)` uses only the kinds of operation that a backend claims to run.
+
+    The function is traced, and nothing is run. `rewrite_for_backend` can often make it fit.
 
     Args:
         f: The function, or an NNX module.
@@ -31,13 +32,14 @@ def legalize(
             each custom op must also have a lowering for it.
 
     Raises:
-        LegalizeError: Listing every offender, in nested bodies too, with the user's source line.
+        LegalizeError: If it uses any other. The error lists every offender, in nested bodies too,
+            with the user's source line.
     """
     check(trace(f, args, {})[0], as_kinds(supported), backend)
 
 
 def check(jaxpr: AnyJaxpr, claim: frozenset[OpKind], backend: str) -> None:
-    """`legalize` for a program that is traced already."""
+    """Does what `legalize` does, for a program that is already traced."""
     offenders, lines, fixes = [], [], []
     for visit in walk(jaxpr):
         kind = kind_of(visit.eqn)
@@ -63,7 +65,10 @@ def _missing_common(eqn: JaxprEqn) -> str | None:
 
 
 def _lacks_native(eqn: JaxprEqn, backend: str) -> bool:
-    """Of a backend that we know nothing about, only the claim can be asked."""
+    """Returns whether a call has no native for the backend, platform or device of this name.
+
+    A name that we do not know is given the benefit of the doubt, if the op has any native at all.
+    """
     call, name = eqn.params["call"], backend.lower()
     natives, target = call.kernel.backends(call.role), NAMED_TARGETS.get(name)
     platform = target.platform if target else {"gpu": "cuda"}.get(name, name)

@@ -1,8 +1,7 @@
-"""Rewriting a program in the kinds that a backend claims."""
+"""Rewrites a program in the kinds that a backend claims."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,10 +17,11 @@ from rlx_jax.core.forbid_derivative import without_derivative
 from rlx_jax.core.kernel import Kernel
 from rlx_jax.core.primitives import bind
 from rlx_jax.core.programs import common_program
+from rlx_jax.core.signature import Dims
 from rlx_jax.ir.compat import AnyJaxpr
 from rlx_jax.ir.equations import KernelPrimitive, kind_of
 from rlx_jax.ir.kinds import OpKind
-from rlx_jax.lowering.contract import Source
+from rlx_jax.lowering.contract import Body, Source
 from rlx_jax.passes.legalize.check import check
 from rlx_jax.passes.legalize.reductions import lower_reductions
 from rlx_jax.passes.matcher.driver import apply_rewrites
@@ -36,7 +36,7 @@ _ROUNDS = 16  # Each takes a composite one level apart, and none is nested nearl
 
 
 def for_backend(jaxpr: AnyJaxpr, claim: Claim) -> AnyJaxpr:
-    """Decomposes until nothing changes, and then legalizes."""
+    """Decomposes a program until nothing changes, and raises if unclaimed kinds remain."""
     lowers_reductions = claim >= {OpKind.REDUCE, OpKind.TRANSPOSE, OpKind.RESHAPE}
     original = jaxpr
     for _ in range(_ROUNDS):
@@ -82,11 +82,12 @@ class _Decompose:
             return Rewrite(node, _relu, node.inputs, {})
         elif is_unclaimed and kind == OpKind.CUSTOM_FN and not eqn.effects:
             options = {"body": eqn.params["call_jaxpr"], "is_exact": has_plain_derivative(eqn)}
-            return Rewrite(node, _called, node.inputs, options)
+            return Rewrite(node, _inline, node.inputs, options)
         return None
 
 
 def _kernel(*inputs: Array, call: Call) -> list[Array]:
+    """Computes a kernel call in plain code, or in simpler kernels."""
     kernel = _simplest(call.kernel, call.source, call.signature.residuals)
     program = common_program(call.replace(kernel=kernel, source=None))
     if call.derivatives or call.returns_residuals or not call.kernel.has_users_backward(call.attrs):
@@ -101,20 +102,24 @@ def _kernel(*inputs: Array, call: Call) -> list[Array]:
 
 
 @functools.cache
-def _simplest(kernel: Kernel, source: Source | None, residuals: Any) -> Kernel:
-    """The kernel with its decomposition for a body. Its residuals are dead code if unread."""
-    decomposed: Callable[..., Any] | None = (source or kernel).decomposed
+def _simplest(kernel: Kernel, source: Source | None, residuals: tuple[Dims, ...]) -> Kernel:
+    """Returns the kernel with its decomposition as its body.
+
+    Its residuals still come from the usual body, which is dead code if nothing reads them.
+    """
+    decomposed: Body | None = (source or kernel).decomposed
     if decomposed is None:
         return kernel
 
-    def forward(*operands: Any, **attrs: Any) -> Any:
+    def forward(*operands: Array | None, **attrs: object) -> object:
         outputs = decomposed(*operands, **attrs)
         return (outputs, kernel.forward(*operands, **attrs)[1]) if residuals else outputs
 
     return dataclasses.replace(kernel, forward=forward, autodiff=FromBody(), is_public=False)
 
 
-def _as_matmul(a: Array, b: Array, *, params: Any) -> Array:
+def _as_matmul(a: Array, b: Array, *, params: tuple[tuple[str, Any], ...]) -> Array:
+    """Computes a `dot_general` as a MATMUL, by moving and merging its operands' axes."""
     options = dict(params)
     contracted, batch = options.pop("dimension_numbers")
     options.pop("out_sharding", None)
@@ -131,17 +136,18 @@ def _as_matmul(a: Array, b: Array, *, params: Any) -> Array:
 
 
 def _clamp(low: Array, x: Array, high: Array) -> Array:
-    """With JAX's derivative, which is 0 at the bounds."""
+    """Computes `lax.clamp` by selects, which keep JAX's derivative of 0 at the bounds."""
     raised = jnp.where(x <= low, low, x)
     return jnp.where(raised >= high, high, raised)
 
 
 def _relu(x: Array) -> Array:
-    """With JAX's derivative, which is 0 at 0."""
+    """Computes `jax.nn.relu` by a select, which keeps JAX's derivative of 0 at 0."""
     return lax.select(x <= 0, lax.full_like(x, 0), x)
 
 
-def _called(*inputs: Array, body: AnyJaxpr, is_exact: bool) -> list[Array]:
+def _inline(*inputs: Array, body: AnyJaxpr, is_exact: bool) -> list[Array]:
+    """Inlines a function with a custom derivative, and forbids a derivative that could differ."""
     if not is_exact:
         name = body.jaxpr.debug_info.func_name
         inputs = tuple(without_derivative(x, name) for x in inputs)

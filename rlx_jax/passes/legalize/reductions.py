@@ -1,8 +1,10 @@
-"""Reductions for a backend that only reduces rows. On XLA this could be 50 times slower."""
+"""Rewrites reductions for a backend that can reduce only over the last axis.
 
-from typing import Any
+`fuse` never does this, because on XLA it could be 50 times slower.
+"""
 
 from jax import Array
+from jax.extend.core import Primitive
 
 from rlx_jax.core.call import Call
 from rlx_jax.core.programs import common_program
@@ -20,7 +22,7 @@ from rlx_jax.primitives.reductions import reduce
 
 
 def lower_reductions(jaxpr: AnyJaxpr) -> AnyJaxpr:
-    """With every reduction over the last axis alone; `jaxpr` itself, if that is so already."""
+    """Makes every reduction one over the last axis. Returns `jaxpr` itself if all of them are."""
     graph = Graph(in_bodies(jaxpr, lower_reductions))
     return apply_rewrites(graph, filter(None, map(_rewrite, graph.nodes)))
 
@@ -29,6 +31,7 @@ def _rewrite(node: Node) -> Rewrite | None:
     if kind_of(node.eqn) != OpKind.REDUCE:
         return None
     call, params = node.eqn.params.get("call"), node.eqn.params
+    # A kernel's axes are counted inside its `vmap`s, each of which adds a leading one.
     params, mapped = (call.attrs, len(call.vmaps)) if call else (params, 0)
     axes = tuple(mapped + int(axis) for axis in params["axes"])
     if axes == ((mapped + params["rank"] if call else node.inputs[0].aval.ndim) - 1,):
@@ -44,11 +47,13 @@ def _rewrite(node: Node) -> Rewrite | None:
 
 
 def _common(*inputs: Array, call: Call) -> list[Array]:
-    """A derivative becomes plain code, whose reductions the next round lowers."""
+    """Turns a derivative into plain code, whose reductions the next round lowers."""
     return common_program(call)(*inputs)
 
 
-def _plain_by_rows(x: Array, *, primitive: Any, axes: tuple[int, ...], others: Any) -> Array:
+def _plain_by_rows(
+    x: Array, *, primitive: Primitive, axes: tuple[int, ...], others: tuple[tuple[str, None], ...]
+) -> Array:
     def reduce_rows(rows: Array) -> Array:
         return primitive.bind(rows, axes=(rows.ndim - 1,), **dict(others))
 
@@ -56,5 +61,6 @@ def _plain_by_rows(x: Array, *, primitive: Any, axes: tuple[int, ...], others: A
 
 
 def _kernel_by_rows(x: Array, *, op: str, axes: tuple[int, ...], widen: bool) -> Array:
+    # Axes are reduced one after another, and the result must still be rounded only once.
     x = x.astype(accumulator(x)) if widen and len(axes) > 1 else x
     return by_rows(lambda rows: reduce(rows, op, -1), x, axes, at_once=op in ("max", "min"))

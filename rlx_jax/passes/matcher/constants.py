@@ -1,23 +1,25 @@
-"""Values that are known while tracing, worked out in NumPy when someone asks.
+"""Values that are known while tracing, such as an epsilon or a causal mask made from `arange`.
 
-JAX would compile a program for each.
+They are worked out in NumPy, because JAX would compile a program for each, and only when a pattern
+asks. `tables` keeps them in a form in which a large mask stays small.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
+from jax.core import ShapedArray, Tracer
 from jax.extend.core import JaxprEqn
 
-from rlx_jax.ir.shapes import has_elements
+from rlx_jax.ir.shapes import Shaped, aval_of, has_elements
 from rlx_jax.passes.matcher import tables
 from rlx_jax.passes.matcher.tables import Table
 
+# A table of up to the first number of values is always kept. Larger ones share the second.
 _FEW_VALUES, _KEPT_VALUES = 2**12, 2**24
 
 
@@ -27,7 +29,7 @@ def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
     return (a - np.fmod(a, b)) // b if b.all() else None  # XLA rounds towards zero.
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., np.ndarray | None]] = {
     **{name: getattr(np, name) for name in ("exp", "log", "log1p", "sqrt", "square", "abs")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tanh", "floor", "ceil", "sign")},
     "add": np.add,
@@ -69,19 +71,20 @@ _PARAMETERS = {
 
 @dataclasses.dataclass(eq=False)
 class Known:
-    """A constant. Within one `Constants`, equal expressions are one object."""
+    """A constant, evaluated on demand. Within one `Constants`, equal expressions are one object."""
 
     shape: tuple[int, ...]
     is_uniform: bool
+    """Whether all its elements are equal, as far as its expression shows."""
     compute: Callable[..., Table | None]
-    """From the tables of its operands."""
+    """Makes its table from those of its operands."""
     operands: Sequence["Known"] = ()
-    facts: dict[Any, Any] = dataclasses.field(default_factory=dict)
-    """For patterns to remember what they found out about it."""
+    facts: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    """A cache for its table, and for what patterns have found out about it."""
 
     @property
     def table(self) -> Table | None:
-        """None if it is too large, or NumPy and XLA could disagree."""
+        """Its values, or None if they are too many or NumPy and XLA could disagree on them."""
         pending: list[Known] = [self]  # An expression may be deeper than Python's stack.
         while pending:
             known = pending[-1]
@@ -97,11 +100,12 @@ class Known:
 
     @property
     def array(self) -> np.ndarray | None:
-        """It broadcasts to `shape`."""
+        """Its values as an array that broadcasts to `shape`, or None if it has no table."""
         return table.array if (table := self.table) else None
 
 
-def _is_plain(aval: Any) -> bool:
+def _is_plain(aval: Shaped) -> bool:
+    """Returns whether a type is a non-empty array of real numbers that NumPy can compute with."""
     dtype = getattr(aval, "dtype", None)
     is_real = isinstance(dtype, np.dtype) and (dtype.kind in "biuf" or dtype == jnp.bfloat16)
     return is_real and has_elements(aval)
@@ -111,17 +115,22 @@ class Constants:
     """The constants of one program."""
 
     def __init__(self) -> None:
-        self._seen: dict[Any, Known] = {}
+        self._seen: dict[Hashable, Known] = {}
         self._room = _KEPT_VALUES
 
-    def given(self, value: Any, aval: Any) -> Known | None:
-        """For a literal or a captured array. Float arrays are data, and are not fetched."""
+    def read(self, value: Any, aval: ShapedArray) -> Known | None:
+        """Returns the constant for a literal or a captured array, if it counts as one.
+
+        A float array on a device is data, such as weights, and is never fetched.
+        """
         if isinstance(value, Tracer) or not _is_plain(aval):
             return None
         if aval.size > 1 and isinstance(value, jax.Array) and aval.dtype.kind not in "biu":
             return None
         if not getattr(value, "is_fully_addressable", True):
             return None
+        # Host scalars are told apart by value. Reading any other array just for a key would cost a
+        # copy, so those go by identity.
         is_cheap = not aval.shape and not isinstance(value, jax.Array)
         key = (np.asarray(value).tobytes(), type(value), aval.dtype) if is_cheap else (id(value),)
 
@@ -130,24 +139,26 @@ class Constants:
 
         return self._seen.setdefault(key, Known(aval.shape, aval.size == 1, fetch))
 
-    def derived(self, eqn: JaxprEqn, operands: Sequence[Known]) -> Known | None:
-        """For the result of an equation whose operands are all constants."""
+    def derive(self, eqn: JaxprEqn, operands: Sequence[Known]) -> Known | None:
+        """Returns the constant that an equation makes from constants, if NumPy can compute it."""
         name = eqn.primitive.name
         if name not in _FUNCTIONS and name not in _PARAMETERS:
             return None
-        aval: Any = eqn.outvars[0].aval
+        aval = aval_of(eqn.outvars[0])
         if not _is_plain(aval) or eqn.params.get("out_dtype") not in (None, aval.dtype):
             return None
         option = eqn.params.get(_PARAMETERS.get(name) or "")
         key = (name, option, aval.shape, aval.dtype, *operands)
         if key not in self._seen:
             is_uniform = aval.size == 1 or (name != "iota" and all(o.is_uniform for o in operands))
-            compute = functools.partial(self._kept, name, option, aval.shape, aval.dtype)
+            compute = functools.partial(
+                self._evaluate_if_room, name, option, aval.shape, aval.dtype
+            )
             self._seen[key] = Known(aval.shape, is_uniform, compute, operands)
         return self._seen[key]
 
-    def _kept(self, *arguments: Any) -> Table | None:
-        """Every table is kept, so large ones are given up once there are too many."""
+    def _evaluate_if_room(self, *arguments: Any) -> Table | None:
+        """Evaluates a table, unless it is large and the program's large ones fill their room."""
         table = _evaluate(*arguments)
         if table is None or len(table.values) <= _FEW_VALUES:
             return table
@@ -159,33 +170,37 @@ class Constants:
 def _evaluate(
     name: str, option: Any, shape: tuple[int, ...], dtype: np.dtype, *operands: Table
 ) -> Table | None:
+    """Applies a primitive to tables. `option` is its one parameter, from `_PARAMETERS`."""
     if name == "iota":
         if shape[option] > tables.LARGEST:
             return None
         line = Table.of(np.arange(shape[option]).astype(dtype), (shape[option],))
-        return line.placed(shape, [option])
+        return line.place(shape, [option])
     if name == "broadcast_in_dim":
-        return operands[0].placed(shape, option)
+        return operands[0].place(shape, option)
     if name in ("transpose", "reshape", "squeeze"):
         (table,) = operands
         if option is not None:  # Both options are an order of the axes.
             reordered = tuple(table.shape[axis] for axis in option)
-            table = table.placed(reordered, np.argsort(option).tolist())
-        return table.reshaped(shape)
+            table = table.place(reordered, np.argsort(option).tolist())
+        return table.reshape(shape)
 
     rank = len(shape)
-    given = [table.placed(shape, range(rank - len(table.shape), rank)) for table in operands]
+    given = [table.place(shape, range(rank - len(table.shape), rank)) for table in operands]
+    # `rows[:, None] >= columns` is a function of their difference, which has few distinct values.
     is_linear = name in ("add", "sub", *_COMPARISONS) and all(any(t.steps) for t in given)
-    if is_linear and (total := tables.combined(given[0], given[1], 1 if name == "add" else -1)):
+    if is_linear and (total := tables.add_linear(given[0], given[1], 1 if name == "add" else -1)):
         values = _FUNCTIONS[name](total.values, 0)  # `a < b` is `a - b < 0`.
-        return dataclasses.replace(total, values=values.astype(dtype))
-    return tables.mapped(functools.partial(_elementwise, name, option, dtype), given)
+        return dataclasses.replace(total, values=np.asarray(values).astype(dtype))
+    return tables.map_elements(functools.partial(_elementwise, name, option, dtype), given)
 
 
 def _elementwise(name: str, option: Any, dtype: np.dtype, *arrays: np.ndarray) -> np.ndarray | None:
+    """Applies an elementwise primitive in float64, and rounds its result once."""
     is_float = [jnp.issubdtype(array.dtype, jnp.floating) for array in arrays]
     wide = [a.astype(np.float64) if f else a for a, f in zip(arrays, is_float, strict=True)]
     if name == "convert_element_type":
+        # NumPy and XLA disagree about a float that does not fit in the integer type.
         limits = np.iinfo(dtype) if is_float[0] and dtype.kind in "iu" else None
         fits = not limits or ((wide[0] > limits.min - 1) & (wide[0] < limits.max)).all()
         result = wide[0] if fits else None

@@ -1,16 +1,26 @@
-"""Running patterns over a program: finding the rewrites, and judging whether each may be made."""
+"""Runs patterns over a program: finds their rewrites, and judges whether each may be made.
+
+A rewrite's *root* is the node that it replaces, its *leaves* are the values that the new code
+reads, and its *cone* is every node between them. For `x * rsqrt(mean(x * x) + eps)` the root is the
+outer product, the one leaf is `x`, and the cone is all the arithmetic.
+
+A pattern checks only its formula. What could make any match wrong or wasteful is checked here,
+once: an intermediate result that something else reads, a rounding or a `stop_gradient` that the
+kernel would drop, a custom derivative, and a sharding that the kernel cannot keep.
+"""
 
 import collections
 from collections.abc import Iterable, Iterator, Sequence
 
 import jax.numpy as jnp
 
-from rlx_jax.ir.compat import AnyJaxpr
+from rlx_jax.ir.compat import AnyJaxpr, open_jaxpr
+from rlx_jax.ir.shapes import aval_of
 from rlx_jax.passes.marks import Mark, is_differentiated
-from rlx_jax.passes.matcher.emission import hiding, write_jaxpr
+from rlx_jax.passes.matcher.emission import calls_around, write_jaxpr
 from rlx_jax.passes.matcher.graph import Graph, Node, Value, graph_of, is_plain_call
 from rlx_jax.passes.matcher.layouts import Unaligned
-from rlx_jax.passes.matcher.replacements import Traces, traced
+from rlx_jax.passes.matcher.replacements import Traces, trace_replacement
 from rlx_jax.passes.matcher.rewrites import Miss, Rewrite, leaves
 from rlx_jax.passes.matcher.table import Flags, Neighbours, Pattern, flags_of
 from rlx_jax.passes.matcher.terms import as_view, is_float, precision, term
@@ -19,7 +29,7 @@ _DEEPEST = 12  # No pattern has more steps between an intermediate result and a 
 
 
 def apply_patterns(jaxpr: AnyJaxpr, patterns: Sequence[Pattern]) -> AnyJaxpr:
-    """`jaxpr` after one sweep of the patterns; itself, if they have nothing to say."""
+    """Returns `jaxpr` after one sweep of the patterns, or itself if they have nothing to say."""
     graph = graph_of(jaxpr)
     accepted: list[tuple[Rewrite, AnyJaxpr]] = []
     taken: set[Node] = set()
@@ -31,6 +41,7 @@ def apply_patterns(jaxpr: AnyJaxpr, patterns: Sequence[Pattern]) -> AnyJaxpr:
             misses[candidate.anchor] = candidate.mark
             continue
         cone = _cone(candidate.root, leaves(candidate.operands))
+        # A node belongs to one rewrite at most, and differentiated code is never rewritten.
         if not taken.isdisjoint(cone) or any(map(_is_in_derivative, cone)):
             continue
         if not flags.permits(pattern, candidate, cone):
@@ -39,18 +50,22 @@ def apply_patterns(jaxpr: AnyJaxpr, patterns: Sequence[Pattern]) -> AnyJaxpr:
         outcome = objection or _replacement(candidate, traces)
         if not isinstance(outcome, str):
             accepted.append((candidate, outcome))
+            # Views cost nothing to repeat, so several rewrites may read through the same ones.
             taken.update(node for node in cone if node is candidate.root or not as_view(node))
         elif candidate.anchor and candidate.mark:
             misses[candidate.anchor] = Mark("near_miss", candidate.mark.kind, outcome)
     misses |= {node: miss.mark for node, miss in flags.boundaries.items()}
+    # A near miss is not reported for a node that another candidate took after all.
     left = {n: mark for n, mark in misses.items() if n not in taken and not _is_in_derivative(n)}
     return write_jaxpr(graph, accepted, left)
 
 
 def apply_rewrites(graph: Graph, rewrites: Iterable[Rewrite]) -> AnyJaxpr:
-    """The graph's jaxpr after rewrites that are right wherever they stand."""
+    """Returns the graph's jaxpr after rewrites that are always right, and so are not judged."""
     traces: Traces = {}
-    return write_jaxpr(graph, [(r, traced(r, traces, any_sharding=True)) for r in rewrites], {})
+    return write_jaxpr(
+        graph, [(r, trace_replacement(r, traces, any_sharding=True)) for r in rewrites], {}
+    )
 
 
 def _candidates(
@@ -67,6 +82,7 @@ def _candidates(
                         yield pattern, candidate
                     if node in taken:
                         break
+            # No strided view describes what the pattern tried to read, so it does not match.
             except Unaligned:
                 continue
 
@@ -76,7 +92,10 @@ def _is_in_derivative(node: Node) -> bool:
 
 
 def _cone(root: Node, stops: Iterable[Value]) -> set[Node]:
-    """The nodes between a root and its leaves. Uniform constants belong to nobody."""
+    """Returns the nodes between a root and its leaves, with the root.
+
+    Uniform constants, and constant masks and indices, are left out, since matches may share them.
+    """
     cone, pending, ends = {root}, [root], set(stops)
     while pending:
         for value in pending.pop().inputs:
@@ -88,15 +107,20 @@ def _cone(root: Node, stops: Iterable[Value]) -> set[Node]:
 
 
 def _objection(rewrite: Rewrite, cone: set[Node]) -> str | None:
-    """Patterns look through these things, so that there is one place that judges them."""
+    """Returns why a match must not be rewritten, or None if it may be.
+
+    Patterns look through calls, casts and `stop_gradient`, so that only this function judges them.
+    """
     inputs = leaves(rewrite.operands)
-    reached = [*rewrite.root.ancestors, *(call for v in inputs for call in hiding(v))]
+    reached = [*rewrite.root.ancestors, *(call for v in inputs for call in calls_around(v))]
     if not all(is_plain_call(call.eqn) for call in reached):
         return "part of it is inside a function with a custom derivative"
     if any(map(_awaits_reduction, inputs)):
         return "one of its arrays is marked as reduced or unreduced over the mesh"
     kept = {*rewrite.root.outputs, *rewrite.also}
     ends = [*inputs[: rewrite.data], *kept]
+    # The kernel keeps its intermediates wide. Dropping a rounding changes nothing that matters only
+    # if the data or the result is already that coarse.
     least = min(precision(v.aval.dtype) for v in ends if jnp.issubdtype(v.aval.dtype, jnp.floating))
     for node in sorted(cone, key=lambda node: node.position):
         for value in node.outputs:
@@ -104,11 +128,12 @@ def _objection(rewrite: Rewrite, cone: set[Node]) -> str | None:
                 continue
             if precision(value.aval.dtype) < least:
                 return f"it rounds to {value.aval.dtype} on the way"
-            if (value.is_result or not cone.issuperset(value.users)) and not _is_view(
-                value, inputs
-            ):
+            # The plain code would have to stay for that reader, and the work would be done twice.
+            is_read_elsewhere = value.is_result or not cone.issuperset(value.users)
+            if is_read_elsewhere and not _is_view(value, inputs):
                 return "one of its intermediate results is used elsewhere"
     if not rewrite.keeps_steps:
+        # A softmax's shift cancels, so the `stop_gradient` that JAX puts on it does not count.
         essential = _cone(rewrite.root, [*inputs, *rewrite.shifts])
         if any(node.op == "stop_gradient" for node in essential) or _hides_stop(inputs, cone):
             return "a stop_gradient changes its derivative"
@@ -121,7 +146,11 @@ def _awaits_reduction(value: Value) -> bool:
 
 
 def _hides_stop(inputs: list[Value], cone: set[Node]) -> bool:
-    """A leaf that is also an intermediate result, like `s` in `x / s / s`, cuts the cone short."""
+    """Returns whether a `stop_gradient` lies between two of the leaves.
+
+    A leaf that is also an intermediate result, like `s` in `x / s / s`, cuts the cone short. So
+    this searches on behind each leaf that the match reads more than once.
+    """
     if len(inputs) < 2:
         return False
     reads = collections.Counter(
@@ -129,6 +158,7 @@ def _hides_stop(inputs: list[Value], cone: set[Node]) -> bool:
     )
     front = {(value, False) for value in inputs if reads[value] > 1}
     differentiable = (value for value in inputs if is_float(value))
+    # Nothing before the earliest leaf can lead to a leaf, so the search stops there.
     first = min((value.node.position if value.node else -1 for value in differentiable), default=-1)
     for _ in range(_DEEPEST):
         front = {
@@ -143,22 +173,22 @@ def _hides_stop(inputs: list[Value], cone: set[Node]) -> bool:
 
 
 def _is_view(value: Value, inputs: list[Value]) -> bool:
-    """Of a leaf. Such a value costs nothing to keep."""
+    """Returns whether a value is only a view of a leaf, and so costs nothing to keep."""
     while value not in inputs and value.node and (step := as_view(value.node)):
         value = step[0]
     return value in inputs
 
 
 def _replacement(rewrite: Rewrite, traces: Traces) -> AnyJaxpr | str:
+    """Returns the traced replacement, or why it cannot stand in for the matched code."""
     wanted = [value.aval for value in (*rewrite.root.outputs, *rewrite.also)]
     try:
-        replacement = traced(rewrite, traces)
+        replacement = trace_replacement(rewrite, traces)
     except Exception as error:  # JAX does not export the class, and has no way to ask first.
         if type(error).__name__ != "ShardingTypeError":
             raise
         return "its arrays are sharded along axes that the kernel would have to merge or split"
-    if [(a.shape, a.dtype, a.mat) for a in replacement.out_avals] != [
-        (a.shape, a.dtype, a.mat) for a in wanted
-    ]:
+    got = map(aval_of, open_jaxpr(replacement).outvars)
+    if [(a.shape, a.dtype, a.mat) for a in got] != [(a.shape, a.dtype, a.mat) for a in wanted]:
         return "the kernel's result would have another type"
     return replacement

@@ -1,21 +1,24 @@
-"""Writing a graph out as a jaxpr again, with its rewrites made."""
+"""Writes a graph out as a jaxpr again, with its rewrites made.
+
+Only a rewrite's root is replaced. The rest of the matched code is copied, and then dropped as dead.
+"""
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from rlx_jax.ir.compat import AnyJaxpr, with_equations
 from rlx_jax.ir.equations import KernelPrimitive
+from rlx_jax.ir.shapes import Atom
 from rlx_jax.passes.cleanup import drop_dead_code
 from rlx_jax.passes.marks import Mark, add_mark, marks_of, with_mark
 from rlx_jax.passes.matcher.graph import Graph, Node, Value
 from rlx_jax.passes.matcher.rewrites import Rewrite, leaves
 
 
-def hiding(value: Value) -> list[Node]:
-    """The calls that have to be inlined before a value has a name."""
+def calls_around(value: Value) -> list[Node]:
+    """Returns the calls that have to be inlined before a value has a name."""
     calls = value.node.ancestors if value.node else []
     return list(itertools.takewhile(lambda call: value not in call.outputs, calls))
 
@@ -23,7 +26,8 @@ def hiding(value: Value) -> list[Node]:
 def write_jaxpr(
     graph: Graph, rewrites: Sequence[tuple[Rewrite, AnyJaxpr]], misses: dict[Node, Mark]
 ) -> AnyJaxpr:
-    """The graph's jaxpr, with each rewrite's root replaced by its jaxpr, and the misses marked."""
+    """Returns the graph's jaxpr, with each rewrite's root replaced and the misses marked."""
+    # A call's body is shared by all its callers, so a miss inside one is marked on the call.
     misses = {
         (node.ancestors or [node])[0]: mark
         for node, mark in misses.items()
@@ -37,23 +41,27 @@ def write_jaxpr(
 
 
 def _is_explained(node: Node) -> bool:
+    """Returns whether a node already says why it is not a kernel."""
     return any(mark.sort in ("near_miss", "left_to_flax") for mark in marks_of(node.eqn))
 
 
 class _Writer:
+    """Collects the new equations. It inlines only the calls that a rewrite reaches into."""
+
     def __init__(
         self, rewrites: Sequence[tuple[Rewrite, AnyJaxpr]], misses: dict[Node, Mark]
     ) -> None:
         self.rewrites = {rewrite.root: (rewrite, jaxpr) for rewrite, jaxpr in rewrites}
         self.inlined = {call for root in self.rewrites for call in root.ancestors}
         for rewrite, _ in rewrites:
-            self.inlined.update(*map(hiding, leaves(rewrite.operands)))
+            self.inlined.update(*map(calls_around, leaves(rewrite.operands)))
         self.misses = misses
-        self.names: dict[Value, Any] = {}
+        self.names: dict[Value, Atom] = {}
         self.eqns: list[JaxprEqn] = []
 
-    def name(self, value: Value) -> Any:
-        return self.names[value] if value.node else value.atom
+    def name(self, value: Value) -> Atom:
+        """Returns the variable or literal that stands for a value in the new jaxpr."""
+        return self.names[value] if value.atom is None else value.atom
 
     def write(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
@@ -67,10 +75,12 @@ class _Writer:
     def _copy(self, node: Node) -> None:
         eqn, inputs = node.eqn, list(map(self.name, node.inputs))
         if node.parent:
+            # One body may be inlined many times, so each copy needs variables of its own.
             outputs = [Var(var.aval) for var in eqn.outvars]
             eqn = eqn.replace(invars=inputs, outvars=outputs, source_info=node.source_info)
         elif any(a is not b for a, b in zip(inputs, eqn.invars, strict=True)):
             eqn = eqn.replace(invars=inputs)
+        # A call that returns its own input gives a value that already has a name.
         for value, var in zip(node.outputs, eqn.outvars, strict=True):
             self.names.setdefault(value, var)
         self.eqns.append(add_mark(eqn, self.misses[node]) if node in self.misses else eqn)
@@ -79,17 +89,19 @@ class _Writer:
         inputs = map(self.name, leaves(rewrite.operands))
         names = dict(zip(replacement.jaxpr.invars, inputs, strict=True))
 
-        def renamed(atom: Any) -> Any:
+        def renamed(atom: Atom) -> Atom:
             return atom if isinstance(atom, Literal) else names[atom]
 
+        # Only the kernel call carries the mark, and not the reshapes and casts around it.
         source = (rewrite.host or rewrite.source or rewrite.root).source_info
         noted = with_mark(source, rewrite.mark) if rewrite.mark else source
         for eqn in replacement.jaxpr.eqns:
-            names.update((var, Var(var.aval)) for var in eqn.outvars)
+            outputs = [Var(var.aval) for var in eqn.outvars]
+            names.update(zip(eqn.outvars, outputs, strict=True))
             self.eqns.append(
                 eqn.replace(
                     invars=list(map(renamed, eqn.invars)),
-                    outvars=list(map(renamed, eqn.outvars)),
+                    outvars=outputs,
                     source_info=noted if isinstance(eqn.primitive, KernelPrimitive) else source,
                 )
             )

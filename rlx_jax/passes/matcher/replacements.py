@@ -1,36 +1,47 @@
-"""Tracing the code that takes the place of a match."""
+"""Traces the code that takes the place of a match.
+
+A pattern's `build` sees its operands in the shapes that it asked for. The views that make them, and
+the reshape and cast back to the replaced value's type, are added here.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import ShapedArray
 
 from rlx_jax.ir.compat import AnyJaxpr
 from rlx_jax.lowering.common.numerics import retyped
 from rlx_jax.passes.matcher import layouts
+from rlx_jax.passes.matcher.graph import Value
 from rlx_jax.passes.matcher.rewrites import Operand, Rewrite, leaves
 from rlx_jax.policy.config import current_scope, in_scope
 
-Traces = dict[Any, AnyJaxpr]
+_View = tuple[layouts.Layout, layouts.Shape, np.dtype] | tuple[()] | None
+"""How to make an operand from its leaf: `()` passes the leaf as it is, and None passes None."""
+
+Traces = dict[Hashable, AnyJaxpr]
 """What one sweep has traced. Even a hit in JAX's own cache costs a millisecond."""
 
 
-def traced(rewrite: Rewrite, traces: Traces, *, any_sharding: bool = False) -> AnyJaxpr:
-    """A jaxpr with no constants, from the rewrite's leaves to the values that it replaces.
+def trace_replacement(rewrite: Rewrite, traces: Traces, *, any_sharding: bool = False) -> AnyJaxpr:
+    """Returns a jaxpr with no constants, from the rewrite's leaves to the values that it replaces.
 
     With `any_sharding`, XLA and not the types decide how the arrays inside it are sharded.
     """
     wanted = tuple(value.aval for value in (*rewrite.root.outputs, *rewrite.also))
     is_double = getattr(wanted[0], "dtype", None) == np.float64
 
-    def view(operand: Any) -> Any:
+    def view(operand: Operand | Value | None) -> _View:
         if not isinstance(operand, Operand):
             return None if operand is None else ()
+        # Terms look behind widening casts, but a kernel computes in float64 only if it is given
+        # that.
         is_widened = is_double and jnp.issubdtype(operand.term.dtype, jnp.floating)
         dtype = wanted[0].dtype if is_widened else operand.dtype or operand.term.dtype
         return operand.term.layout, tuple(operand.shape), dtype
@@ -39,6 +50,7 @@ def traced(rewrite: Rewrite, traces: Traces, *, any_sharding: bool = False) -> A
     views = tuple(map(view, rewrite.operands))
     function = _function(rewrite.build, options, views, wanted, any_sharding and bool(views))
     call = rewrite.host and rewrite.host.eqn.params["call"]
+    # A kernel that grows keeps its own settings. A new one is marked as made by a pass.
     scope = call.scope if call else dataclasses.replace(current_scope(), implicit=True)
     context, precision = rewrite.root.eqn.ctx, call.precision if call else None
     avals = tuple(value.aval for value in leaves(rewrite.operands))
@@ -58,15 +70,19 @@ def traced(rewrite: Rewrite, traces: Traces, *, any_sharding: bool = False) -> A
 
 @functools.lru_cache(maxsize=1024)
 def _function(
-    build: Callable[..., Any], options: Any, views: Any, wanted: Any, any_sharding: bool
+    build: Callable[..., object],
+    options: tuple[tuple[str, object], ...],
+    views: tuple[_View, ...],
+    wanted: tuple[ShapedArray, ...],
+    any_sharding: bool,
 ) -> Callable[..., list[Array]]:
-    """One object for equal rewrites, so that JAX's cache of traces serves them."""
+    """Returns the function to trace. Equal rewrites get one object, so that JAX's cache serves."""
 
     def replacement(*arrays: Array) -> list[Array]:
         given = iter(arrays)
-        operands = [None if view is None else _operand(next(given), *view) for view in views]
+        operands = [None if view is None else _operand(next(given), view) for view in views]
         results = jax.tree.leaves(build(*operands, **dict(options)))
-        return [_conformed(*pair) for pair in zip(results, wanted, strict=True)]
+        return [_conform(*pair) for pair in zip(results, wanted, strict=True)]
 
     mesh = wanted[0].sharding.mesh
     if not (any_sharding and mesh.explicit_axes):
@@ -87,14 +103,15 @@ def _function(
     return on_auto_axes
 
 
-def _operand(array: Array, *view: Any) -> Array:
+def _operand(array: Array, view: _View) -> Array:
     if not view:
         return array
     layout, shape, dtype = view
     return layouts.arrange(jnp.asarray(array).astype(dtype), layout, shape)
 
 
-def _conformed(result: Any, aval: Any) -> Array:
+def _conform(result: Array, aval: ShapedArray) -> Array:
+    """Gives a result the whole type of the value that it replaces, sharding included."""
     if jnp.shape(result) != aval.shape:
         result = lax.reshape(result, aval.shape)
     own = jax.typeof(result)

@@ -1,8 +1,8 @@
-"""What a pattern answers: a rewrite, or why the code that resembles it is not one."""
+"""What a pattern answers: a `Rewrite`, or a `Miss` that says why similar code does not match."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVarTuple
 
 import numpy as np
 
@@ -13,19 +13,21 @@ from rlx_jax.passes.matcher.graph import Node, Value
 from rlx_jax.passes.matcher.layouts import Shape, Unaligned
 from rlx_jax.passes.matcher.terms import Term
 
+Args = TypeVarTuple("Args")
+
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """A term, as an array for a replacement."""
+    """An array for a replacement to read: a term, laid out in `shape`."""
 
     term: Term
     shape: Shape
     dtype: np.dtype | None = None
-    """By default the term's own, before any widening."""
+    """The dtype to cast it to. The default is the term's own, from before any widening cast."""
 
 
 Operands = Sequence[Operand | Value | None]
-"""A bare value is passed as it is."""
+"""A replacement's arguments. A bare `Value` is passed as it is, and so is None."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,36 +35,44 @@ class Rewrite:
     """Replaces `root` by `build(*operands, **options)`, reshaped and cast to the root's type."""
 
     root: Node
-    build: Callable[..., Any]
+    build: Callable[..., object]
     operands: Operands
-    options: dict[str, Any]
-    """Static and hashable. Equal rewrites are traced once."""
+    options: Mapping[str, object]
+    """The keyword arguments of `build`. They must be hashable, so equal rewrites are traced
+    once.
+    """
     mark: Mark | None = None
+    """What `explain` says of the new kernel call."""
     host: Node | None = None
     """The kernel that it grows from, whose policy, source line and marks it keeps."""
     source: Node | None = None
     """Without a host, the node whose source line it takes, if that is not the root."""
     also: Sequence[Value] = ()
-    """Values that further results stand for, from here on."""
+    """The values that further results of `build` replace, for the nodes after the root."""
     shifts: Sequence[Value] = ()
     """Values that cancel out, so that a `stop_gradient` in them changes nothing."""
     keeps_steps: bool = False
-    """Whether it runs the matched steps themselves, a `stop_gradient` among them."""
+    """Whether it runs the matched steps themselves, and so keeps a `stop_gradient` among them."""
     data: int = 1
-    """How many of the first operands set the precision. A coarser rounding is never dropped."""
+    """How many of the first operands are data, and not weights or masks. The driver refuses a match
+    that rounds more coarsely on the way than those operands and the result do.
+    """
     anchor: Node | None = None
-    """Where to report a near miss if it has to be declined. None says nothing."""
+    """The node at which to report a near miss if the driver refuses it. With None, it is silent."""
 
 
 class Miss(Exception):
-    """Code that resembles a kernel, and why it is not that."""
+    """Code that resembles a kernel, and the reason why it is not one, for `explain` to show.
+
+    A pattern may yield one, or raise it from a function that it calls through `attempt`.
+    """
 
     def __init__(self, kind: OpKind, anchor: Node, reason: str) -> None:
         self.anchor, self.mark = anchor, Mark("near_miss", kind, reason)
 
 
-def attempt(match: Callable[..., Rewrite | None], *args: Any) -> Rewrite | Miss | None:
-    """One candidate, from a function that raises its `Miss`."""
+def attempt(match: Callable[[*Args], Rewrite | None], *args: *Args) -> Rewrite | Miss | None:
+    """Returns `match(*args)`, or the `Miss` that it raises, or None if its views do not align."""
     try:
         return match(*args)
     except Miss as miss:
@@ -72,7 +82,7 @@ def attempt(match: Callable[..., Rewrite | None], *args: Any) -> Rewrite | Miss 
 
 
 def is_pinned(call: Call) -> bool:
-    """Whether the user forces this kernel by name, so that it must not become another kind."""
+    """Returns whether the user forces this kernel by name, so that it must keep its kind."""
     config, kernel = call.scope.config, call.kernel
     return not (config.force_common | config.force_native).isdisjoint(
         (kernel.kind, *kernel.backward_kinds)
@@ -80,4 +90,5 @@ def is_pinned(call: Call) -> bool:
 
 
 def leaves(operands: Operands) -> list[Value]:
+    """Returns the values of the graph that the operands read, in order."""
     return [o if isinstance(o, Value) else o.term.value for o in operands if o is not None]

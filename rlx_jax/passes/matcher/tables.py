@@ -19,18 +19,23 @@ LARGEST = 2**22
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
-    """The element at `index` is `values[origin + index · steps]`."""
+    """A constant array whose element at `index` is `values[origin + index · steps]`.
+
+    A causal mask of shape `[3, 3]` has the values `[1, 1, 1, 0, 0]`, the steps `(-1, 1)` and the
+    origin 2.
+    """
 
     values: np.ndarray
     shape: Shape
     steps: tuple[int, ...]
-    """0 along an axis of size 1."""
+    """How far along `values` each axis moves. It is 0 for an axis of size 1."""
 
     @classmethod
     def of(cls, array: np.ndarray, shape: Shape) -> "Table":
-        """From an array that broadcasts to `shape`."""
+        """Returns the table of an array that broadcasts to `shape`."""
         own = (1,) * (len(shape) - array.ndim) + array.shape
         plane = array.squeeze()
+        # A stored mask is compressed too, so that it compares with one made from a formula.
         if plane.ndim == 2 and (line := diagonals(plane)) is not None:
             signs = iter((-1, 1))
             return cls(line, shape, tuple(next(signs) if size > 1 else 0 for size in own))
@@ -39,6 +44,7 @@ class Table:
 
     @property
     def origin(self) -> int:
+        """The index in `values` of the first element, which leaves room for negative steps."""
         return sum(max(-step, 0) * (n - 1) for n, step in zip(self.shape, self.steps, strict=True))
 
     @property
@@ -47,24 +53,26 @@ class Table:
 
     @property
     def array(self) -> np.ndarray:
-        """A view, with size 1 along the axes on which it repeats."""
+        """The elements as a read-only view, with size 1 along the axes on which they repeat."""
         pairs = zip(self.shape, self.steps, strict=True)
         return self.view([(size if step else 1, step) for size, step in pairs])
 
     def view(self, digits: Sequence[layouts.Digit]) -> np.ndarray:
-        """An array with an axis for each digit of a layout over the values."""
+        """Returns an array with an axis for each digit of a layout over the values."""
         sizes, strides = [d[0] for d in digits], [d[1] * self.values.strides[0] for d in digits]
         start = self.values[self.origin :]
         return np.lib.stride_tricks.as_strided(start, sizes, strides, writeable=False)
 
-    def placed(self, shape: Shape, axes: Sequence[int]) -> "Table":
-        """In a larger or reordered shape, in which its own axes are `axes`."""
+    def place(self, shape: Shape, axes: Sequence[int]) -> "Table":
+        """Returns the table broadcast or transposed to `shape`, where its own axes are `axes`."""
         steps = dict(zip(axes, self.steps, strict=True))
         return Table(self.values, shape, tuple(steps.get(axis, 0) for axis in range(len(shape))))
 
-    def reshaped(self, shape: Shape) -> "Table | None":
+    def reshape(self, shape: Shape) -> "Table | None":
+        """Returns the table in another shape, or None if that would need too large a copy."""
         try:
             runs = [layouts.compose([axis], self.layout) for axis in layouts.axes_of(shape)]
+            # If each new axis is a single digit, the same values serve with new steps.
             if all(len(run) < 2 for run in runs):
                 return Table(self.values, shape, tuple(run[0][1] if run else 0 for run in runs))
         except layouts.Unaligned:
@@ -74,9 +82,10 @@ class Table:
         return Table.of(np.broadcast_to(self.array, self.shape).reshape(shape), shape)
 
     def progression(self) -> tuple[int, list[int]] | None:
-        """If it is linear in its index, and in integers: its first element and its slopes."""
+        """Returns its first element and slopes, if it is whole numbers linear in the index."""
         values = self.values.astype(np.float64)
         slope = values[1] - values[0] if len(values) > 1 else 0.0
+        # Float64 holds whole numbers of this size exactly, and their differences too.
         is_whole = (abs(values) < 2**52).all() and (values == np.floor(values)).all()
         if not is_whole or (np.diff(values) != slope).any():
             return None
@@ -84,7 +93,8 @@ class Table:
 
 
 def diagonals(plane: np.ndarray) -> np.ndarray | None:
-    """If each diagonal of a matrix holds one value: those, starting at the bottom left."""
+    """Returns the value on each diagonal, from the bottom left, if each has only one."""
+    # A view with opposite strides has constant diagonals by construction.
     if plane.strides[0] != -plane.strides[1]:
         height = max(2**18 // plane.shape[1], 1)  # So that the comparisons take little memory.
         for top in range(0, len(plane) - 1, height):
@@ -94,9 +104,10 @@ def diagonals(plane: np.ndarray) -> np.ndarray | None:
     return np.concatenate([plane[::-1, 0], plane[0, 1:]])
 
 
-def mapped(f: Callable[..., np.ndarray | None], tables: Sequence[Table]) -> Table | None:
-    """An elementwise function of tables of one shape."""
+def map_elements(f: Callable[..., np.ndarray | None], tables: Sequence[Table]) -> Table | None:
+    """Applies an elementwise function to tables of one shape, unless the result is too large."""
     shape, steps = tables[0].shape, {table.steps for table in tables if any(table.steps)}
+    # If all that vary have the same steps, the function can run on their lines of values alone.
     is_aligned = len(steps) < 2
     arrays = [table.values if is_aligned else table.array for table in tables]
     if math.prod(np.broadcast_shapes(*(array.shape for array in arrays))) > LARGEST:
@@ -108,13 +119,14 @@ def mapped(f: Callable[..., np.ndarray | None], tables: Sequence[Table]) -> Tabl
     return Table.of(result, shape)
 
 
-def combined(a: Table, b: Table, sign: int) -> Table | None:
-    """`a + sign · b` in int64, if both are linear functions of the index."""
+def add_linear(a: Table, b: Table, sign: int) -> Table | None:
+    """Returns `a + sign · b` in int64, if both are linear functions of the index."""
     if max(len(a.values), len(b.values)) > LARGEST:
         return None
     if (first := a.progression()) is None or (second := b.progression()) is None:
         return None
     slopes = [p + sign * q for p, q in zip(first[1], second[1], strict=True)]
+    # The result takes only multiples of this, so its line of values needs no others.
     unit = math.gcd(*slopes) or 1
     steps = tuple(slope // unit for slope in slopes)
     count = 1 + sum(abs(step) * (size - 1) for size, step in zip(a.shape, steps, strict=True))

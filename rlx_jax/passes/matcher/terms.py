@@ -1,7 +1,24 @@
-"""The normal form on which patterns match.
+"""Terms, the normal form on which patterns match.
 
-A term is a value seen through a layout, behind everything that only moves or widens it. So
-`keepdims`, `reshape`, `[None]`, `repeat`, `- 0` and casts to float32 all spell the same term.
+A term is a value seen through a layout (see `layouts`), behind everything that only moves or widens
+it. So `keepdims`, `reshape`, `[None]`, `repeat`, `- 0` and casts to float32 all spell the same
+term.
+
+Take `x` of shape `[2, 3]` in bfloat16, and `y = x.astype(float32) / s[:, None]` with `s` of `[2]`:
+
+    t = term(y)               # y in its own frame: Term(y, ((6, 1),))
+    t.op                      # "div"
+    t.args[0]                 # Term(x, ((6, 1),)): the cast is gone
+    t.args[1]                 # Term(s, ((2, 1), (3, 0))): so is the broadcast
+    t.args[1].varies((3, 1))  # False: it is the same along each row
+
+`args` keeps the frame of `t`, however deep a pattern goes. So two terms that it finds anywhere
+under `t` are equal if they read the same elements of one value, and `==` is how a pattern checks
+that the `x` in a mean is the `x` that is scaled. A reduction or a matmul starts a new frame;
+`Reduction` and `matmuls.operands` carry a pattern across those.
+
+`op` and `args` also look through narrowing casts and `stop_gradient`, which do change the numbers
+or their derivative. Patterns need not care, because the driver judges any that a match holds.
 """
 
 import contextlib
@@ -21,7 +38,7 @@ from rlx_jax.passes.matcher.layouts import Digit, Layout
 
 
 def is_float(value: Value) -> bool:
-    """Whether it is a non-empty array of static shape, in a float that kernels compute with."""
+    """Returns whether a value is a non-empty, statically shaped array of a kernel's floats."""
     return getattr(value.aval, "dtype", None) in _MANTISSAS and has_elements(value.aval)
 
 
@@ -31,29 +48,30 @@ _MANTISSAS = {
 }
 
 
-def precision(dtype: Any) -> int:
-    """The bits of a floating-point dtype's fraction."""
+def precision(dtype: np.dtype) -> int:
+    """Returns the number of bits in a floating-point dtype's fraction."""
     return _MANTISSAS.get(dtype) or jnp.finfo(dtype).nmant
 
 
 def is_cast(node: Node) -> bool:
-    """From one float to another."""
+    """Returns whether a node converts from one float to another."""
     return node.op == "convert_element_type" and all(map(is_float, (*node.inputs, *node.outputs)))
 
 
 def is_widening(node: Node) -> bool:
+    """Returns whether a node is a cast between floats that loses nothing."""
     source, result = node.inputs[0].aval.dtype, node.outputs[0].aval.dtype
     return is_cast(node) and (source == result or source.itemsize < result.itemsize)
 
 
 def scalar(value: Value) -> float | None:
-    """The number that every element is known to be."""
+    """Returns the number that every element of a value is known to be, if there is one."""
     table = value.known.table if value.known and value.known.is_uniform else None
     return None if table is None else float(table.values[0])
 
 
 def as_view(node: Node) -> tuple[Value, Layout] | None:
-    """If a node's result is exactly a view of one of its inputs: that one, and the layout."""
+    """Returns an input and a layout, if the node's result is exactly that view of that input."""
     if node.op not in _MOVES:
         return None
     avals = [value.aval for value in (*node.inputs, *node.outputs)]
@@ -66,15 +84,18 @@ def as_view(node: Node) -> tuple[Value, Layout] | None:
         axes = layouts.axes_of(avals[0].shape)
         return source, layouts.canonical(axes[axis] for axis in order)
     if op == "gather":
-        return _repeated(node)
+        return _as_repeat(node)
+    # Flax's RMS norm subtracts a mean of 0, and `jnp.var` may subtract a `ddof` of 0.
     if op in ("add", "sub"):
         a, b = node.inputs
         source = a if scalar(b) == 0 else b if op == "add" and scalar(a) == 0 else None
         return source and (source, layouts.broadcast(source.aval.shape, shape))
+    # A constant condition picks one branch, as in the guard that `jnp.var` puts on its divisor.
     if op == "select_n":
         if (which := scalar(source)) is None or source.aval.dtype != bool:
             return None
         source = node.inputs[1 + int(which)]
+    # What is left keeps the order of the elements. A slice is a view only if it drops none.
     if source.aval.size != avals[-1].size or (
         op == "convert_element_type" and not is_widening(node)
     ):
@@ -87,8 +108,11 @@ _MOVES = frozenset(
 ) | {"add", "sub", "select_n", "convert_element_type"}
 
 
-def _repeated(node: Node) -> tuple[Value, Layout] | None:
-    """A gather that takes each entry of one axis equally often, in order."""
+def _as_repeat(node: Node) -> tuple[Value, Layout] | None:
+    """Matches a gather that takes each entry of one axis equally often, in order.
+
+    `jnp.repeat` and `jax.image.resize` can take this form. It is a broadcast digit after that axis.
+    """
     (source, index), numbers = node.inputs, node.eqn.params["dimension_numbers"]
     own, result = source.aval.shape, node.outputs[0].aval
     if not index.known or len(numbers.start_index_map) != 1 or numbers.operand_batching_dims:
@@ -113,23 +137,28 @@ def _repeated(node: Node) -> tuple[Value, Layout] | None:
 
 @dataclasses.dataclass(frozen=True)
 class Term:
-    """Make one with `term`. Terms in one frame that are equal hold the same numbers."""
+    """A value, read through a layout. Make one with `term`.
+
+    Terms in one frame that are equal hold the same numbers.
+    """
 
     value: Value
     layout: Layout
 
     @functools.cached_property
     def inner(self) -> "Term":
-        """Behind roundings and `stop_gradient` too. The driver judges those in a match."""
-        inner = _traced_back(self.value, self.layout, _moved_or_rounded)
+        """This term, followed back through roundings and `stop_gradient` too."""
+        inner = _trace_back(self.value, self.layout, _moved_or_rounded)
         return self if inner == self else inner
 
     @property
     def node(self) -> Any:
+        """The node that computes `inner`. An input or a literal has none, so test `op` first."""
         return self.inner.value.node
 
     @property
     def op(self) -> str | None:
+        """The name of the operation that computes `inner`, or None for an input or a literal."""
         return self.node and self.node.op
 
     @functools.cached_property
@@ -142,39 +171,44 @@ class Term:
         ]
 
     def args_if(self, *ops: str) -> list["Term"]:
+        """Returns `args` if the operation is one of `ops`, and else nothing."""
         return self.args if self.op in ops else []
 
     def either_way(self, op: str) -> list[tuple["Term", "Term"]]:
-        """The operands of a commutative node, in both orders."""
+        """Returns the operands in both orders if the operation is `op`, and else nothing."""
         return [(self.args[0], self.args[1]), (self.args[1], self.args[0])] if self.op == op else []
 
     @property
     def number(self) -> float | None:
+        """The number that every element is known to be, if there is one."""
         return scalar(self.value)
 
     @property
     def dtype(self) -> np.dtype:
+        """The dtype of its value, from before any widening cast."""
         return self.value.aval.dtype
 
     @property
     def size(self) -> int:
-        """Of its frame."""
+        """The number of positions in its frame."""
         return math.prod(size for size, _ in self.layout)
 
     def along(self, digits: Iterable[Digit]) -> "Term":
-        """In another frame, whose layout in this one is `digits`."""
+        """Returns the term in a new frame, whose positions are these digits of the present one."""
         return term(self.value, layouts.compose(digits, self.layout))
 
     def varies(self, *digits: Digit) -> bool:
+        """Returns whether it reads different elements along these digits of its frame."""
         return not layouts.is_constant(layouts.compose(digits, self.layout))
 
 
 def term(value: Value, layout: Layout | None = None) -> Term:
-    """`value` through `layout`, or else in its own frame."""
-    return _traced_back(value, layout, as_view)
+    """Returns the term for `value` read through `layout`, or by default in its own frame."""
+    return _trace_back(value, layout, as_view)
 
 
 Step = Callable[[Node], tuple[Value, Layout] | None]
+"""Gives the input that a node merely passes on, with its layout, or None to stop there."""
 
 
 def _moved_or_rounded(node: Node) -> tuple[Value, Layout] | None:
@@ -183,9 +217,12 @@ def _moved_or_rounded(node: Node) -> tuple[Value, Layout] | None:
     return as_view(node)
 
 
-def _traced_back(value: Value, layout: Layout | None, step: Step) -> Term:
-    """Takes steps for as long as there are any. Each value remembers where they lead from it, so a
-    long chain is walked once, however many of its values are asked about."""
+def _trace_back(value: Value, layout: Layout | None, step: Step) -> Term:
+    """Follows a value back for as long as `step` allows, and returns the term there.
+
+    Each value remembers its next step and where the steps end. So a long chain is walked once, with
+    no recursion, however many of its values are asked about.
+    """
     chain, source = [], value
     while step not in source.behind:
         taken = step(source.node) if source.node else None
@@ -193,12 +230,14 @@ def _traced_back(value: Value, layout: Layout | None, step: Step) -> Term:
         if taken:
             chain.append((source, taken))
             source = taken[0]
+    # The ends are filled in from the far end, so that each builds on the one before.
     for each, taken in reversed(chain):
-        each.behind[step] = taken, _followed(taken[0], taken[1], step)
-    return value.behind[step][1] if layout is None else _followed(value, layout, step)
+        each.behind[step] = taken, _follow(taken[0], taken[1], step)
+    return value.behind[step][1] if layout is None else _follow(value, layout, step)
 
 
-def _followed(value: Value, layout: Layout, step: Step) -> Term:
+def _follow(value: Value, layout: Layout, step: Step) -> Term:
+    """Carries a layout along the remembered steps, as far as a strided view describes it."""
     while taken := value.behind[step][0]:
         end = value.behind[step][1]
         # No strided view may reach the end, and yet one may reach the next value.
@@ -212,12 +251,15 @@ def _followed(value: Value, layout: Layout, step: Step) -> Term:
 
 
 def is_near(number: float, wanted: float, dtype: Any) -> bool:
-    """Whether two constants differ only by rounding."""
+    """Returns whether two constants differ only by rounding."""
     return abs(number - wanted) <= abs(wanted) * 2.0 ** -precision(dtype)
 
 
-def scaled(t: Term) -> tuple[float, Term]:
-    """`t` as a constant times another term."""
+def split_constant(t: Term) -> tuple[float, Term]:
+    """Splits a term into a constant and the rest, through negations, products and quotients.
+
+    So `-(x / 4) * 2` gives `(-0.5, x)`, and a term with no such factor gives 1 and itself.
+    """
     factor = 1.0
     while True:
         if t.op == "neg":
@@ -231,7 +273,10 @@ def scaled(t: Term) -> tuple[float, Term]:
 
 
 def power(t: Term) -> tuple[Term, float] | None:
-    """`t` as another term to a constant power."""
+    """Returns the base and the constant exponent, if a term is a power in any spelling.
+
+    The spellings are `x ** n`, `x * x`, `square`, `sqrt` and `rsqrt`.
+    """
     if t.op == "integer_pow":
         return t.args[0], t.node.eqn.params["y"]
     if t.op == "pow" and (exponent := t.args[1].number) is not None:
@@ -243,11 +288,16 @@ def power(t: Term) -> tuple[Term, float] | None:
 
 
 Factor = tuple[Term, int]
-"""A term that multiplies (1) or divides (-1)."""
+"""A term in a product, with 1 if it multiplies or -1 if it divides."""
 
 
 def factors(t: Term, sign: int = 1, depth: int = 3) -> Iterator[tuple[Term, int, list[Factor]]]:
-    """Each way to write `t` as one factor and the others, nearest first. Ones are left out."""
+    """Yields each way to write a product as one factor, its sign and the others, nearest first.
+
+    For `a * b / c` these are the whole, then `a * b`, `a` and `b` with the sign 1, and `c` with -1.
+    So a pattern finds its factor however the product is ordered or bracketed. Factors of 1 are left
+    out of the others, and `depth` bounds the search.
+    """
     yield t, sign, []
     signs = {"mul": (1, 1), "div": (1, -1)}.get(t.op or "", ())
     if t.op == "integer_pow" and t.node.eqn.params["y"] == -1:
@@ -261,7 +311,7 @@ def factors(t: Term, sign: int = 1, depth: int = 3) -> Iterator[tuple[Term, int,
 
 
 def among(parts: list[Factor]) -> Iterator[tuple[Term, int, list[Factor]]]:
-    """`factors` of a product that is given in parts."""
+    """Yields the `factors` of a product that is given as a list of parts."""
     for index, part in enumerate(parts):
         for found, sign, others in factors(*part):
             yield found, sign, others + parts[:index] + parts[index + 1 :]
@@ -269,8 +319,10 @@ def among(parts: list[Factor]) -> Iterator[tuple[Term, int, list[Factor]]]:
 
 @dataclasses.dataclass(frozen=True)
 class Reduction:
+    """A reduction's operand, that operand's shape, and the axes that are reduced."""
+
     operand: Term
-    """In the frame of its own shape."""
+    """What is reduced, in the frame of `shape`."""
     shape: tuple[int, ...]
     axes: tuple[int, ...]
 
@@ -281,16 +333,21 @@ class Reduction:
 
     @property
     def count(self) -> int:
+        """How many elements go into each result."""
         return math.prod(self.shape[axis] for axis in self.axes)
 
     @property
     def groups(self) -> Layout:
-        """Which result each element of the operand goes to."""
-        return layouts.reduced(self.shape, self.axes)
+        """The layout that says which result each element of the operand goes to."""
+        return layouts.reduction_result(self.shape, self.axes)
 
 
-def spread(t: Term, op: str) -> Reduction | None:
-    """If `t` is a reduction, broadcast back over its own operand, which is then in `t`'s frame."""
+def as_broadcast_reduction(t: Term, op: str) -> Reduction | None:
+    """Returns the reduction, if `t` is an `op` that is broadcast back over its own operand.
+
+    That is what `keepdims=True` gives. The operand is then in the frame of `t`, so the two can be
+    compared. A sum that is broadcast along any other axes does not match.
+    """
     if t.op != op or not is_float(t.node.inputs[0]):
         return None
     reduction = Reduction.of(t.node)

@@ -1,1 +1,4 @@
-"""Patterns that find a kernel in plain code."""
+"""Patterns that *raise* plain code: they find a kernel's formula in it, and call the kernel.
+
+`passes.matcher` explains the terms, frames and digits in which they are written.
+"""

@@ -1,9 +1,18 @@
-"""Softmax cross-entropy, as optax writes it and as people do with `log_softmax`."""
+"""Matches softmax cross-entropy, as optax writes it and as people do with `log_softmax`.
+
+There are three forms, told apart by their last node:
+
+- `sub`: `logsumexp(logits) - logits[label]`, or its negative.
+- `gather`: `log_softmax(logits)[label]`.
+- `reduce_sum`: `sum(labels * log_softmax(logits))`, where `one_hot` labels count as integers.
+
+A label may be picked by `take_along_axis` or by `[arange(n), labels]`. The replacements keep what
+the plain code does with an infinite logit or a label out of range, which differs from form to form.
+"""
 
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,20 +44,22 @@ def match(node: Node) -> Iterator[Rewrite | Miss | None]:
     if node.op == "sub":
         first, second = term(node.outputs[0]).args_if("sub") or (None, None)
         if first and second:
-            yield attempt(_difference, node, first, second, 1)
-            yield attempt(_difference, node, second, first, -1)
+            yield attempt(_match_difference, node, first, second, 1)
+            yield attempt(_match_difference, node, second, first, -1)
     elif is_float(node.inputs[0]):
-        yield attempt(_picked if node.op == "gather" else _weighted, node)
+        yield attempt(_match_gather if node.op == "gather" else _match_weighted_sum, node)
 
 
 def _labels(gather: Node) -> Term | None:
-    """The column of each row, if a gather takes one entry from each, in order."""
+    """Returns the column for each row, if a gather takes one entry from each row in order."""
     numbers, shape = gather.eqn.params["dimension_numbers"], gather.inputs[0].aval.shape
     index, rows = gather.inputs[1], math.prod(shape[:-1])
     if any(size != 1 for size in gather.eqn.params["slice_sizes"]):
         return None
+    # An index for every axis is what `logits[arange(n), labels]` gives.
     if len(shape) > 1 and tuple(numbers.start_index_map) == tuple(range(len(shape))):
         return _beside_every_row(index, shape[:-1])
+    # `take_along_axis` indexes the last axis alone, and pairs the others with the labels' own.
     batch, own = list(numbers.operand_batching_dims), list(numbers.start_indices_batching_dims)
     is_along_axis = (
         tuple(numbers.start_index_map) == (len(shape) - 1,)
@@ -60,7 +71,7 @@ def _labels(gather: Node) -> Term | None:
 
 
 def _beside_every_row(index: Value, rows: tuple[int, ...]) -> Term | None:
-    """The `labels` of `logits[arange(rows), labels]`, with an `arange` for each leading axis."""
+    """Returns the `labels` of `logits[arange(n), labels]`, for any number of leading axes."""
     node = index.node
     if not node or node.op != "concatenate" or len(node.inputs) != len(rows) + 1:
         return None
@@ -74,8 +85,11 @@ def _beside_every_row(index: Value, rows: tuple[int, ...]) -> Term | None:
 
 
 def _source(found: Softmax) -> PlainLoss:
-    """`jax.nn.logsumexp` subtracts the largest logit only if that is finite. Since JAX 0.12 its
-    derivative is a softmax, which subtracts it in any case."""
+    """Returns how the plain code treats a logit of +inf, which depends on how it shifts.
+
+    `jax.nn.logsumexp` subtracts the largest logit only if that is finite. Since JAX 0.12 its
+    derivative is a softmax, which subtracts it in any case.
+    """
     if found.shift is None:
         return PlainLoss("itself")
     if found.shift.op != "select_n":
@@ -84,38 +98,44 @@ def _source(found: Softmax) -> PlainLoss:
     return PlainLoss("gradient" if is_custom else "itself")
 
 
-def _check_classes(found: Softmax, shape: tuple[int, ...], anchor: Node, mark: Any) -> None:
-    if found.sums.groups != layouts.reduced(shape, [len(shape) - 1]):
-        raise Miss(mark.kind, anchor, "its softmax is not over the last axis")
+def _check_classes(found: Softmax, shape: tuple[int, ...], anchor: Node, kind: OpKind) -> None:
+    if found.sums.groups != layouts.reduction_result(shape, [len(shape) - 1]):
+        raise Miss(kind, anchor, "its softmax is not over the last axis")
 
 
-def _difference(root: Node, total: Term, picked: Term, sign: int) -> Rewrite | None:
-    """`logsumexp(logits) - logits[label]`."""
+def _match_difference(root: Node, total: Term, picked: Term, sign: int) -> Rewrite | None:
+    """Matches `logsumexp(logits) - logits[label]`. A `sign` of -1 stands for its negative."""
     gather = picked.node
     if picked.op != "gather" or not is_float(gather.inputs[0]):
         return None
     shape = gather.inputs[0].aval.shape
     if picked.inner.layout != layouts.whole(picked.size) or picked.size != math.prod(shape[:-1]):
         return None
-    found = logsumexp(total.along(layouts.reduced(shape, [len(shape) - 1])))
+    # `total` has one entry for each row. Spread over the classes, it is in the logits' frame, where
+    # its own logits can be compared with those that the gather reads.
+    found = logsumexp(total.along(layouts.reduction_result(shape, [len(shape) - 1])))
     if found is None or found.logits != term(gather.inputs[0]):
         return None
-    return _indexed(root, gather, found, sign)
+    return _rewrite_indexed(root, gather, found, sign)
 
 
-def _picked(gather: Node) -> Rewrite | None:
-    """`log_softmax(logits)[label]`."""
+def _match_gather(gather: Node) -> Rewrite | None:
+    """Matches `log_softmax(logits)[label]`, which is minus the loss."""
     found = log_softmax(term(gather.inputs[0]))
-    return found and _indexed(gather, gather, found, -1)
+    return found and _rewrite_indexed(gather, gather, found, -1)
 
 
-def _indexed(root: Node, gather: Node, found: Softmax, sign: int) -> Rewrite | None:
-    """The labels are the gather's own indices, so a negative one has wrapped as it did before."""
+def _rewrite_indexed(root: Node, gather: Node, found: Softmax, sign: int) -> Rewrite | None:
+    """Returns the rewrite for a loss whose label's logit is read by `gather`.
+
+    The labels are the gather's own indices, so a negative one has wrapped round as it did before.
+    """
     if (labels := _labels(gather)) is None:
         return None
     shape, params = gather.inputs[0].aval.shape, gather.eqn.params
-    _check_classes(found, shape, root, _INTEGER)
+    _check_classes(found, shape, root, INTEGER_LOSS.kind)
     fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    # The replacement reproduces only the default fill for a label out of range, which is NaN.
     if fills and not math.isnan(params["fill_value"]):
         raise Miss(OpKind.SOFTMAX_CROSS_ENTROPY_WITH_LOGITS, root, "its gather has a fill value")
     operands = [Operand(found.logits, shape), Operand(labels, shape[:-1])]
@@ -131,10 +151,19 @@ def _indexed(root: Node, gather: Node, found: Softmax, sign: int) -> Rewrite | N
 
 
 def _with_indices(
-    logits: Array, labels: Array, *, sign: int, mode: Any, picks_last: bool, source: PlainLoss
+    logits: Array,
+    labels: Array,
+    *,
+    sign: int,
+    mode: lax.GatherScatterMode,
+    picks_last: bool,
+    source: PlainLoss,
 ) -> Array:
-    """A gather fills or clamps for an index out of range. Unless its mode is to clip, its transpose
-    drops the cotangent: all of it after a `log_softmax`, and else that of the label's logit."""
+    """Calls the integer loss, with a gather's behaviour for a label that is out of range.
+
+    A gather fills or clamps for such an index. Unless its mode is to clip, its transpose drops the
+    cotangent: all of it after a `log_softmax`, and else that of the label's logit.
+    """
     labels, fills = wide_index(labels), mode == lax.GatherScatterMode.FILL_OR_DROP
     nearest = jnp.clip(labels, 0, logits.shape[-1] - 1)
     exists, codes = nearest == labels, nearest.astype(jnp.int32)
@@ -151,13 +180,13 @@ def _with_indices(
     return loss if sign == 1 else -loss
 
 
-def _weighted(root: Node) -> Rewrite | None:
-    """`sum(labels * log_softmax(logits))`."""
+def _match_weighted_sum(root: Node) -> Rewrite | None:
+    """Matches `sum(labels * log_softmax(logits))`. The sum may run over the examples too."""
     sums = Reduction.of(root)
     shape = sums.shape
     for labels, logarithms in sums.operand.either_way("mul"):
         if (found := log_softmax(logarithms)) and len(shape) - 1 in sums.axes:
-            _check_classes(found, shape, root, _SOFT)
+            _check_classes(found, shape, root, SOFT_LOSS.kind)
             classes = _one_hot(labels, shape)
             target = Operand(classes, shape[:-1]) if classes else Operand(labels, shape)
             return Rewrite(
@@ -173,10 +202,14 @@ def _weighted(root: Node) -> Rewrite | None:
 
 
 def _one_hot(labels: Term, shape: tuple[int, ...]) -> Term | None:
-    """The class of each row, if the labels compare it with an `arange`."""
+    """Returns the class of each row, if the labels compare it with an `arange`.
+
+    That is how `jax.nn.one_hot` is written. The integer loss then needs no array of labels.
+    """
     rows, classes = (math.prod(shape[:-1]), shape[-1]), (shape[-1], 1)
     for test in labels.args_if("convert_element_type"):
         for index, steps in test.either_way("eq"):
+            # The `arange` must count along the classes, and be the same in every row.
             if steps.op != "iota" or steps.layout != layouts.broadcast(shape[-1:], shape):
                 continue
             is_arange = steps.value.aval.shape[steps.node.eqn.params["dimension"]] == shape[-1]
@@ -190,6 +223,7 @@ def _one_hot(labels: Term, shape: tuple[int, ...]) -> Term | None:
 def _with_weights(
     logits: Array, labels: Array, *, axes: tuple[int, ...], source: PlainLoss
 ) -> Array:
+    """Calls the loss for soft labels or for classes, and sums it over the other `axes`."""
     if labels.ndim == logits.ndim:
         return -SOFT_LOSS.in_place_of(source)(logits, labels).sum(axes)
     # `one_hot` gives a row of zeros for a class that does not exist.

@@ -1,1 +1,1 @@
-"""Ops that users register. They go through the same factory as the library's own."""
+"""Ops that users register. Each becomes a `Kernel`, just as the library's own ops do."""

@@ -1,4 +1,4 @@
-"""Registering ops by name, and calling them."""
+"""Registers users' ops by name, and calls them."""
 
 import numbers
 import warnings
@@ -14,7 +14,14 @@ from jax.typing import ArrayLike
 from rlx_jax.ir.kinds import OpCaps
 from rlx_jax.policy.backends import BACKENDS
 from rlx_jax.primitives.custom import results
-from rlx_jax.primitives.custom.kernel import CustomKernel, CustomOp, Native, Options, declare
+from rlx_jax.primitives.custom.kernel import (
+    CustomKernel,
+    CustomOp,
+    Native,
+    Options,
+    ShapeAndDtype,
+    declare,
+)
 
 _registered: dict[str, CustomKernel] = {}
 
@@ -23,19 +30,22 @@ def register_op(
     name: str,
     *,
     num_inputs: int,
-    common: Callable[..., Any] | None = None,
-    infer_shape: Callable[..., Any] | None = None,
-    vjp: Callable[..., Any] | None = None,
+    common: Callable[..., object] | None = None,
+    infer_shape: Callable[..., object] | None = None,
+    vjp: Callable[..., object] | None = None,
     native: Mapping[str, Native] | None = None,
     caps: OpCaps = OpCaps.NONE,
 ) -> None:
-    """Makes `custom_op(name, ...)` a kernel, with every transform, dispatch, `explain` and fusion.
+    """Registers your own op, which `custom_op(name, ...)` then calls.
+
+    It works under every JAX transform, and takes part in dispatch, `explain` and fusion as the
+    library's ops do.
 
     Registering a name again replaces the op, with a warning. Functions that are already traced keep
     the old one.
 
     Args:
-        name: Its name in calls and reports.
+        name: The op's name in calls and reports.
         num_inputs: How many arrays it takes.
         common: `common(*inputs, **attrs)` gives the outputs, in jnp. It runs wherever no native
             does, and JAX differentiates it if there is no `vjp`.
@@ -46,12 +56,17 @@ def register_op(
         native: A `Native` for each of some backends: "xla_cpu", "triton" and so on.
         caps: What the passes may assume of it, such as `OpCaps.ELEMENTWISE`.
 
-    >>> register_op("twice", num_inputs=1, common=lambda x: 2 * x)
-    >>> custom_op("twice", jnp.arange(2.0)).tolist()
-    [0.0, 2.0]
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a key of `native` is not the name of a backend.
+
+    Examples:
+        >>> register_op("twice", num_inputs=1, common=lambda x: 2 * x)
+        >>> custom_op("twice", jnp.arange(2.0)).tolist()
+        [0.0, 2.0]
     """
 
-    def require(holds: bool, rule: str, got: Any) -> None:
+    def require(holds: bool, rule: str, got: object) -> None:
         if not holds:
             raise TypeError(f"register_op: {rule}, but got {got!r}.")
 
@@ -78,25 +93,56 @@ def register_op(
     _registered[name] = declare(op)
 
 
-def custom_op(name: str, /, *inputs: ArrayLike, **attrs: Any) -> Any:
-    """Calls a registered op. `attrs` are static and hashable, and reach each of its functions."""
+def custom_op(name: str, /, *inputs: ArrayLike, **attrs: object) -> Any:
+    """Calls an op that `register_op` has registered.
+
+    Args:
+        name: The op's name.
+        *inputs: Its arrays, as many as its `num_inputs`.
+        **attrs: Static, hashable options, which are passed to each of the op's functions.
+
+    Returns:
+        The op's outputs: an array, or a pytree of them, as its `infer_shape` or its body gives.
+
+    Raises:
+        ValueError: If no op has that name.
+        TypeError: If the number of inputs is wrong, or an attribute is not static and hashable.
+    """
     return _call(name, inputs, attrs, None)
 
 
 def custom_op_packed(
-    name: str, /, *inputs: ArrayLike, out_shape: ShapeDtypeStruct, **attrs: Any
+    name: str, /, *inputs: ArrayLike, out_shape: ShapeDtypeStruct, **attrs: object
 ) -> Array:
-    """`custom_op` with one output, whose type the caller gives: several results in one buffer."""
+    """Calls a registered op that has one output, whose type the caller gives.
+
+    This suits a kernel that packs several results into one buffer.
+
+    Args:
+        name: The op's name.
+        *inputs: Its arrays, as many as its `num_inputs`.
+        out_shape: The shape and dtype of the output. It takes the place of `infer_shape`.
+        **attrs: Static, hashable options, which are passed to each of the op's functions.
+
+    Returns:
+        An array of the type `out_shape`.
+
+    Raises:
+        ValueError: If no op has that name.
+        TypeError: If `out_shape` has no shape and dtype, or for the reasons that `custom_op` gives.
+    """
     if not results.is_type(out_shape):
         raise TypeError(
             f"{name}: out_shape must be a jax.ShapeDtypeStruct, but got {out_shape!r}. Pass "
             "jax.ShapeDtypeStruct(shape, dtype)."
         )
-    out_shape = results.declared(name, out_shape)
+    out_shape = results.check_types(name, out_shape)
     return _call(name, inputs, attrs, (out_shape.shape, out_shape.dtype))
 
 
-def _call(name: str, inputs: tuple[Any, ...], attrs: dict[str, Any], packed: Any) -> Any:
+def _call(
+    name: str, inputs: tuple[ArrayLike, ...], attrs: dict[str, object], packed: ShapeAndDtype | None
+) -> Any:
     if not isinstance(name, str) or name not in _registered:
         close = get_close_matches(str(name), _registered, n=1)
         fix = f"Did you mean {close[0]!r}?" if close else "Call rlx.register_op first."
@@ -120,7 +166,7 @@ def _call(name: str, inputs: tuple[Any, ...], attrs: dict[str, Any], packed: Any
     return tree.unflatten(jax.tree.leaves(kernel(*arrays, options=options)))
 
 
-def _is_static(value: Any) -> bool:
+def _is_static(value: object) -> bool:
     try:
         hash(value)
     except TypeError:

@@ -8,18 +8,20 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from rlx_jax.core.checks import can_broadcast
+from rlx_jax.ir.shapes import Shaped
 
 
-def _text(tree: Any) -> str:
+def _text(tree: object) -> str:
     return str(jax.tree.map(lambda a: f"{jnp.result_type(a)}{list(jnp.shape(a))}", tree))
 
 
-def is_type(value: Any) -> bool:
+def is_type(value: object) -> bool:
+    """Returns whether `value` has a shape and a dtype."""
     return hasattr(value, "shape") and hasattr(value, "dtype")
 
 
-def declared(op: str, types: Any) -> Any:
-    """The types of an op's outputs, as a pytree of plain `ShapeDtypeStruct`s."""
+def check_types(op: str, types: object) -> Any:
+    """Checks an op's output types, and returns them as a pytree of plain `ShapeDtypeStruct`s."""
     leaves = jax.tree.leaves(types)
     if not leaves or not all(map(is_type, leaves)):
         raise TypeError(
@@ -30,8 +32,8 @@ def declared(op: str, types: Any) -> Any:
     return jax.tree.map(lambda t: ShapeDtypeStruct(t.shape, canonical(t.dtype)), types)
 
 
-def outputs(who: str, got: Any, expected: Any) -> list[Array]:
-    """The leaves of `got`, which must be of the `expected` types."""
+def outputs(who: str, got: object, expected: object) -> list[Array]:
+    """Returns the leaves of `got`, and raises unless they have the `expected` types."""
     leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(got)]
     types = [[(a.shape, a.dtype) for a in side] for side in (leaves, jax.tree.leaves(expected))]
     if types[0] != types[1]:
@@ -43,7 +45,10 @@ def outputs(who: str, got: Any, expected: Any) -> list[Array]:
 
 
 def gradients(who: str, got: Any, inputs: Sequence[Array]) -> list[Array]:
-    """A gradient of each input's type. None stands for zeros, and a lone one needs no tuple."""
+    """Checks a backward's result, and returns a gradient of each input's type.
+
+    None stands for zeros, and a lone gradient needs no tuple.
+    """
     items = list(got) if isinstance(got, tuple | list) else [got]
     pairs = list(zip(items, inputs, strict=False))
     if len(items) != len(inputs) or any(
@@ -61,8 +66,10 @@ def gradients(who: str, got: Any, inputs: Sequence[Array]) -> list[Array]:
     ]
 
 
-def elementwise_shape(op: str, inputs: Sequence[Any], types: Sequence[Any]) -> tuple[Any, ...]:
-    """The one shape of an ELEMENTWISE op's outputs, which is that of its inputs together."""
+def elementwise_shape(
+    op: str, inputs: Sequence[Shaped], types: Sequence[Shaped]
+) -> tuple[int, ...]:
+    """Checks that each output has the shape that the inputs broadcast to, and returns that."""
     shape, own = types[0].shape, [x.shape for x in inputs]
     fits = all(can_broadcast(s, shape) for s in own) and jnp.broadcast_shapes(*own) == shape
     if not fits or any(t.shape != shape for t in types):

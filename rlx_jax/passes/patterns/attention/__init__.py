@@ -1,3 +1,3 @@
-"""Attention: a product of values and the softmax of a product of queries and keys."""
+"""Finds attention: a matmul of the values with the softmax of a matmul of queries and keys."""
 
 from rlx_jax.passes.patterns.attention.pattern import match as match

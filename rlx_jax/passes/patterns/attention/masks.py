@@ -1,7 +1,11 @@
-"""Reading masks, and finding those that are a band: causal, or a sliding window."""
+"""Reads masks, and finds those that are a band: causal, or a sliding window.
+
+In a band, whether a score counts depends only on `key - query`. For 4 queries and 4 keys, a causal
+mask is the band `(-3, 0)`, and one that sees a single earlier key is `(-1, 0)`. The kernel takes a
+band as an option and skips the tiles outside it, where any other mask has to be read.
+"""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,15 +21,20 @@ Band = tuple[int, int]
 
 
 def conditions(t: Term, keeps: bool) -> Iterator[Condition]:
-    """The parts of a conjunction."""
+    """Yields the parts of a conjunction, so that `causal & padding` can still give a band.
+
+    It looks through `not`, `!= 0`, `== 0` and casts of booleans. Flax's masks are floats, for one.
+    """
     pending, seen = [(t, keeps)], set()
     while pending:
         t, keeps = condition = pending.pop()
+        # A part that is known to keep every score says nothing.
         if condition in seen or (t.number is not None and bool(t.number) == keeps):
             continue
         seen.add(condition)
         if t.op == "not":
             pending.append((t.args[0], not keeps))
+        # By De Morgan's law, an `or` that hides scores is a conjunction too.
         elif t.op == ("and" if keeps else "or"):
             pending += [(arg, keeps) for arg in reversed(t.args)]
         elif t.op in ("eq", "ne") and t.args[1].number == 0 and (inner := _as_number(t.args[0])):
@@ -37,7 +46,7 @@ def conditions(t: Term, keeps: bool) -> Iterator[Condition]:
 
 
 def _as_number(t: Term) -> Term | None:
-    """The boolean term that `t` is a conversion of."""
+    """Returns the boolean term that `t` is a conversion of, if there is one."""
     while t.op == "convert_element_type":
         t = t.args[0]
         if t.dtype == bool:
@@ -46,30 +55,39 @@ def _as_number(t: Term) -> Term | None:
 
 
 def band(t: Term, keeps: bool, queries: Digit, keys: Digit, others: Sequence[Digit]) -> Band | None:
-    """The band that a constant mask or additive mask is, if it is one and no row of it is empty."""
+    """Returns the band that a constant mask is, if it is one that leaves every query a key.
+
+    The mask is boolean or additive. It must be the same along `others`: the batch and the heads.
+    """
     known = t.value.known
     if known is None:
         return None
+    # Every layer of a model asks about the same mask, so the answer is kept with the constant.
     key = (t.layout, keeps, queries, keys, *others)
     if key not in known.facts:
         known.facts[key] = None
         if table := known.table:
             layout = layouts.compose(t.layout, table.layout)
             plane = layouts.compose([queries, keys], layout)
-            is_cheap = len(plane) <= 2 or queries[0] * keys[0] <= tables.LARGEST  # To reshape.
+            is_cheap = (
+                len(plane) <= 2 or queries[0] * keys[0] <= tables.LARGEST
+            )  # Else it is copied.
             if is_cheap and layouts.is_constant(layouts.compose(others, layout)):
                 known.facts[key] = _band_of(table.view(plane).reshape(queries[0], keys[0]), keeps)
     return known.facts[key]
 
 
 def lowest(t: Term) -> float:
-    """What a constant additive mask adds to the scores that it hides."""
-    known: Any = t.value.known
-    return float(known.table.values.min())
+    """Returns what a constant additive mask adds to the scores that it hides."""
+    table = t.value.known and t.value.known.table
+    assert table, "`band` has read this mask"
+    return float(table.values.min())
 
 
 def _band_of(plane: np.ndarray, keeps: bool) -> Band | None:
+    """Returns the band of a `[queries, keys]` mask, if its visible diagonals are adjacent."""
     line = tables.diagonals(plane)
+    # An additive mask may hold only 0 and values that hide a score. Anything else is a true bias.
     if line is None or (line.dtype != bool and not ((line == 0) | (line <= HIDDEN)).all()):
         return None
     offsets = np.flatnonzero(line == (keeps if line.dtype == bool else 0)) - (len(plane) - 1)
@@ -80,4 +98,5 @@ def _band_of(plane: np.ndarray, keeps: bool) -> Band | None:
 
 
 def fills_every_row(band: Band, queries: int, keys: int) -> bool:
+    """Returns whether a band leaves each query a key. The first and the last query decide that."""
     return band[0] <= min(band[1], keys - queries) and band[1] >= 0

@@ -18,6 +18,8 @@ from rlx_jax.primitives.attention import attention_for
 
 @dataclasses.dataclass(frozen=True)
 class Form:
+    """Everything that is static about one match of attention."""
+
     scale: float
     softcap: float | None
     signs: tuple[int, ...]
@@ -30,11 +32,12 @@ class Form:
     source: PlainAttention
     precision: str | None
     layout: layouts.Layout
+    """Where each element of the replaced result, of shape `shape`, lies in the kernel's."""
     shape: layouts.Shape
 
 
 def attend(query: Array, key: Array, value: Array, *others: Array, form: Form) -> Array:
-    """`others` are the factors, then the biases, then the masks."""
+    """Calls the attention kernel. `others` are the factors, then the biases, then the masks."""
     rest, wide = iter(others), accumulator(query)
     factors, biases, masks = (
         list(zip(itertools.islice(rest, len(part)), part, strict=True))
@@ -44,6 +47,7 @@ def attend(query: Array, key: Array, value: Array, *others: Array, form: Form) -
         query, key, value = (array.astype(wide) for array in (query, key, value))
     for factor, sign in factors:
         query = query * factor.astype(wide) if sign == 1 else query / factor.astype(wide)
+    # A lone bias keeps its dtype, so that no wide copy of it is stored.
     addends = [
         b if (weight, len(biases)) == (1, 1) else b.astype(wide) * weight for b, weight in biases
     ]
@@ -63,7 +67,9 @@ def attend(query: Array, key: Array, value: Array, *others: Array, form: Form) -
 
 
 def _window(band: Band | None, queries: int, keys: int) -> dict[str, Any]:
+    """Returns the options of `attention_for` that hide the scores outside a band."""
     low, high = band or (-queries, keys)
+    # Shifting the queries by `high` makes the band end at each query's own position.
     if low > 1 - queries:
         return {"query_offset": high, "local_window_size": (high - low, 0)}
     return {"query_offset": high, "is_causal": True} if high < keys - 1 else {}

@@ -1,7 +1,14 @@
-"""The recurrence `h = exp(dt · a) · h + dt · b · x`, and the kernel that takes its place.
+"""Matches the recurrence `h = exp(dt · a) · h + dt · b · x`, and calls `selective_scan` for it.
+
+The factors may be multiplied in the body or before the scan, and `readouts` finds `y = Σ c · h`.
 
 Terms are in the frame of the stacked states. Factors and axes get their roles from what varies
-along what, so neither the order of a product nor the layout of the state matters.
+along what, so neither the order of a product nor the layout of the state matters:
+
+- The state axis is the one that `y` sums over. The samples are the other axes along which `b` or
+  `c` varies, and the channels are the rest.
+- In the exponent, `a` is the same at every step, and `dt` is not.
+- In what is added, `b` varies along the state axis, and `x` is what remains beside `dt`.
 """
 
 import functools
@@ -29,7 +36,7 @@ from rlx_jax.passes.patterns.scans.readouts import Readout, inverse, miss, reado
 from rlx_jax.primitives.state_spaces import selective_scan
 
 _RAISED = Mark("raised", OpKind.SELECTIVE_SCAN, "raised from a scan over single steps")
-_LONGEST = 96  # Equations in a body. One step has about 20, and a scan over layers has hundreds.
+_LONGEST = 96  # One step has about 20 equations, and the body of a scan over layers has hundreds.
 _TIME = 0
 
 
@@ -46,6 +53,7 @@ def match(node: Node) -> Iterator[Rewrite | Miss | None]:
             continue
         state = loop.each_step(term(result)).inner
         addends = loop.args(state) if state.op == "add" else []
+        # One addend must be a multiple of the carry. Its other factors are the decay.
         for carried, drive in itertools.permutations(addends, 2):
             for before, decay in loop.among([carried]):
                 if loop.is_carry(before):
@@ -56,7 +64,7 @@ def match(node: Node) -> Iterator[Rewrite | Miss | None]:
 
 
 class _Factors(NamedTuple):
-    """Each of the kernel's operands, and the skip term, as the parts of a product."""
+    """Each of the kernel's operands, and the skip term, as a list of factors."""
 
     x: list[Term]
     dt: list[Term]
@@ -67,7 +75,7 @@ class _Factors(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """One attempt, from a body that computes `state = decay · before + drive`."""
+    """One attempt to match a body that computes `state = decay · before + drive`."""
 
     loop: Loop
     shape: Shape
@@ -82,6 +90,7 @@ class _Step(NamedTuple):
         return {axis for axis, digit in digits if any(t.varies(digit) for t in parts)}
 
     def _digits(self, *groups: Iterable[int]) -> Layout:
+        """Returns the frame's digits for these groups of axes, group by group."""
         digits = layouts.axes_of(self.shape)
         return tuple(digits[axis] for group in groups for axis in sorted(group))
 
@@ -89,10 +98,10 @@ class _Step(NamedTuple):
         return math.prod(self.shape[axis] for axis in axes)
 
     def resembles_mamba(self) -> bool:
-        """Whether it decays by `exp(step · rates)` and gains an outer product of two inputs.
+        """Returns whether it decays by `exp(step · rates)` and gains an outer product of inputs.
 
-        Gated RNNs lack the product, and linear attention the rates. From here on, a failure is
-        told.
+        Gated RNNs lack the outer product, and linear attention lacks the rates. For a scan that has
+        both, any later failure is reported as a near miss.
         """
         loop = self.loop
         exponents = [loop.args(t)[0] for t, _ in loop.among(self.decay) if t.op == "exp"]
@@ -101,12 +110,15 @@ class _Step(NamedTuple):
         if not has_rates or not any(map(loop.changes, parts)):
             return False
         spans = [self._axes(t) for t, _ in loop.among([self.drive]) if loop.changes(t)]
+        # In an outer product, each of two factors varies along an axis that the other lacks.
         return any(p - q and q - p for p, q in itertools.combinations(spans, 2))
 
     def rewrite(self) -> Rewrite:
+        """Gives each axis and factor its role, or raises the `Miss` that says what does not fit."""
         loop = self.loop
         self._check_loop()
         read = readout(loop, self.state)
+        # An axis is summed if every step along it goes to the same element of `y`.
         summed = {
             axis
             for axis, digit in enumerate(layouts.axes_of(self.shape))
@@ -126,6 +138,7 @@ class _Step(NamedTuple):
         return self._replacement(read, factors, samples, channels, summed)
 
     def _check_loop(self) -> None:
+        """Raises a `Miss` if the scan does anything that the kernel does not."""
         loop = self.loop
         if loop.node.eqn.params["reverse"]:
             raise miss(loop, "it runs in reverse")
@@ -137,12 +150,16 @@ class _Step(NamedTuple):
             raise miss(loop, f"it stacks {len(loop.stacked)} results, and the kernel gives only y")
         if not is_float(loop.stacked[0]):
             raise miss(loop, "its result is not a float that the kernel computes with")
+        # The carry must be read as it was written, with no transpose or broadcast.
         in_place = layouts.canonical([(loop.length, 0), (math.prod(self.shape[1:]), 1)])
         if self.before.inner.layout != in_place or layouts.repeats(loop.over_time(self.state)):
             raise miss(loop, "the elements of its state change places between steps")
 
     def _factors(self, read: Readout, summed: set[int]) -> _Factors:
-        """Products are split no further than needed, as an operand may have other readers."""
+        """Sorts the factors of the decay, the drive and the readout into the kernel's operands.
+
+        Products are split no further than needed, as an operand may have other readers.
+        """
         loop = self.loop
         if len(self.decay) != 1 or self.decay[0].op != "exp":
             raise miss(loop, "the state is scaled by more than exp(dt · a)")
@@ -158,6 +175,7 @@ class _Step(NamedTuple):
                 continue
             if self._axes(t) & summed:
                 raise miss(loop, "dt varies along the axis that y sums over")
+            # The kernel multiplies the drive by `dt` itself, so the same factor is taken out here.
             drive = next((rest for found, rest in loop.among(drive) if found == t), None)
             if drive is None:
                 raise miss(loop, "what it adds to the state is not dt · b · x with the decay's dt")
@@ -187,7 +205,10 @@ class _Step(NamedTuple):
         return parts
 
     def _check_body(self, sequences: list[Term], y: Value) -> None:
-        """The driver judges the nodes around the scan by the same rules, but cannot see these."""
+        """Raises a `Miss` for a `stop_gradient` or a coarse rounding in the body.
+
+        The driver judges the nodes around the scan by the same rules, but cannot see these.
+        """
         least = min(precision(dtype) for dtype in (y.aval.dtype, *(t.dtype for t in sequences)))
         for node in self.loop.body.nodes:
             if node.op == "stop_gradient":
@@ -204,7 +225,9 @@ class _Step(NamedTuple):
         channels: set[int],
         summed: set[int],
     ) -> Rewrite:
+        """Returns the rewrite, with each factor laid out as the kernel's operand."""
         loop, last, y = self.loop, self.loop.node.outputs[0], read.root.outputs[-1]
+        # `x` and `dt` are `[B, T, D]`, `b` and `c` are `[B, T, N]`, and `a` is `[D, N]`.
         rows, columns = (samples, [_TIME], channels), (samples, [_TIME], summed)
         frames = rows, rows, columns, columns, (channels, summed)
         operands: list[Operand | Value | None] = [
@@ -219,6 +242,7 @@ class _Step(NamedTuple):
         )
         operands.append(None if initial.number == 0 else given)
         sums = inverse(layouts.compose(self._digits(*rows), read.groups))
+        # If the sum comes after the scan, that is the root, and the last state is a further result.
         is_after = read.root is not loop.node
         options = {
             "counts": tuple(map(len, factors)),
@@ -249,8 +273,10 @@ def _build(
     wide: np.dtype,
     is_y_first: bool,
 ) -> tuple[Array, Array]:
+    """Calls `selective_scan`. `counts` gives the number of factors in each of its operands."""
+
     def product(parts: list[Array]) -> Array:
-        """A lone operand keeps its dtype, since the kernel widens it as it reads."""
+        """Multiplies factors. A lone one keeps its dtype, as the kernel widens what it reads."""
         widened = (part.astype(accumulator(wide, part)) for part in parts)
         return parts[0] if len(parts) == 1 else functools.reduce(operator.mul, widened)
 

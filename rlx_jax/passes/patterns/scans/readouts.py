@@ -1,4 +1,7 @@
-"""The sum `y = Σ c · h`, in a scan's body or over the states that the scan has stacked."""
+"""Finds the sum `y = Σ c · h`, in a scan's body or over the states that the scan has stacked.
+
+It may be a product and a `sum`, or an `einsum`. In the body, a skip term may be added to it.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -17,6 +20,8 @@ _NO_SUM = "its result is not a sum of c · h over the state axis"
 
 @dataclasses.dataclass(frozen=True)
 class Readout:
+    """How a scan's states become `y`."""
+
     root: Node
     """The scan, or the sum after it. Its last output is `y`."""
     total: Value
@@ -32,6 +37,7 @@ class Readout:
 
 
 def miss(loop: Loop, reason: str) -> Miss:
+    """Returns a near miss of `selective_scan` at this scan."""
     return Miss(OpKind.SELECTIVE_SCAN, loop.node, reason)
 
 
@@ -47,9 +53,11 @@ def readout(loop: Loop, state: Term) -> Readout:
     result = loop.each_step(term(loop.stacked[0]))
     if loop.is_carry(result):
         raise miss(loop, _TOO_EARLY)
+    # The scan stacks the states themselves, so the sum must come after it.
     if result.inner.value is state.value:
         return _after_the_scan(loop, state, result.inner)
     addends = loop.args(result) if result.op == "add" else []
+    # Either addend may be the sum, and the other is then the skip term.
     for total, *skip in (addends, addends[::-1]) if addends else ([result],):
         if not loop.is_inside(total) or not (found := _sum(total.node)):
             continue
@@ -67,12 +75,14 @@ def readout(loop: Loop, state: Term) -> Readout:
 
 
 def _after_the_scan(loop: Loop, state: Term, stacked: Term) -> Readout:
+    """Finds the sum among the readers of the stacked states, or raises a `Miss`."""
     last, states = loop.node.outputs
     for node in _readers(states):
         parts, groups = _sum(node) or ([], ())
         for factor, c in loop.among(parts):
             if factor.inner.value is not states:
                 continue
+            # The kernel will stand where the sum is, which is too late for such a reader.
             if any(user.position < node.position for user in last.users):
                 raise miss(loop, "the last state is read before y is formed")
             frame = _frame(
@@ -109,7 +119,10 @@ def _sum(node: Node | None) -> tuple[list[Term], Layout] | None:
 
 
 def _frame(loop: Loop, state: Term, read: Layout) -> Layout:
-    """Returns where each stacked state lies among the products, which `read` them so."""
+    """Returns where each stacked state lies among the products that are summed.
+
+    `read` is the layout through which those products read the states.
+    """
     if layouts.repeats(read):
         raise miss(loop, "each state is read into more than one y")
     return layouts.compose(loop.over_time(state), inverse(read))
