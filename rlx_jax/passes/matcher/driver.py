@@ -60,12 +60,13 @@ def apply_patterns(jaxpr: AnyJaxpr, patterns: Sequence[Pattern]) -> AnyJaxpr:
     return write_jaxpr(graph, accepted, left)
 
 
-def apply_rewrites(graph: Graph, rewrites: Iterable[Rewrite]) -> AnyJaxpr:
+def apply_rewrites(
+    graph: Graph, rewrites: Iterable[Rewrite], *, any_sharding: bool = True
+) -> AnyJaxpr:
     """Returns the graph's jaxpr after rewrites that are always right, and so are not judged."""
     traces: Traces = {}
-    return write_jaxpr(
-        graph, [(r, trace_replacement(r, traces, any_sharding=True)) for r in rewrites], {}
-    )
+    pairs = [(r, trace_replacement(r, traces, any_sharding=any_sharding)) for r in rewrites]
+    return write_jaxpr(graph, pairs, {})
 
 
 def _candidates(
