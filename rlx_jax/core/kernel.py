@@ -128,7 +128,7 @@ class Kernel:
         return None
 
     def missing_common(self, role: Role) -> str | None:
-        """If there is no common body for this role, returns how to supply a lowering."""
+        """Returns how to supply a lowering if this role has no common body, and else None."""
         return None
 
     def has_users_backward(self, attrs: Attrs) -> bool:

@@ -245,8 +245,9 @@ class _Keywords(TypedDict, total=False):
     logit_softcap: float | None
 
 
+# The overloads overlap as `jax.nn`'s do, so that this can be assigned wherever that is expected.
 @overload
-def dot_product_attention(
+def dot_product_attention(  # pyright: ignore[reportOverlappingOverload]
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
@@ -264,7 +265,7 @@ def dot_product_attention(
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
-    return_residual: Literal[True],
+    return_residual: Literal[True] = ...,
     **options: Unpack[_Keywords],
 ) -> tuple[Array, Array]: ...
 @checked_options
