@@ -22,7 +22,7 @@ def accelerate(model: Model, *, fuse: bool = True) -> Model:
 
     Returns:
         The copy. A Linen one takes the same variables. An NNX one has new Variables that hold the
-        same arrays, so donating either model's state deletes both.
+            same arrays, so donating either model's state deletes both.
 
     Raises:
         TypeError: If `model` is not an instance of a Flax module.

@@ -35,7 +35,7 @@ def fuse(f: Function) -> Function:
 
     Returns:
         A function with the signature of `f`, whose values and gradients are the same up to
-        rounding.
+            rounding.
 
     Raises:
         TypeError: If `f` is not callable.

@@ -38,7 +38,7 @@ def should_lower_to_common(
 
     Returns:
         True if the policy for the kind is `force_common`, or is `prefer_native` and the claim
-        leaves the kind out. It is always False for a kind that has no common body.
+            leaves the kind out. It is always False for a kind that has no common body.
 
     Raises:
         ValueError: If a name is not that of a kind.

@@ -316,7 +316,7 @@ def dot_product_attention(
 
     Returns:
         The output, `[B, T, N, E]`, in the query's dtype. With `return_residual`, a tuple of that
-        and the logsumexp, `[B, T, N]`.
+            and the logsumexp, `[B, T, N]`.
 
     Raises:
         ValueError: If the shapes or the dtypes of the arrays do not agree.

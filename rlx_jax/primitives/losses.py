@@ -110,7 +110,7 @@ def softmax_cross_entropy(
 
     Returns:
         The losses, of the logits' shape without the class axes, computed and returned in float32 or
-        wider.
+            wider.
 
     Examples:
         >>> float(softmax_cross_entropy(jnp.array([-jnp.inf, 0.0]), jnp.array([0.0, 1.0])))
@@ -158,7 +158,7 @@ def softmax_cross_entropy_with_integer_labels(
 
     Returns:
         The losses, of the logits' shape without the class axes, computed and returned in float32 or
-        wider.
+            wider.
 
     Raises:
         TypeError: If the labels are not integers.

@@ -143,7 +143,7 @@ def residual_rms_norm(
 
     Returns:
         The pair `(rms_norm(x + residual, scale, bias), x + residual)`. The first has the dtype of
-        `x`, and the second the wider of the two dtypes.
+            `x`, and the second the wider of the two dtypes.
 
     Examples:
         >>> normed, total = residual_rms_norm(jnp.array([1.0, -1.0]), jnp.array([2.0, -2.0]))
@@ -176,7 +176,7 @@ def residual_layer_norm(
 
     Returns:
         The pair `(layer_norm(x + residual, scale, bias), x + residual)`. The first has the dtype of
-        `x`, and the second the wider of the two dtypes.
+            `x`, and the second the wider of the two dtypes.
     """
     weights = {"scale": scale, "bias": bias}
     return _residual_norm("residual_layer_norm", True, x, residual, weights, epsilon)

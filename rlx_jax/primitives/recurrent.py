@@ -99,7 +99,7 @@ def lstm(
 
     Returns:
         The pair `(y, (c, h))`. `y` holds every step's `h`, as `[B, T, H]`. The last state has the
-        initial one's dtype, or else is float32 or wider.
+            initial one's dtype, or else is float32 or wider.
     """
     state = (None, None) if initial_state is None else initial_state
     if not isinstance(state, tuple | list) or len(state) != 2:
@@ -142,7 +142,7 @@ def gru(
 
     Returns:
         The pair `(y, h)`. `y` holds every step's state, as `[B, T, H]`. The last state has the
-        initial one's dtype, or else is float32 or wider.
+            initial one's dtype, or else is float32 or wider.
     """
     weights = {"input_kernel": input_kernel, "recurrent_kernel": recurrent_kernel}
     weights |= {"bias": bias, "recurrent_bias": recurrent_bias}
@@ -178,7 +178,7 @@ def rnn(
 
     Returns:
         The pair `(y, h)`. `y` holds every step's state, as `[B, T, H]`. The last state has the
-        initial one's dtype, or else is float32 or wider.
+            initial one's dtype, or else is float32 or wider.
     """
     weights = {"input_kernel": input_kernel, "recurrent_kernel": recurrent_kernel, "bias": bias}
     activation = checks.activation("rnn", activation)

@@ -218,7 +218,7 @@ def gaussian_splat_prepare(
 
     Returns:
         A `Prepared` for `gaussian_splat_rasterize`. It is float32 or wider, since 16 bits cannot
-        place a centre among the pixels.
+            place a centre among the pixels.
     """
     op = "gaussian_splat_prepare"
     scene, _ = check_scene(op, means, quats, scales, opacities, colors)

@@ -76,7 +76,7 @@ def selective_scan(
 
     Returns:
         The pair `(y, state)`. `y` has the shape and dtype of `x`. The last state has the initial
-        one's dtype, or else is float32 or wider.
+            one's dtype, or else is float32 or wider.
 
     Examples:
         >>> ones = jnp.ones((1, 3, 1))
@@ -121,7 +121,7 @@ def mamba2(
 
     Returns:
         The pair `(y, state)`. `y` has the shape and dtype of `x`. The last state has the initial
-        one's dtype, or else is float32 or wider.
+            one's dtype, or else is float32 or wider.
     """
     sizes = Sizes("mamba2")
     x, dt, a = sizes.real("x", x, "B T H P"), sizes.real("dt", dt, "B T H"), sizes.real("a", a, "H")
@@ -160,7 +160,7 @@ def gated_delta_net(
 
     Returns:
         The pair `(y, state)`. `y` is `[B, T, H, E]`. The last state has the initial one's dtype, or
-        else is float32 or wider.
+            else is float32 or wider.
     """
     sizes = Sizes("gated_delta_net")
     query, key = sizes.real("query", query, "B T H N"), sizes.real("key", key, "B T H N")
