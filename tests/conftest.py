@@ -16,20 +16,19 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 _nothing_tuned = tempfile.TemporaryDirectory()
 os.environ["RLX_TUNING_FILE"] = os.path.join(_nothing_tuned.name, "tuning.json")
 
-# Most of the tests' time goes into compiling small programs for the CPU. XLA's older loop emitters,
-# writing one LLVM module, do that in half the time, and the HLO passes are the same. JAX 0.12 has
-# only the newer emitters and ignores the option, so CI also tests the code that users get. An extra
-# option is used because XLA aborts on a flag that it does not know. The user's flags come last.
-os.environ["XLA_FLAGS"] = (
-    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "
-    f"--xla_cpu_parallel_codegen_split_count=1 {os.environ.get('XLA_FLAGS', '')}"
-)
-
 import jax  # noqa: E402
 import pytest  # noqa: E402
 
 from rlx_jax.ir.compat import has_pallas_triton  # noqa: E402
 
+# Much of the tests' time goes into compiling small programs for the CPU. XLA's older loop emitters,
+# writing one LLVM module, do that in half the time. JAX 0.12 has only the newer emitters, so CI
+# tests those there. XLA reads its flags when first used, and the user's own come last.
+if jax.__version_info__ < (0, 12):
+    os.environ["XLA_FLAGS"] = (
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "
+        f"--xla_cpu_parallel_codegen_split_count=1 {os.environ.get('XLA_FLAGS', '')}"
+    )
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(100_000)  # Tracing makes many objects, and JAX's caches keep them.
 pytest.register_assert_rewrite("support")
