@@ -8,6 +8,7 @@ import collections
 import dataclasses
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -64,7 +65,9 @@ def compile_times() -> None:
         jax.jit(transform(llama.loss)).lower(model, tokens).compile()
 
     for title, transform in (("forward", lambda f: f), ("training step", jax.value_and_grad)):
-        jobs = {name: functools.partial(build, transform, model) for name, model in models.items()}
+        jobs: dict[str, Callable[[], object]] = {
+            name: functools.partial(build, transform, model) for name, model in models.items()
+        }
         jobs["the passes alone"] = functools.partial(fuse_program, jaxpr)
         rounds = np.array([list(map(cold_seconds, jobs.values())) for _ in range(ROUNDS)])
         for name, times in zip(jobs, rounds.T, strict=True):

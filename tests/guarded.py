@@ -123,7 +123,7 @@ def _run(name, types, scratch, *operands):
 
 def _lower(ctx, *operands, kernel):
     # With one thread's worth of work, each scratch buffer has one copy, which ends at the guard.
-    name, scratch = launch.compiled(dataclasses.replace(kernel, work=0))
+    name, scratch = launch.compile_kernel(dataclasses.replace(kernel, work=0))
     types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_out]
     run = functools.partial(_run, name, types, scratch)
     return mlir.lower_fun(lambda *arrays: jax.pure_callback(run, types, *arrays))(ctx, *operands)

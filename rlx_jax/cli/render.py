@@ -18,7 +18,7 @@ from rlx_jax.bench.errors import UsageError
 from rlx_jax.cli import output
 from rlx_jax.lowering.common.splats.footprints import LEAST_ALPHA
 from rlx_jax.splat.cameras import bounding_sphere
-from rlx_jax.splat.scene import on_the_host
+from rlx_jax.splat.scene import to_host
 
 _ANIMATED = {".png": "PNG", ".gif": "GIF", ".webp": "WEBP"}
 _STILL = _ANIMATED | {".jpg": "JPEG", ".jpeg": "JPEG"}
@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(str(error)) from None
     if not (scene.opacities > LEAST_ALPHA).any():
         raise UsageError(f"{options.scene} holds no Gaussian that can be seen")
-    near = min(0.01, bounding_sphere(on_the_host("render", scene))[1] / 100)  # For tiny scenes.
+    near = min(0.01, bounding_sphere(to_host("render", scene))[1] / 100)  # For tiny scenes.
 
     @jax.jit
     def draw(scene: splat.Scene, *camera: Array) -> Array:

@@ -1,36 +1,37 @@
-"""Showing checkpoint policies the matrix product inside a kernel that `fuse` formed.
+"""Showing checkpoint policies the matmul inside a kernel that `fuse` formed.
 
 Policies such as `dots_saveable` look for `dot_general`. Without this rule, fusing a function would
-make its backward repeat the products that the user asked to keep.
+make its backward repeat the matmuls that the user asked to keep.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax import lax
 from jax.ad_checkpoint import Recompute
 from jax.extend.core import JaxprEqn, Var
 
+from rlx_jax.ir.shapes import aval_of
 from rlx_jax.lowering.common.chains import Chain
 from rlx_jax.lowering.common.numerics import accumulator, activate
 
 
 def split_matmul(
-    policy: Callable[..., Any], unknown: Sequence[bool], staged: Sequence[bool], eqn: JaxprEqn
-) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Any]]:
-    """JAX's rule for any primitive, except in what it asks the policy.
+    policy: Callable[..., object], unknown: Sequence[bool], staged: Sequence[bool], eqn: JaxprEqn
+) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Var]]:
+    """Follows JAX's rule for any primitive, but also asks the policy about the matmul inside.
 
-    It gives the equations of the forward and of the backward, which results are unknown in the
+    It returns the equations of the forward and of the backward, which results are unknown in the
     first, which are made in the second, and the values that the first must save.
     """
     count, call = len(eqn.outvars), eqn.params["call"]
     missing = [v for v, on in zip(eqn.invars, staged, strict=True) if isinstance(v, Var) and not on]
     if any(unknown):
         return None, eqn, [True] * count, [True] * count, missing
-    avals: list[Any] = [atom.aval for atom in eqn.invars]
+    avals = list(map(aval_of, eqn.invars))
     if _saves(policy(eqn.primitive, *avals, **eqn.params)):
         return eqn, None, [False] * count, [False] * count, []
+    # The policy is shown the `dot_general` that the plain code had.
     parameters = {
         "dimension_numbers": call.attrs["linear_map"].dimension_numbers(
             avals[0].ndim - len(call.vmaps)
@@ -41,7 +42,7 @@ def split_matmul(
     }
     if not (call.scope.implicit and _saves(policy(lax.dot_general_p, *avals[:2], **parameters))):
         return eqn, eqn, [False] * count, [True] * count, missing
-    if count == 1:
+    if count == 1:  # It has no residual, so saving its result costs what saving the matmul's did.
         return eqn, None, [False], [False], []
     # As in plain code, what goes into the activation is saved, and what comes out is made again.
     (y, z), epilogue = eqn.outvars, call.attrs.get("epilogue")
@@ -56,7 +57,7 @@ def split_matmul(
     return eqn, again.replace(invars=[z, *sides], outvars=[y]), [False] * 2, [True] * 2, saved
 
 
-def _saves(verdict: Any) -> bool:
+def _saves(verdict: object) -> bool:
     """Offloading counts as saving: these kernels stay whole only on a CPU."""
     return verdict is not Recompute and bool(verdict)
 

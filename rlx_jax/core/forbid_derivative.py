@@ -14,7 +14,7 @@ def _refuse(primals: object, tangents: object, *, name: str) -> NoReturn:
     )
 
 
-_primitive = Primitive("rlx_underivable")
+_primitive = Primitive("rlx_forbid_derivative")
 _primitive.def_impl(lambda x, name: x)
 _primitive.def_abstract_eval(lambda x, name: x)
 mlir.register_lowering(_primitive, lambda ctx, x, name: [x])

@@ -17,7 +17,7 @@ AnyJaxpr = Jaxpr
 own, so read its variables through `open_jaxpr`.
 """
 
-CPU_BATCHES_PRODUCTS_WELL = jax.__version_info__ >= (0, 11)
+CPU_BATCHES_MATMULS_WELL = jax.__version_info__ >= (0, 11)
 """Before JAX 0.11, XLA:CPU was much faster at one large matmul than at a batch of small ones."""
 
 

@@ -35,7 +35,7 @@ class KernelPrimitive(Primitive):
 _CALLS = "jit pjit closed_call core_call eval_jaxpr checkpoint remat remat2 shard_map"
 _ANNOTATIONS = (
     "name copy device_put reshard sharding_constraint layout_constraint optimization_barrier "
-    "pvary pcast rlx_underivable"
+    "pvary pcast rlx_forbid_derivative"
 )
 _TRANSPARENT = frozenset(f"{_CALLS} {_ANNOTATIONS}".split())
 

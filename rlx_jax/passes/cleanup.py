@@ -59,12 +59,12 @@ def merge_duplicates(jaxpr: AnyJaxpr) -> AnyJaxpr:
     first: dict[Hashable, JaxprEqn] = {}
     names: dict[Var, Var] = {}
 
-    def renamed(atom: Atom) -> Atom:
+    def rename(atom: Atom) -> Atom:
         return atom if isinstance(atom, Literal) else names.get(atom, atom)
 
     kept = []
     for eqn in inner.eqns:
-        inputs = list(map(renamed, eqn.invars))
+        inputs = list(map(rename, eqn.invars))
         if any(a is not b for a, b in zip(inputs, eqn.invars, strict=True)):
             eqn = eqn.replace(invars=inputs)
         key = _key(eqn)
@@ -75,7 +75,7 @@ def merge_duplicates(jaxpr: AnyJaxpr) -> AnyJaxpr:
             names.update(zip(eqn.outvars, twin.outvars, strict=True))
         else:
             kept.append(eqn)
-    return with_equations(jaxpr, kept, map(renamed, inner.outvars)) if names else jaxpr
+    return with_equations(jaxpr, kept, map(rename, inner.outvars)) if names else jaxpr
 
 
 def _key(eqn: JaxprEqn) -> Hashable | None:

@@ -11,7 +11,7 @@ from rlx_jax.core.sharding import broadcast_over_batch
 from rlx_jax.ir.kinds import OpCaps, OpKind
 from rlx_jax.lowering.common import norm_variants as common
 from rlx_jax.lowering.common.numerics import accumulator
-from rlx_jax.lowering.common.row_norm import RowNorm, scaled
+from rlx_jax.lowering.common.row_norm import RowNorm, apply_scale
 from rlx_jax.lowering.natives import llvm, mosaic_gpu, mosaic_tpu, triton, xla_cpu
 from rlx_jax.policy.options import checked_options
 from rlx_jax.primitives.norms import LAYER_NORM, RMS_NORM, row_norm_options
@@ -82,7 +82,7 @@ def _norm_then_modulate(
     wide = accumulator(x, scale, shift, spec.dtype)
     y = plain_norm(x, None, None, spec=RowNorm(spec.center, spec.epsilon, wide))
     scale, shift = (jnp.expand_dims(w, range(-1 - row_rank, -1)) for w in (scale, shift))
-    return (scaled(y, scale, spec) + shift.astype(wide)).astype(spec.dtype)
+    return (apply_scale(y, scale, spec) + shift.astype(wide)).astype(spec.dtype)
 
 
 _ada_layer_norm = Kernel(

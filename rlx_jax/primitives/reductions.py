@@ -63,7 +63,7 @@ def reduce(
         )
     is_one = not isinstance(axis, Iterable) or getattr(axis, "ndim", 1) == 0
     given = range(x.ndim) if axis is None else [axis] if is_one else axis
-    axes = reduction.normalized_axes((checks.axis(name, item, x) for item in given), x.ndim)  # pyright: ignore[reportGeneralTypeIssues]
+    axes = reduction.normalize_axes((checks.axis(name, item, x) for item in given), x.ndim)  # pyright: ignore[reportGeneralTypeIssues]
     if not axes:
         return x
     if op in ("max", "min") and any(x.shape[item] == 0 for item in axes):

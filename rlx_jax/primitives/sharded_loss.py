@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from rlx_jax.core.sharding import Axes, mesh_axes
 from rlx_jax.lowering.common.cross_entropy import ELSEWHERE, INVALID
-from rlx_jax.lowering.common.numerics import capped
+from rlx_jax.lowering.common.numerics import apply_cap
 
 
 def splitting_axes(hidden: Array, kernel: Array) -> Axes:
@@ -69,7 +69,7 @@ def loss_across(
     rows = jnp.where(is_here[..., None], hidden, 0).astype(part.dtype)
     logit = (rows * kernel.T[own].astype(hidden.dtype).astype(part.dtype)).sum(-1)
     logit = logit if bias is None else logit + bias[own].astype(part.dtype)
-    logit = lax.psum(jnp.where(is_here, capped(logit, softcap), 0), axes)
+    logit = lax.psum(jnp.where(is_here, apply_cap(logit, softcap), 0), axes)
     # Each device now has `logsumexp(its logits) - logit`, and the log-sum-exp of those is the loss.
     term = jnp.where(exists, jnp.where(is_here, part, part - logit), 0)
     top = lax.pmax(lax.stop_gradient(jnp.where(jnp.isfinite(term), term, 0)), axes)

@@ -15,7 +15,7 @@ from rlx_jax.core import checks
 from rlx_jax.lowering.common.splats.footprints import LEAST_ALPHA
 from rlx_jax.policy.options import checked_options
 from rlx_jax.primitives.splats import check_size
-from rlx_jax.splat.scene import Scene, on_the_host
+from rlx_jax.splat.scene import Scene, to_host
 
 _UP = (0, -1, 0)  # As in most trained scenes, whose axes are those of an upright camera.
 # In median distances from the middle. A scene that reaches past the first is no lone object, and
@@ -117,7 +117,7 @@ def orbit(
             f"{op}: count must be at least 1, elevation from -89.9 to 89.9 and up not zero, but "
             f"they are {count}, {elevation} and {up}."
         )
-    middle, radius = bounding_sphere(on_the_host(op, scene))
+    middle, radius = bounding_sphere(to_host(op, scene))
     right = np.cross([0, 0, 1] if abs(up[2]) < 0.9 else [0, 1, 0], up)
     right /= np.linalg.norm(right)
     turns = np.radians(checks.number(op, "azimuth", azimuth) + np.arange(count) * 360 / count)

@@ -13,7 +13,7 @@ from rlx_jax.atomic_write import atomic_write
 from rlx_jax.policy.options import checked_options
 from rlx_jax.splat import dot_splat, ply, spz
 from rlx_jax.splat.decoding import FormatError
-from rlx_jax.splat.scene import Scene, on_the_host
+from rlx_jax.splat.scene import Scene, to_host
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ def save(path: str | os.PathLike[str], scene: Scene) -> None:
     write = _by_extension(op, path, {".ply": ply.write, ".splat": dot_splat.write})
     if path.name.lower().endswith(".compressed.ply"):
         raise ValueError(f"{op}: compressed PLY is only read. Drop .compressed from {path}.")
-    scene = on_the_host(op, scene)
+    scene = to_host(op, scene)
     if (outside := scene.opacities[(scene.opacities < 0) | (scene.opacities > 1)]).size:
         raise ValueError(
             f"{op}: opacities must be from 0 to 1, but {outside.size:,} are not, such as "

@@ -29,7 +29,7 @@ class Scene(NamedTuple):
     """The colours, `[N, 3]`, or their spherical harmonics, `[N, K, 3]`."""
 
 
-def on_the_host(op: str, scene: Scene) -> Scene:
+def to_host(op: str, scene: Scene) -> Scene:
     """Checks a scene, and returns it as float32 NumPy arrays."""
     if not isinstance(scene, tuple | list) or len(scene) != len(Scene._fields):
         raise TypeError(

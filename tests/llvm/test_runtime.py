@@ -78,7 +78,9 @@ def kernels_of(f, *args):
     """The kernels that lowering `f` asks for, which are not compiled."""
     found = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launch, "compiled", lambda kernel: (found.append(kernel) or "unused", []))
+        patch.setattr(
+            launch, "compile_kernel", lambda kernel: (found.append(kernel) or "unused", [])
+        )
         jax.jit(lambda *args: f(*args)).lower(*args)
     return found
 
@@ -92,7 +94,7 @@ def call_directly(xla, **options):
     x, y = normal(50, 3), np.zeros((50, 3), "f4")
     run = lambda x: launch.launch_kernel(LAUNCH, _double, [x], [launch.like(x)], work=2**40)  # noqa: E731
     kernel = dataclasses.replace(kernels_of(run, x)[0], cores=4)
-    return xla.call(launch.compiled(kernel)[0], [x], [y], **options), x, y
+    return xla.call(launch.compile_kernel(kernel)[0], [x], [y], **options), x, y
 
 
 @pytest.mark.parametrize("claims_threads", [False, True])
@@ -239,7 +241,7 @@ def test_kernels_compile_for_arm_and_call_no_library(kind):
     assert len(kernels) >= 2
     allowed = {scheduler.RUN, "rlx_wait", "malloc", "free", "sched_yield", "work"}
     for text in (scheduler.module_text(NEON), *(launch.generate(k)[0] for k in kernels)):
-        with compiler.optimized(text, NEON) as (module, target):
+        with compiler.optimize(text, NEON) as (module, target):
             assembly = target.emit_assembly(module)
         called = re.findall(r"\bbl\s+(\w+)|:got:(\w+)|:abs_g0_nc:([a-z_]\w+)", assembly)
         assert set(map("".join, called)) <= allowed | {"task", "help"}

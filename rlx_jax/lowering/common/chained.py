@@ -57,7 +57,7 @@ class Parts(Generic[T]):
         return cls(own, {n: value for n, value in attrs.items() if n not in _ENDS}, chains, sides)
 
 
-def _attached(parts: Parts[Array], ends: Sequence[str]) -> dict[str, Attached]:
+def _attach(parts: Parts[Array], ends: Sequence[str]) -> dict[str, Attached]:
     return {end: Attached(parts.chains[end], parts.sides[end]) for end in ends}
 
 
@@ -71,7 +71,7 @@ def forward(host: Host, run: Body, inlined: Sequence[str], /, *operands: Any, **
     x, *others = parts.operands
     if (prologue := parts.chains.get("prologue")) and "prologue" not in inlined:
         x = prologue(x, *parts.sides["prologue"])
-    result = run(x, *others, **parts.attrs, **_attached(parts, inlined))
+    result = run(x, *others, **parts.attrs, **_attach(parts, inlined))
     epilogue = parts.chains.get("epilogue")
     if not epilogue or "epilogue" in inlined:
         return result
@@ -106,7 +106,7 @@ def backward(
         rest[0], *gradients["epilogue"] = jax.vjp(epilogue, y, *parts.sides["epilogue"])[1](rest[0])
     first = x if "prologue" in inlined else argument
     saved = [tuple(residuals)] if residuals else []
-    own = list(run(first, *others, *saved, *rest, **parts.attrs, **_attached(parts, inlined)))
+    own = list(run(first, *others, *saved, *rest, **parts.attrs, **_attach(parts, inlined)))
     for end in reversed(inlined):
         split = len(own) - parts.chains[end].side_count
         own, gradients[end] = own[:split], own[split:]
@@ -173,7 +173,7 @@ def with_chains(host: Host, native: Lowering) -> Lowering:
             x, *others = parts.operands
             if prologue := parts.chains.get("prologue"):
                 x = ShapeDtypeStruct(x.shape, prologue.dtype)
-            ends = _attached(
+            ends = _attach(
                 parts, inlined(parts, bool(launch.wanted))
             )  # It may care that it has one.
             return question(launch, x, *others, **parts.attrs, **ends)

@@ -51,7 +51,7 @@ class Summary(NamedTuple, Generic[T]):
         values = jnp.finfo(dtype).min, 0, 0
         return Summary(*(jnp.full((rows, 1), value, dtype) for value in values))
 
-    def merged(self: "Summary[Array]") -> "Summary[Array]":
+    def merge(self: "Summary[Array]") -> "Summary[Array]":
         """Joins the summaries of parts of the vocabulary, which lie along the first axis."""
         top = self.top.max(0)
         return Summary(top, (self.total * jnp.exp(self.top - top)).sum(0), self.picked.sum(0))

@@ -47,7 +47,7 @@ def accumulator(*arrays: Shaped | DTypeLike | None) -> np.dtype:
     return np.dtype(np.float64 if any(dtype == np.float64 for dtype in dtypes) else np.float32)
 
 
-def retyped(array: Array, dtype: DTypeLike, *, weak: bool) -> Array:
+def retype(array: Array, dtype: DTypeLike, *, weak: bool) -> Array:
     """Casts an array and also sets whether its type is weak, which `astype` cannot."""
     return lax.convert_element_type_p.bind(array, new_dtype=dtype, weak_type=weak, sharding=None)
 
@@ -96,7 +96,7 @@ def activation_gradient(name: str, z: Array, cotangent: Array) -> Array:
     return jax.jvp(ACTIVATIONS[name], (z,), (cotangent,))[1]
 
 
-def capped(z: Array, cap: float | None) -> Array:
+def apply_cap(z: Array, cap: float | None) -> Array:
     """Returns `cap · tanh(z / cap)`, or `z` itself if there is no cap."""
     return cap * jnp.tanh(z / cap) if cap else z
 

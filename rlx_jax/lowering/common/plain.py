@@ -12,12 +12,12 @@ from rlx_jax.lowering.common.attention.operands import (
     Operands,
     Options,
     finite_padding,
-    unpadded,
+    zero_padding,
 )
 from rlx_jax.lowering.common.attention.passes import Outputs, forward_results
 from rlx_jax.lowering.common.cross_entropy import ELSEWHERE, finite_top, mask_loss
 from rlx_jax.lowering.common.group_norm import GroupNorm
-from rlx_jax.lowering.common.numerics import accumulator, activate, capped
+from rlx_jax.lowering.common.numerics import accumulator, activate, apply_cap
 
 
 def row_norm(x: Array, scale: Array | None, bias: Array | None, *, spec: rows.RowNorm) -> Array:
@@ -31,7 +31,7 @@ def group_norm(x: Array, scale: Array | None, bias: Array | None, *, spec: Group
     grouped = x.astype(wide).reshape(*x.shape[:-1], spec.groups, x.shape[-1] // spec.groups)
     axes, norm = (*range(-2 - spec.spatial_rank, -2), -1), rows.RowNorm(True, spec.epsilon, wide)
     stats = rows.statistics(lambda f: f(grouped).mean(axes, keepdims=True), norm)
-    y = rows.scaled(rows.normalized(grouped, stats).reshape(x.shape), scale, norm)
+    y = rows.apply_scale(rows.standardize(grouped, stats).reshape(x.shape), scale, norm)
     return activate(spec.activation, y if bias is None else y + bias).astype(spec.dtype)
 
 
@@ -71,14 +71,14 @@ def project_logits(
     """Returns all the logits at once, in at least float32."""
     wide = accumulator(hidden)
     logits = jnp.dot(hidden, kernel.astype(hidden.dtype), preferred_element_type=wide)
-    return capped(logits if bias is None else logits + bias.astype(wide), softcap)
+    return apply_cap(logits if bias is None else logits + bias.astype(wide), softcap)
 
 
 def attention(*operands: Array | None, options: Options) -> Outputs:
     call = Operands(*operands)
-    clean, wide, sizes = call.cleaned(), accumulator(call.query), call.sizes
+    clean, wide, sizes = call.clear_padding(), accumulator(call.query), call.sizes
     scores = jnp.einsum("btkgh,bskh->bkgts", clean.query, clean.key, preferred_element_type=wide)
-    scores = capped(scores * options.scale, options.softcap)
+    scores = apply_cap(scores * options.scale, options.softcap)
     if call.bias is not None:
         scores = scores + call.bias.astype(wide)
 
@@ -92,7 +92,7 @@ def attention(*operands: Array | None, options: Options) -> Outputs:
     weights = jnp.where(is_empty, 1.0, jnp.exp(shifted)) / jnp.where(is_empty, sizes["s"], total)
 
     value = finite_padding(call.value, call.key_lengths).astype(wide)
-    output = unpadded(jnp.einsum("bkgts,bske->btkge", weights, value), call.query_lengths)
+    output = zero_padding(jnp.einsum("bkgts,bske->btkge", weights, value), call.query_lengths)
     return forward_results(
         options, (output.astype(call.query.dtype), top.squeeze(-1), total.squeeze(-1))
     )[0]

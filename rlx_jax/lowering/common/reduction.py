@@ -15,7 +15,7 @@ OPS = ("sum", "mean", "max", "min", "prod")
 _NEUTRAL = {"sum": 0.0, "max": -math.inf, "min": math.inf, "prod": 1.0}
 
 
-def normalized_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
+def normalize_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
     """Returns the axes as distinct, non-negative numbers in ascending order."""
     return tuple(sorted({axis % rank for axis in axes}))
 
@@ -32,7 +32,7 @@ def by_rows(
     The highest goes first, so that the others keep their places. `at_once` merges them into one
     row instead, as a maximum needs if its gradient is to be shared equally among ties.
     """
-    axes, result = normalized_axes(axes, x.ndim), x
+    axes, result = normalize_axes(axes, x.ndim), x
     for group in [axes] if at_once and axes else [(axis,) for axis in reversed(axes)]:
         result = reduce_rows(as_rows(result, group))
     return result

@@ -56,12 +56,12 @@ def subtract_mean(x: Array, stats: Sequence[Array]) -> Array:
     return x - stats[1] if len(stats) > 1 else x
 
 
-def normalized(x: Array, stats: Sequence[Array]) -> Array:
+def standardize(x: Array, stats: Sequence[Array]) -> Array:
     """Returns `x_hat`, which is the output before the scale and the bias."""
     return subtract_mean(x, stats) * stats[0]
 
 
-def scaled(values: Array, scale: Array | None, spec: RowNorm) -> Array:
+def apply_scale(values: Array, scale: Array | None, spec: RowNorm) -> Array:
     """Multiplies by the scale and its offset, if there is a scale."""
     if scale is None:
         return values
@@ -72,7 +72,7 @@ def scaled(values: Array, scale: Array | None, spec: RowNorm) -> Array:
 def output(
     x: Array, stats: Sequence[Array], scale: Array | None, bias: Array | None, spec: RowNorm
 ) -> Array:
-    y = scaled(normalized(x, stats), scale, spec)
+    y = apply_scale(standardize(x, stats), scale, spec)
     return y if bias is None else y + bias.astype(y.dtype)
 
 
@@ -119,8 +119,8 @@ def backward(
 ) -> Gradients:
     columns = [stat[..., None] for stat in stats]
     # `x_hat` is formed again from `x`, so the forward saves only one or two numbers a row.
-    x_hat, dy = normalized(x.astype(stats[0].dtype), columns), dy.astype(stats[0].dtype)
-    d_hat = scaled(dy, scale, spec)
+    x_hat, dy = standardize(x.astype(stats[0].dtype), columns), dy.astype(stats[0].dtype)
+    d_hat = apply_scale(dy, scale, spec)
     means = [term.mean(-1, keepdims=True) for term in gradient_terms(x_hat, d_hat, spec)]
     rows = tuple(range(x.ndim - 1))
     return (

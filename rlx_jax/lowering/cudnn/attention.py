@@ -144,7 +144,7 @@ class _Call:
 
     def attend(self, query: Array, key: Array, value: Array, bias: Array | None) -> Array:
         """Returns the `[b, t, heads, e]` output, which may hold anything in the empty rows."""
-        call = self.call._replace(query=query, key=key, value=value).cleaned()
+        call = self.call._replace(query=query, key=key, value=value).clear_padding()
         options, lengths = self.options, [call.query_lengths, call.key_lengths]
         if self.hidden is not None:  # The bias holds the lengths and the window.
             options, lengths = dataclasses.replace(options, before=None), [None, None]
@@ -207,7 +207,9 @@ def forward(
     total = jnp.where(cudnn.is_empty, 0.0, jnp.exp(jnp.where(is_shifted, logsumexp, 0.0)))
     output = cudnn.zero_empty_rows(output.reshape(call.query.shape))
     total = jnp.broadcast_to(total, rows)
-    return passes.forward_results(options, passes.averaged(call, options, (output, top, total)))
+    return passes.forward_results(
+        options, passes.average_empty_rows(call, options, (output, top, total))
+    )
 
 
 def _differentiate(

@@ -26,7 +26,7 @@ from rlx_jax.lowering.llvm.language import (
     maths,
     maximum,
     minimum,
-    rounded,
+    round_to,
     where,
 )
 from rlx_jax.lowering.llvm.language.values import (
@@ -35,9 +35,9 @@ from rlx_jax.lowering.llvm.language.values import (
     INT32,
     call,
     constant,
-    converted,
+    convert,
     intrinsic,
-    mangled,
+    mangle,
 )
 
 _KINDS = {"float32": FLOAT, "bfloat16": FLOAT, "float16": FLOAT, "int32": INT32, "bool": BOOL}
@@ -66,10 +66,10 @@ def _convert(x: Value, *, new_dtype: np.dtype) -> Value:
     if x.kind == BOOL:
         return where(x, constant(1, kind), 0)
     if (x.kind, kind) == (FLOAT, INT32):  # As in XLA it saturates, and NaN gives 0.
-        name = f"llvm.fptosi.sat.{mangled(kind, x.lanes)}.{mangled(FLOAT, x.lanes)}"
+        name = f"llvm.fptosi.sat.{mangle(kind, x.lanes)}.{mangle(FLOAT, x.lanes)}"
         return call(name, kind, x.lanes, x)
     x = x if x.kind == kind else x.cast("sitofp", kind)
-    return rounded(x, new_dtype)
+    return round_to(x, new_dtype)
 
 
 # Each table maps a primitive's name to the function that generates it.
@@ -197,7 +197,7 @@ class Formula:
         avals = [aval_of(var) for var in self.jaxpr.invars]
         pairs = zip(operands, avals, strict=True)
         lanes = machine().lanes
-        return _generate(self.jaxpr, [converted(x, _KINDS[a.dtype.name], lanes) for x, a in pairs])
+        return _generate(self.jaxpr, [convert(x, _KINDS[a.dtype.name], lanes) for x, a in pairs])
 
 
 def on_floats(f: Callable[..., object], count: int) -> Formula:

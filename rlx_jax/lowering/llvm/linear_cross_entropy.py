@@ -39,7 +39,7 @@ from rlx_jax.lowering.llvm.language import (
     when,
     where,
 )
-from rlx_jax.lowering.llvm.matmul import as_multiplied
+from rlx_jax.lowering.llvm.matmul import cast_weights
 from rlx_jax.lowering.llvm.row_loops import as_rows
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
 from rlx_jax.policy.configs import Config, grid
@@ -140,7 +140,7 @@ def forward(
         return launch_kernel(
             launch,
             _summarize,
-            (hidden, as_multiplied(kernel, hidden), bias, labels),
+            (hidden, cast_weights(kernel, hidden), bias, labels),
             [Summary(*[floats(len(hidden))] * 3)],
             work=kernel.size * (1 + len(hidden) // 32),
             softcap=softcap,
@@ -244,7 +244,7 @@ def backward(
     dhidden, dkernel, dbias = launch_kernel(
         launch,
         _differentiate,
-        (rows, as_multiplied(kernel, hidden), bias, tokens),
+        (rows, cast_weights(kernel, hidden), bias, tokens),
         [own if is_wanted else None for own, is_wanted in zip(types, launch.wanted, strict=False)],
         work=3 * kernel.size * (1 + len(rows) // 32),
         softcap=softcap,

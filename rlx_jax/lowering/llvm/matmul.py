@@ -1,4 +1,8 @@
-"""`activation(x @ kernel + bias + residual)`, and its gradients."""
+"""The matmul `activation(x @ kernel + bias + residual)` and its gradients.
+
+The sums come from `few_rows` or `gemm`. Everything after them is applied to each row of sums while
+that is still in the cache, so the result is written to memory only once.
+"""
 
 import functools
 from typing import Any
@@ -83,6 +87,7 @@ def _matmul(
     """Returns the result, and what went into its activation if a backward will need that."""
     rows, columns = left.shape[transposed[0]], right.shape[not transposed[1]]
     if rows <= affine.FEW_ROWS and not transposed[0]:
+        # These few values are read again for every weight, so they are widened once.
         left = left.astype(jnp.float32)
     z = ShapeDtypeStruct((rows, columns), dtype)
     is_saved = launch.training and affine.has_residual(activation, epilogue)
@@ -103,8 +108,8 @@ def _activation(name: str | None) -> Formula | None:
     return on_floats(ACTIVATIONS[name], 1) if name else None
 
 
-def as_multiplied(kernel: Array, x: Array) -> Array:
-    """The product is in the dtype of `x`. A kernel is converted only if that changes its values."""
+def cast_weights(kernel: Array, x: Array) -> Array:
+    """Rounds the weights to the dtype of `x`, which costs a copy, only if that can change them."""
     return (
         kernel if x.dtype == jnp.float32 or kernel.dtype.name in FLOAT8 else kernel.astype(x.dtype)
     )
@@ -124,7 +129,7 @@ def forward(
     results = _matmul(
         launch,
         as_rows(x),
-        as_multiplied(kernel, x),
+        cast_weights(kernel, x),
         x.dtype,
         transposed=(False, linear_map.is_transposed),
         addends=(bias, as_rows(residual)),
@@ -186,10 +191,11 @@ def backward(
             pull_back=pull_back,
         )
         dz = own if pull_back else dz
+    # Both gradients are matmuls with `dz`, on transposed views.
     dx = dkernel = None
     if launch.wanted[0]:
         flipped = False, not linear_map.is_transposed
-        dx, _ = _matmul(launch, dz, as_multiplied(kernel, x), x.dtype, transposed=flipped)
+        dx, _ = _matmul(launch, dz, cast_weights(kernel, x), x.dtype, transposed=flipped)
         dx = dx.reshape(inputs[0].shape)
     if launch.wanted[1]:
         factors = (dz, x) if linear_map.is_transposed else (x, dz)

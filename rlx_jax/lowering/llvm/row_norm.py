@@ -23,7 +23,7 @@ from rlx_jax.lowering.llvm.language import (
     Span,
     Value,
     fma,
-    rounded,
+    round_to,
     rsqrt,
     spans,
     sums_over,
@@ -89,7 +89,7 @@ def _input_row(
     line = program.private(x.shape[1])
     for span in spans(x.shape[1]):
         (value,) = prologue(x[row, span], *chains.load_sides(sides, row, span))
-        line[span] = rounded(value, dtype)  # So that it equals what XLA's path would normalise.
+        line[span] = round_to(value, dtype)  # So that it equals what XLA's path would normalise.
     return line
 
 

@@ -119,9 +119,9 @@ def _load_parts(
 ) -> tuple[Array, Array, Array]:
     """Returns a strip's normalised input `x_hat`, the cotangent `d_hat` of that, and `dy`."""
     x_ref, dy_ref, scale_ref, stat_refs = refs
-    x_hat = formulas.normalized(strip.load(x_ref, row), [ref[row] for ref in stat_refs])
+    x_hat = formulas.standardize(strip.load(x_ref, row), [ref[row] for ref in stat_refs])
     dy = strip.load(dy_ref, row)
-    return x_hat, formulas.scaled(dy, strip.load_optional(scale_ref), spec), dy
+    return x_hat, formulas.apply_scale(dy, strip.load_optional(scale_ref), spec), dy
 
 
 def _wide_row_means(launch: Launch, inputs: list[Any], features: int, spec: RowNorm) -> list[Array]:

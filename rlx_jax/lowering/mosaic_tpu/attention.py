@@ -21,7 +21,7 @@ from rlx_jax.lowering.common.attention.operands import (
     Operands,
     Options,
     arrange,
-    unpadded,
+    zero_padding,
 )
 from rlx_jax.lowering.common.attention.tile import Saved, Softmax, Tile
 from rlx_jax.lowering.contract import Launch, Lowering
@@ -65,7 +65,7 @@ def forward(
     output, rows = grid.reduce("forward", start, Tile.fold, finish, [], [output, rows], matmuls=2)
     rows = grid.trim(rows, "bkgxt", "xbkgt")
     attended = grid.trim(output, "bkgte", OUTPUT), rows[0], rows[1]
-    return passes.forward_results(options, passes.averaged(call, options, attended))
+    return passes.forward_results(options, passes.average_empty_rows(call, options, attended))
 
 
 def _differentiate(
@@ -73,7 +73,7 @@ def _differentiate(
 ) -> passes.Gradients:
     """Runs a kernel for the queries, one for keys and values, and one for the bias if needed."""
     # A padded query's cotangent may hold anything, and a weight of 0 would not cancel a NaN.
-    seed = arrange(unpadded(cotangent, call.query_lengths), OUTPUT, "bkgte")
+    seed = arrange(zero_padding(cotangent, call.query_lengths), OUTPUT, "bkgte")
     known = [(jnp.stack(saved, 3), "bkgxt"), (seed, "bkgte")]
 
     def sum_along_lines(

@@ -169,7 +169,7 @@ class Grid:
         if tile.key_segments is not None:
             name = "key_segments" if transposed else "query_segments"
             changes[name] = as_column(getattr(tile, name))
-        tile = masking.bounded(tile._replace(**changes), self.call.sizes, *self.block.values())
+        tile = masking.add_lengths(tile._replace(**changes), self.call.sizes, *self.block.values())
         shape = self._shape()
         rows, columns = (
             place[dim] * self.block[dim] + lax.broadcasted_iota(jnp.int32, shape, axis ^ transposed)
@@ -235,7 +235,7 @@ class Grid:
             pl.when(is_live)(functools.partial(write, state, advance))
             pl.when(position[-1] == grid[-1] - 1)(lambda: write(outs, lambda: finish(current())))
 
-        call, sizes = self.call.cleaned(), self.call.sizes
+        call, sizes = self.call.clear_padding(), self.call.sizes
         call = call._replace(mask=None if call.mask is None else call.mask.astype(jnp.int8))
         operands = [
             None if array is None or to is None else self._pad_and_cut(arrange(array, dims, to), to)

@@ -160,8 +160,8 @@ def backward(
         total_refs: Sequence[Ref | None],
     ) -> None:
         stats, dy = [ref[...].T for ref in stat_refs], load(dy_ref)
-        x_hat = formulas.normalized(load(x_ref), stats)
-        d_hat = formulas.scaled(dy, load_optional(scale_ref), spec)
+        x_hat = formulas.standardize(load(x_ref), stats)
+        d_hat = formulas.apply_scale(dy, load_optional(scale_ref), spec)
         means = [
             term.mean(1, keepdims=True) for term in formulas.gradient_terms(x_hat, d_hat, spec)
         ]

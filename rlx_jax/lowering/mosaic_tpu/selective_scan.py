@@ -16,7 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from rlx_jax.lowering.common.numerics import pad_last
 from rlx_jax.lowering.common.recurrences import selective_scan
-from rlx_jax.lowering.common.recurrences.chunks import chunking, padded
+from rlx_jax.lowering.common.recurrences.chunks import chunking, pad_time
 from rlx_jax.lowering.common.recurrences.selective_scan import CHUNK, Step
 from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.mosaic_tpu import blocks
@@ -66,14 +66,14 @@ class _Grid:
     def rows(self, array: Array | None = None) -> Blocked:
         """Cuts a `[batch, time, channels]` array, in which a step is a row."""
         steps = self.count * self.length
-        whole = self.new(self.batch, steps) if array is None else self.widen(padded(array, steps))
+        whole = self.new(self.batch, steps) if array is None else self.widen(pad_time(array, steps))
         return Blocked(
             whole, (None, self.length, self.width), lambda i, j, k: (i, self.chunk(k), j)
         )
 
     def columns(self, array: Array) -> Blocked:
         """Cuts a `[batch, time, N]` array, transposed so that a step is a column."""
-        whole = padded(array.astype(jnp.float32), self.count * self.length)
+        whole = pad_time(array.astype(jnp.float32), self.count * self.length)
         whole = whole.reshape(self.batch, self.count, self.length, self.size).mT
         return Blocked(
             whole, (None, None, self.size, self.length), lambda i, j, k: (i, self.chunk(k), 0, 0)

@@ -218,7 +218,9 @@ def forward(
     output, top, total = work.run(
         _forward_kernel, "forward", work.grid("bkgt"), [work.plan("s")], [result, rows, rows]
     )
-    return passes.forward_results(options, passes.averaged(call, options, (output, top, total)))
+    return passes.forward_results(
+        options, passes.average_empty_rows(call, options, (output, top, total))
+    )
 
 
 def _differentiate(

@@ -134,7 +134,7 @@ class View:
             None if ref is None else self._load_like_scores(ref, dims, place, transposed)
             for ref, dims in zip(self.refs[3:], DIMS[3:], strict=True)
         ]
-        tile = masking.bounded(
+        tile = masking.add_lengths(
             Operands(query, key, value, *others), self.refs.sizes, *self.blocks[:2]
         )
         rows, columns = (self._span(place, dim, transposed) for dim in "ts")

@@ -92,7 +92,7 @@ def _summarize(
         warps=8,
         stages=_STAGES,
     )
-    return summaries.merged()
+    return summaries.merge()
 
 
 def _logit_gradient(

@@ -183,8 +183,8 @@ def _wide_row_means(
 
         def terms(piece: Index) -> list[Array]:
             tile = tiling.tile(block, piece)
-            x_hat = formulas.normalized(tile.load(x_ref), stats)
-            d_hat = formulas.scaled(tile.load(dy_ref), _load_weight(scale_ref, tile), spec)
+            x_hat = formulas.standardize(tile.load(x_ref), stats)
+            d_hat = formulas.apply_scale(tile.load(dy_ref), _load_weight(scale_ref, tile), spec)
             return [
                 tile.zero_outside(x_ref, t) for t in formulas.gradient_terms(x_hat, d_hat, spec)
             ]
@@ -240,8 +240,8 @@ def backward(
             tile = Tile(span(slab * steps + index, tiling.height), columns)
             stats, dy = _load_per_row(stat_refs, tile), tile.load(dy_ref)
             # Centring makes the padding non-zero, so it is cleared before it enters any sum.
-            x_hat = tile.zero_outside(x_ref, formulas.normalized(tile.load(x_ref), stats))
-            d_hat = formulas.scaled(dy, scale, spec)
+            x_hat = tile.zero_outside(x_ref, formulas.standardize(tile.load(x_ref), stats))
+            d_hat = formulas.apply_scale(dy, scale, spec)
             means = _load_per_row(mean_refs, tile) or [
                 term.sum(1)[:, None] / features
                 for term in formulas.gradient_terms(x_hat, d_hat, spec)

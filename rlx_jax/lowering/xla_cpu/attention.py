@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rlx_jax.ir.compat import CPU_BATCHES_PRODUCTS_WELL
+from rlx_jax.ir.compat import CPU_BATCHES_MATMULS_WELL
 from rlx_jax.lowering.common.attention import loops, passes
 from rlx_jax.lowering.common.attention.loops import Loops
 from rlx_jax.lowering.common.attention.operands import Operands, Options, arrange
@@ -64,7 +64,7 @@ def _tiling(launch: Launch, call: Operands) -> loops.Tiling:
     few_heads = sizes["b"] * sizes["k"] * sizes["g"] * _SIDE**2 * 2 <= budget
     side = _SIDE * (2 if few_heads else 1)
     # Older versions of XLA:CPU are much faster at one large matmul than at many small ones.
-    if not CPU_BATCHES_PRODUCTS_WELL and min(sizes["t"], sizes["s"]) >= 4 * _SIDE:
+    if not CPU_BATCHES_MATMULS_WELL and min(sizes["t"], sizes["s"]) >= 4 * _SIDE:
         side, budget = 2 * _SIDE, budget // 2
     height, width = (even_piece(sizes[dim], launch.config.size("side", side)) for dim in "ts")
     # With few queries, the keys and values are most of a tile.

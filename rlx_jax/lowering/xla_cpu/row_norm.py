@@ -62,7 +62,7 @@ def backward(
     spec: RowNorm,
 ) -> Gradients:
     width = x.shape[-1]
-    gain = formulas.scaled(jnp.ones(width, jnp.float32), scale, spec)
+    gain = formulas.apply_scale(jnp.ones(width, jnp.float32), scale, spec)
 
     def reductions(x: Array, dy: Array, *stats: Array) -> tuple[list[Array], list[Array]]:
         dy = dy.astype(jnp.float32)
@@ -80,7 +80,7 @@ def backward(
 
     columns = [stat[..., None] for stat in stats]
     means = [mean.reshape(columns[0].shape) for mean in means]
-    x_hat = formulas.normalized(x.astype(jnp.float32), columns)
+    x_hat = formulas.standardize(x.astype(jnp.float32), columns)
     dx = formulas.input_gradient(x_hat, dy.astype(jnp.float32) * gain, columns[0], means)
     return dx, None if scale is None else dscale, None if bias is None else dbias
 

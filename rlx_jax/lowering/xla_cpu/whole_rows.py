@@ -19,7 +19,7 @@ from rlx_jax.lowering.common.attention.operands import (
     Operands,
     Options,
     arrange,
-    unpadded,
+    zero_padding,
 )
 from rlx_jax.lowering.common.attention.tile import Saved, Softmax, Tile
 from rlx_jax.lowering.common.numerics import accumulator
@@ -98,14 +98,14 @@ def _prepare(call: Operands, options: Options) -> tuple[Operands, Options]:
 def infer(call: Operands, options: Options, tiling: Tiling) -> passes.Attended:
     """Runs a forward whose statistics nobody reads. Only the output is meaningful."""
     output, top, total = Loops(*_prepare(call, options), tiling, make_tile=_OneResult).attend()
-    return unpadded(output, call.query_lengths).astype(call.query.dtype), top, total
+    return zero_padding(output, call.query_lengths).astype(call.query.dtype), top, total
 
 
 def attend(call: Operands, options: Options) -> passes.Attended:
     """Runs the forward as one tile, whose scores XLA can keep for the backward."""
     wide, options = _prepare(call, options)
     # The padding is cleaned as in the backward, so that the two have the same scores.
-    clean = wide.cleaned()._replace(value=wide.value)
+    clean = wide.clear_padding()._replace(value=wide.value)
     output, top, total = Loops(clean, options, {}, make_tile=_WholeRows).attend()
     return output.astype(call.query.dtype), top, total
 

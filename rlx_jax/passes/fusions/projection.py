@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.ir.kinds import OpCaps, OpKind
-from rlx_jax.lowering.common.numerics import accumulator, capped
+from rlx_jax.lowering.common.numerics import accumulator, apply_cap
 from rlx_jax.lowering.common.sources.losses import (
     PlainLoss,
     PlainProjectedLoss,
@@ -135,7 +135,7 @@ def _loss(
 
         def logit_of(column: int) -> Array:
             product = (hidden.astype(wide) * kernel[:, column].astype(wide)).sum(-1)
-            return capped(product if bias is None else product + bias[column], softcap)
+            return apply_cap(product if bias is None else product + bias[column], softcap)
 
         labels, logit = without_ends(labels, logit_of(0), logit_of(-1))
     plain = source and PlainProjectedLoss(source)

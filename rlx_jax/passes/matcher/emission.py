@@ -89,7 +89,7 @@ class _Writer:
         inputs = map(self.name, leaves(rewrite.operands))
         names = dict(zip(replacement.jaxpr.invars, inputs, strict=True))
 
-        def renamed(atom: Atom) -> Atom:
+        def rename(atom: Atom) -> Atom:
             return atom if isinstance(atom, Literal) else names[atom]
 
         # Only the kernel call carries the mark, and not the reshapes and casts around it.
@@ -100,10 +100,10 @@ class _Writer:
             names.update(zip(eqn.outvars, outputs, strict=True))
             self.eqns.append(
                 eqn.replace(
-                    invars=list(map(renamed, eqn.invars)),
+                    invars=list(map(rename, eqn.invars)),
                     outvars=outputs,
                     source_info=noted if isinstance(eqn.primitive, KernelPrimitive) else source,
                 )
             )
-        results = map(renamed, replacement.jaxpr.outvars)
+        results = map(rename, replacement.jaxpr.outvars)
         self.names.update(zip((*rewrite.root.outputs, *rewrite.also), results, strict=True))

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 
 from rlx_jax.ir.compat import AnyJaxpr
-from rlx_jax.lowering.common.numerics import retyped
+from rlx_jax.lowering.common.numerics import retype
 from rlx_jax.passes.matcher import layouts
 from rlx_jax.passes.matcher.graph import Value
 from rlx_jax.passes.matcher.rewrites import Operand, Rewrite, leaves
@@ -116,7 +116,7 @@ def _conform(result: Array, aval: ShapedArray) -> Array:
         result = lax.reshape(result, aval.shape)
     own = jax.typeof(result)
     if (own.dtype, own.weak_type) != (aval.dtype, aval.weak_type):
-        result = retyped(result, aval.dtype, weak=aval.weak_type)
+        result = retype(result, aval.dtype, weak=aval.weak_type)
     if missing := aval.mat.varying - own.mat.varying:
         result = lax.pcast(result, tuple(sorted(missing)), to="varying")
     if aval.sharding.mesh.explicit_axes and own.sharding.spec != aval.sharding.spec:

@@ -18,7 +18,7 @@ from rlx_jax.ir.equations import Role
 from rlx_jax.ir.kinds import OpCaps, OpKind
 from rlx_jax.ir.plain_tracing import trace_unchecked
 from rlx_jax.ir.shapes import Shaped
-from rlx_jax.lowering.common.numerics import retyped
+from rlx_jax.lowering.common.numerics import retype
 from rlx_jax.lowering.contract import Launch, LazyLowering, Lowering
 from rlx_jax.policy.backends import BACKENDS
 from rlx_jax.primitives.custom import results
@@ -67,7 +67,7 @@ class Options:
     def as_given(self, inputs: Sequence[Array]) -> tuple[Array, ...]:
         """Returns the inputs with the weak types that the caller gave them."""
         pairs = zip(inputs, self.weak, strict=True)
-        return tuple(retyped(x, x.dtype, weak=True) if weak else x for x, weak in pairs)
+        return tuple(retype(x, x.dtype, weak=True) if weak else x for x, weak in pairs)
 
     def __repr__(self) -> str:
         return repr(self.attrs)

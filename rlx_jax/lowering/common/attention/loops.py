@@ -24,7 +24,7 @@ from rlx_jax.lowering.common.attention.operands import (
     Options,
     arrange,
     finite_padding,
-    unpadded,
+    zero_padding,
 )
 from rlx_jax.lowering.common.attention.tile import Saved, Softmax, Tile
 from rlx_jax.lowering.common.numerics import accumulator, even_piece
@@ -194,9 +194,9 @@ class Loops:
         at_once = may_be_empty and "s" not in self._counts
 
         # A masked score hides its key and query, except from a reverse-mode derivative.
-        clean = call.cleaned() if self.reversible else call
+        clean = call.clear_padding() if self.reversible else call
         if not trust_padding:
-            tidy = finite_padding if at_once else unpadded
+            tidy = finite_padding if at_once else zero_padding
             clean = clean._replace(value=tidy(call.value, call.key_lengths))
         tile_at = self._tiles(clean)
 
@@ -216,9 +216,9 @@ class Loops:
         rows = jnp.zeros([sizes[dim] for dim in ROWS], wide)
         output, top, total = attended = self._each_line(visit, (output, rows, rows))
         if at_once:
-            return unpadded(output, call.query_lengths), top, total
+            return zero_padding(output, call.query_lengths), top, total
         if may_be_empty:  # Averaging reads every value, which skipping tiles has just avoided.
-            average = functools.partial(passes.averaged, call, self.options)
+            average = functools.partial(passes.average_empty_rows, call, self.options)
             return lax.cond((total == 0).any(), average, lambda same: same, attended)
         return attended
 
@@ -228,8 +228,8 @@ class Loops:
         # Transposed scores suit XLA:CPU's matmuls. But a bias would have to be copied, and with
         # one tile XLA shares the forward's scores if they are the same.
         scores = _TRANSPOSED if self._counts and call.bias is None else SCORES
-        tile_at, scale = self._tiles(call.cleaned(), scores), self.options.scale
-        cotangent = arrange(unpadded(cotangent, call.query_lengths), OUTPUT, "bkgte")
+        tile_at, scale = self._tiles(call.clear_padding(), scores), self.options.scale
+        cotangent = arrange(zero_padding(cotangent, call.query_lengths), OUTPUT, "bkgte")
 
         def visit(line: Place, gradients: passes.Gradients) -> passes.Gradients:
             seed = self._cut(cotangent, "bkgte", line)

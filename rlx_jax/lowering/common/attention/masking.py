@@ -45,7 +45,7 @@ def visible(tile: Operands, options: Options, rows: Array, columns: Array) -> Ar
     return functools.reduce(operator.and_, terms) if terms else None
 
 
-def bounded(tile: Operands, sizes: dict[str, int], height: int, width: int) -> Operands:
+def add_lengths(tile: Operands, sizes: dict[str, int], height: int, width: int) -> Operands:
     """Gives lengths to a tile that may pass the end of the queries or keys."""
     for name, dim, block in (("query_lengths", "t", height), ("key_lengths", "s", width)):
         if getattr(tile, name) is None and sizes[dim] % block:

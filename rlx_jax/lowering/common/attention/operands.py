@@ -57,12 +57,12 @@ class Operands(NamedTuple):
         pairs = zip(self[3:], DIMS[3:], strict=True)
         return Operands(*self[:3], *(a if a is None else arrange(a, d, SCORES) for a, d in pairs))
 
-    def cleaned(self) -> "Operands":
+    def clear_padding(self) -> "Operands":
         """Returns the whole operands with zeros in the padding of the queries, keys and values."""
         return self._replace(
-            query=unpadded(self.query, self.query_lengths),
-            key=unpadded(self.key, self.key_lengths),
-            value=unpadded(self.value, self.key_lengths),
+            query=zero_padding(self.query, self.query_lengths),
+            key=zero_padding(self.key, self.key_lengths),
+            value=zero_padding(self.value, self.key_lengths),
         )
 
 
@@ -86,7 +86,7 @@ def _within(lengths: Array, array: Array) -> Array:
     return jnp.expand_dims(inside, range(2, array.ndim))
 
 
-def unpadded(array: Array, lengths: Array | None) -> Array:
+def zero_padding(array: Array, lengths: Array | None) -> Array:
     """Returns the array with zeros in its padding, because a weight of 0 does not cancel a NaN."""
     return array if lengths is None else jnp.where(_within(lengths, array), array, 0)
 

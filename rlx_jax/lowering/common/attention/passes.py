@@ -19,7 +19,7 @@ from rlx_jax.lowering.common.attention.operands import (
     Options,
     arrange,
     finite_padding,
-    unpadded,
+    zero_padding,
 )
 from rlx_jax.lowering.common.attention.tile import Saved
 from rlx_jax.lowering.common.numerics import accumulator
@@ -43,14 +43,14 @@ def needs_statistics(launch: Launch, options: Options) -> bool:
     return launch.training or launch.source is not None or options.with_logsumexp
 
 
-def averaged(call: Operands, options: Options, attended: Attended) -> Attended:
+def average_empty_rows(call: Operands, options: Options, attended: Attended) -> Attended:
     """Fills in the output of the queries that see no key."""
     if not may_see_nothing(call, options):
         return attended
     output, top, total = attended
     mean = finite_padding(call.value, call.key_lengths).mean(1, top.dtype).astype(output.dtype)
     filled = jnp.where(arrange(total == 0, ROWS, OUTPUT), arrange(mean, "bke", OUTPUT), output)
-    return unpadded(filled, call.query_lengths), top, total
+    return zero_padding(filled, call.query_lengths), top, total
 
 
 def forward_results(options: Options, attended: Attended) -> Results:
@@ -93,6 +93,6 @@ def backward_with(
         # An empty row's output is the mean of the values, so each gets an equal share of its
         # cotangent.
         spread = jnp.where(arrange(is_empty, ROWS, OUTPUT), cotangent, 0)
-        share = unpadded(spread, call.query_lengths).sum((1, 3), wide) / call.sizes["s"]
+        share = zero_padding(spread, call.query_lengths).sum((1, 3), wide) / call.sizes["s"]
         dvalue += share[:, None]
     return dquery, dkey, dvalue, dbias, *[None] * (count - 4)

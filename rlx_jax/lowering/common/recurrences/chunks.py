@@ -22,7 +22,7 @@ def chunking(steps: int, longest: int) -> tuple[int, int]:
     return (steps + length - 1) // length, length
 
 
-def padded(array: Any, steps: int) -> Any:
+def pad_time(array: Any, steps: int) -> Any:
     """Pads the time axis with zeros, up to `steps`. None stays None."""
     if array is None or array.shape[1] == steps:
         return array
@@ -48,7 +48,7 @@ class Chunked:
         """Returns the output, the last state, and each chunk's first state as `[chunks, ...]`."""
         steps = sequences[0].shape[1]
         count, length = chunking(steps, self.longest)
-        whole = [padded(sequence, count * length) for sequence in sequences]
+        whole = [pad_time(sequence, count * length) for sequence in sequences]
 
         def step(carry: tuple[Array, Array], start: Array) -> tuple[tuple[Array, Array], Array]:
             state, y = carry
@@ -66,7 +66,7 @@ class Chunked:
         """Returns the gradients of the first state, the weights and the sequences."""
         steps, wide = dy.shape[1], firsts.dtype
         count, length = chunking(steps, self.longest)
-        whole = [padded(sequence, count * length) for sequence in (dy, *sequences)]
+        whole = [pad_time(sequence, count * length) for sequence in (dy, *sequences)]
         pull_back = self.pull_back or self._by_autodiff
 
         def step(carry: Any, inputs: tuple[Array, Array]) -> tuple[Any, None]:

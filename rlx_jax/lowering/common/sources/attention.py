@@ -19,7 +19,7 @@ from jax import Array, lax
 from rlx_jax.lowering.common.attention import masking
 from rlx_jax.lowering.common.attention.operands import OUTPUT, ROWS, Operands, Options, arrange
 from rlx_jax.lowering.common.attention.passes import Attended
-from rlx_jax.lowering.common.numerics import accumulator, capped
+from rlx_jax.lowering.common.numerics import accumulator, apply_cap
 from rlx_jax.lowering.contract import Body
 
 Carry = TypeVar("Carry")
@@ -148,7 +148,7 @@ class PlainAttention:
         wide, visible = accumulator(call.query), _visible(call, options, first)
         matmul = functools.partial(jnp.einsum, preferred_element_type=wide)
         scores = matmul("btkgh,bskh->bkgts", call.query, call.key) * options.scale
-        scores = capped(scores, options.softcap)
+        scores = apply_cap(scores, options.softcap)
         bias = 0.0 if call.bias is None else call.bias.astype(wide)
         if visible is None:
             scores += bias

@@ -19,7 +19,7 @@ from rlx_jax.lowering.llvm.language.lanes import (
     lane_sum,
     lane_sums,
     splat,
-    transposed,
+    transpose,
 )
 from rlx_jax.lowering.llvm.language.maths import exp, rsqrt, soft_cap
 from rlx_jax.lowering.llvm.language.memory import (
@@ -29,7 +29,7 @@ from rlx_jax.lowering.llvm.language.memory import (
     copy,
     copy_transposed,
     fill,
-    rounded,
+    round_to,
     spans,
     sums_over,
 )
@@ -72,14 +72,14 @@ __all__ = [
     "machine",
     "maximum",
     "minimum",
+    "round_to",
     "round_up",
-    "rounded",
     "rsqrt",
     "soft_cap",
     "spans",
     "splat",
     "sums_over",
-    "transposed",
+    "transpose",
     "when",
     "where",
 ]

@@ -10,7 +10,7 @@ from rlx_jax.lowering.llvm.language.values import (
     Operand,
     Value,
     as_value,
-    converted,
+    convert,
     instruction,
     minimum,
 )
@@ -33,7 +33,7 @@ class Variable:
 
     @value.setter
     def value(self, new: Operand) -> None:
-        new = converted(new, self._start.kind, self._start.lanes)
+        new = convert(new, self._start.kind, self._start.lanes)
         builder().emit(f"store {new}, ptr {self._slot}")
 
 
@@ -70,7 +70,7 @@ def loop(first: Index, stop: "Index | None" = None, step: int = 1) -> Iterator[I
     if isinstance(first, int) and isinstance(stop, int) and stop - first <= step:
         yield from range(first, stop, step)
         return
-    counter = Variable(converted(first, INT64, 1))
+    counter = Variable(convert(first, INT64, 1))
     again = Variable(counter.value < stop)
     with repeat_while(again):
         index = counter.value

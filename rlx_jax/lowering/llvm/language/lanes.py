@@ -11,7 +11,7 @@ from rlx_jax.lowering.llvm.language.values import (
     Value,
     as_value,
     call,
-    converted,
+    convert,
     instruction,
     maximum,
 )
@@ -29,7 +29,7 @@ def iota() -> Value:
 
 def splat(x: Operand) -> Value:
     """Returns a vector with `x` in every lane."""
-    return converted(x, as_value(x).kind, machine().lanes)
+    return convert(x, as_value(x).kind, machine().lanes)
 
 
 def _shuffle(a: Value, b: Value, picks: Iterable[int]) -> Value:
@@ -63,7 +63,7 @@ def _exchange(a: Value, b: Value, run: int) -> tuple[Value, Value]:
     return _shuffle(a, b, evens), _shuffle(a, b, [i + run for i in evens])
 
 
-def transposed(rows: Sequence[Value]) -> list[Value]:
+def transpose(rows: Sequence[Value]) -> list[Value]:
     """Returns the columns of a square of vectors."""
     rows, run = list(rows), 1
     # Each round swaps the off-diagonal blocks of side `run`, in every square of twice that.

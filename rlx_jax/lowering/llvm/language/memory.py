@@ -9,7 +9,7 @@ import numpy as np
 
 from rlx_jax.lowering.llvm.language.builder import builder, machine
 from rlx_jax.lowering.llvm.language.control import Variable, blocks, loop, when
-from rlx_jax.lowering.llvm.language.lanes import iota, lane_sum, splat, transposed
+from rlx_jax.lowering.llvm.language.lanes import iota, lane_sum, splat, transpose
 from rlx_jax.lowering.llvm.language.values import (
     FLOAT,
     INT32,
@@ -20,16 +20,16 @@ from rlx_jax.lowering.llvm.language.values import (
     Value,
     call,
     constant,
-    converted,
+    convert,
     instruction,
-    mangled,
+    mangle,
     minimum,
     type_name,
     where,
 )
 
 PADDING = 16
-"""Added to the width of a scratch matrix, so that a column does not fall in one cache set."""
+"""This is added to the width of a scratch matrix, so that a column does not fall in one cache set."""
 
 _STORED = {"float32": FLOAT, "bfloat16": "i16", "float16": "half", "bool": "i8"}
 _STORED |= {"int32": INT32, "int64": INT64, "uint64": POINTER}
@@ -37,7 +37,7 @@ _STORED |= {"float8_e4m3fn": "i8", "float8_e5m2": "i8"}  # These can be loaded, 
 _LONGEST_RUN = 256  # Of additions into one lane, before a sum starts afresh.
 
 
-def _widened(stored: Value, dtype: np.dtype) -> Value:
+def _widen(stored: Value, dtype: np.dtype) -> Value:
     """Returns the float32, integer or boolean value of what was loaded from an array of `dtype`."""
     if dtype.name == "bfloat16":  # It is the upper half of a float32.
         return (stored.cast("zext", INT32) << 16).cast("bitcast", FLOAT)
@@ -54,10 +54,10 @@ def _widened(stored: Value, dtype: np.dtype) -> Value:
     return stored.differs(0) if dtype.name == "bool" else stored
 
 
-def _narrowed(x: Operand, kind: str, lanes: int) -> Value:
+def _narrow(x: Operand, kind: str, lanes: int) -> Value:
     if kind not in ("i16", "half"):
-        return converted(x, kind, lanes)
-    x = converted(x, FLOAT, lanes)
+        return convert(x, kind, lanes)
+    x = convert(x, FLOAT, lanes)
     if kind == "half":
         return x.cast("fptrunc", kind)
     # To nearest, with ties to even. The carry could turn a NaN into a number.
@@ -66,9 +66,9 @@ def _narrowed(x: Operand, kind: str, lanes: int) -> Value:
     return where(x.equals(x), nearest, 0x7FC0).cast("trunc", kind)
 
 
-def rounded(x: Value, dtype: Any) -> Value:
-    """The float32 value that `x` would have after a store in `dtype`."""
-    return _widened(_narrowed(x, _STORED[np.dtype(dtype).name], x.lanes), np.dtype(dtype))
+def round_to(x: Value, dtype: Any) -> Value:
+    """Returns the float32 value that `x` would have after a store in `dtype`."""
+    return _widen(_narrow(x, _STORED[np.dtype(dtype).name], x.lanes), np.dtype(dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Span:
 
     @classmethod
     def of(cls, start: Index, count: Index) -> "Span":
-        """The span with only its first `count` lanes."""
+        """Returns the span with only its first `count` lanes."""
         is_whole = isinstance(count, int) and count >= machine().lanes
         return cls(start, None if is_whole else iota() < count)
 
@@ -93,7 +93,7 @@ class Span:
         return iota() + self.start
 
     def keep(self, x: Value, otherwise: Operand) -> Value:
-        """`x`, with `otherwise` in the lanes that do not exist."""
+        """Returns `x`, with `otherwise` in the lanes that do not exist."""
         return x if self.mask is None else where(self.mask, x, otherwise)
 
 
@@ -122,7 +122,7 @@ class Ref:
     dtype: np.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    """In elements."""
+    """The strides count elements, not bytes."""
 
     @classmethod
     def dense(cls, pointer: Value, dtype: Any, *shape: int) -> "Ref":
@@ -131,7 +131,7 @@ class Ref:
 
     @classmethod
     def on_stack(cls, dtype: Any, *shape: int) -> "Ref":
-        """For a few hundred bytes at most, since XLA's threads have small stacks."""
+        """Allocates a few hundred bytes at most, since XLA's threads have small stacks."""
         name, size = f"%{builder().fresh()}", math.prod(shape) * np.dtype(dtype).itemsize
         builder().entry.append(f"{name} = alloca [{size} x i8], align 64")
         return cls.dense(Value(POINTER, 1, name), dtype, *shape)
@@ -143,7 +143,7 @@ class Ref:
         return True
 
     def reshape(self, *shape: int) -> "Ref":
-        """Another shape for a dense array. One size may be -1."""
+        """Gives a dense array another shape. One size may be -1."""
         rest = math.prod(self.shape) // abs(math.prod(shape))
         return Ref.dense(self.pointer, self.dtype, *(rest if n == -1 else n for n in shape))
 
@@ -156,16 +156,16 @@ class Ref:
         return self.transpose(1, 0)
 
     def broadcast(self) -> "Ref":
-        """The view in which any index along an axis of size 1 finds its one element."""
+        """Returns the view in which any index along an axis of size 1 finds its one element."""
         strides = (stride * (n > 1) for n, stride in zip(self.shape, self.strides, strict=True))
         return dataclasses.replace(self, strides=tuple(strides))
 
     def shifted(self, *starts: Index) -> "Ref":
-        """The view whose first element is the one at `starts`."""
+        """Returns the view whose first element is the one at `starts`."""
         return dataclasses.replace(self, pointer=self.address(*starts))
 
     def corner(self, *shape: int) -> "Ref":
-        """The view that ends sooner along each axis."""
+        """Returns the view that ends sooner along each axis."""
         return dataclasses.replace(self, shape=shape)
 
     def address(self, *indices: "Index | Span") -> Value:
@@ -178,7 +178,7 @@ class Ref:
                     )
                 index = index.start
             if stride and not (isinstance(index, int) and index == 0):
-                step = f"[{stride} x {element}], {pointer}, {converted(index, INT64, 1)}"
+                step = f"[{stride} x {element}], {pointer}, {convert(index, INT64, 1)}"
                 pointer = instruction(POINTER, 1, f"getelementptr {step}")
         return pointer
 
@@ -196,20 +196,20 @@ class Ref:
         lanes = 1 if span is None else machine().lanes
         if span is None or span.mask is None:
             text = f"load {type_name(kind, lanes)}, {pointer}, align {self.dtype.itemsize}"
-            loaded = _widened(instruction(kind, lanes, text), self.dtype)
+            loaded = _widen(instruction(kind, lanes, text), self.dtype)
             return splat(loaded) if any(map(_is_span, key)) else loaded
         others = self._alignment, span.mask, Value(kind, lanes, "zeroinitializer")
-        name = f"llvm.masked.load.{mangled(kind, lanes)}.p0"
-        return _widened(call(name, kind, lanes, pointer, *others), self.dtype)
+        name = f"llvm.masked.load.{mangle(kind, lanes)}.p0"
+        return _widen(call(name, kind, lanes, pointer, *others), self.dtype)
 
     def __setitem__(self, key: Any, x: Operand) -> None:
         key = key if isinstance(key, tuple) else (key,)
         pointer, span = self.address(*key), next(filter(_is_span, key), None)
-        x = _narrowed(x, _STORED[self.dtype.name], 1 if span is None else machine().lanes)
+        x = _narrow(x, _STORED[self.dtype.name], 1 if span is None else machine().lanes)
         if span is None or span.mask is None:
             builder().emit(f"store {x}, {pointer}, align {self.dtype.itemsize}")
         else:
-            name = f"llvm.masked.store.{mangled(x.kind, x.lanes)}.p0"
+            name = f"llvm.masked.store.{mangle(x.kind, x.lanes)}.p0"
             call(name, "void", 1, x, pointer, self._alignment, span.mask)
 
     @property
@@ -256,12 +256,12 @@ def copy_transposed(
         for span in spans(columns):
             for i in range(lanes * prefetch):
                 source.prefetch(first + lanes + i, span.start, level=2)
-            for i, column in enumerate(transposed([line[span] for line in lines])):
+            for i, column in enumerate(transpose([line[span] for line in lines])):
                 target[span.start + i, Span(first)] = column
 
 
 def sums_over(count: int, terms: Callable[[Span], Sequence[Value]], results: int) -> list[Value]:
-    """For each of the vectors that `terms` gives, the sum over `count` elements.
+    """Sums each of the vectors that `terms` gives over `count` elements.
 
     Two chains of additions hide each other's latency, and a long sum is taken in runs, so that its
     rounding error grows slowly.

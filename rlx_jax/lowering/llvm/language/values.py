@@ -80,7 +80,7 @@ def type_name(kind: str, lanes: int) -> str:
     return kind if lanes == 1 else f"<{lanes} x {kind}>"
 
 
-def mangled(kind: str, lanes: int) -> str:
+def mangle(kind: str, lanes: int) -> str:
     """Returns a type as the names of LLVM's intrinsics spell it."""
     return f"v{lanes}" * (lanes > 1) + {FLOAT: "f32", "half": "f16"}.get(kind, kind)
 
@@ -108,7 +108,7 @@ def as_value(x: Operand) -> Value:
     return constant(x, BOOL if isinstance(x, bool) else FLOAT if isinstance(x, float) else INT64)
 
 
-def converted(x: Operand, kind: str, lanes: int) -> Value:
+def convert(x: Operand, kind: str, lanes: int) -> Value:
     """Converts `x` to a type. Only the width of an integer and the number of lanes can change."""
     if not isinstance(x, Value):
         return constant(x, kind, lanes)
@@ -126,7 +126,7 @@ def unify(*operands: Operand, lanes: int = 1) -> list[Value]:
     """Converts the operands to one type: that of the vectors among them, or the widest scalar's."""
     values = [x for x in operands if isinstance(x, Value)] or [as_value(operands[0])]
     leader = max(values, key=lambda x: (x.lanes, x.kind == INT64))
-    return [converted(x, leader.kind, max(leader.lanes, lanes)) for x in operands]
+    return [convert(x, leader.kind, max(leader.lanes, lanes)) for x in operands]
 
 
 def call(name: str, kind: str, lanes: int, *args: Value) -> Value:
@@ -148,7 +148,7 @@ def call_pointer(callee: str, kind: str, lanes: int, *args: Value) -> Value:
 def intrinsic(name: str, *operands: Operand) -> Value:
     """Calls an intrinsic whose operands and result all have one type."""
     first, *_ = args = unify(*operands)
-    return call(f"llvm.{name}.{mangled(first.kind, first.lanes)}", first.kind, first.lanes, *args)
+    return call(f"llvm.{name}.{mangle(first.kind, first.lanes)}", first.kind, first.lanes, *args)
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:

@@ -29,7 +29,7 @@ def _target_machine(machine: Machine) -> llvm.TargetMachine:
 
 
 @contextlib.contextmanager
-def optimized(text: str, machine: Machine) -> Iterator[tuple[llvm.ModuleRef, llvm.TargetMachine]]:
+def optimize(text: str, machine: Machine) -> Iterator[tuple[llvm.ModuleRef, llvm.TargetMachine]]:
     """Parses and optimises a module. It yields that, and the target that generates its code."""
     with (
         _target_machine(machine) as target,
@@ -48,7 +48,7 @@ def optimized(text: str, machine: Machine) -> Iterator[tuple[llvm.ModuleRef, llv
 
 
 def _load(engine: llvm.ExecutionEngine, text: str, machine: Machine) -> None:
-    with optimized(text, machine) as (module, target):
+    with optimize(text, machine) as (module, target):
         engine.add_object_file(llvm.ObjectFileRef.from_data(target.emit_object(module)))
     engine.finalize_object()
 

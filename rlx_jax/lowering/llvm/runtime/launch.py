@@ -128,7 +128,7 @@ def generate(kernel: KernelSpec) -> tuple[str, list[int]]:
 
 
 @functools.lru_cache(maxsize=4096)
-def compiled(kernel: KernelSpec) -> tuple[str, list[int]]:
+def compile_kernel(kernel: KernelSpec) -> tuple[str, list[int]]:
     """Compiles a kernel once, and returns the name of its FFI target and its scratch sizes."""
     text, sizes = generate(kernel)
     return compiler.register(kernel.label, text, kernel.machine), sizes
@@ -156,7 +156,7 @@ def _batch(
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, kernel: KernelSpec) -> Any:
     """Lowers a kernel to an FFI call."""
-    name, sizes = compiled(kernel)
+    name, sizes = compile_kernel(kernel)
     # Scratch is a further result, which XLA allocates, reuses and counts as a temporary.
     results = [*ctx.avals_out, *(ShapedArray((size,), np.float32) for size in sizes)]
     called: Any = jax.ffi.ffi_lowering(name)(ctx.replace(avals_out=results), *operands)
