@@ -29,7 +29,7 @@ from rlx_jax.lowering.llvm.language.values import (
 )
 
 PADDING = 16
-"""This is added to the width of a scratch matrix, so that a column does not fall in one cache set."""
+"""This widens a scratch matrix, so that a column does not fall in one cache set."""
 
 _STORED = {"float32": FLOAT, "bfloat16": "i16", "float16": "half", "bool": "i8"}
 _STORED |= {"int32": INT32, "int64": INT64, "uint64": POINTER}
