@@ -18,8 +18,8 @@ from jax import Array
 
 import rlx_jax as rlx
 from rlx_jax.bench import measure
-from rlx_jax.bench.workloads import FAMILIES
-from rlx_jax.bench.workloads.workload import Workload, layer, training_pass
+from rlx_jax.bench.specs import BENCHMARKS
+from rlx_jax.bench.workload import Workload, layer_workload, training_pass
 from rlx_jax.tuning.timing import Runner, cold_seconds, keep_freed_memory, race, runner, speedup
 
 SECONDS = 6
@@ -39,10 +39,10 @@ def report(title: str, runners: dict[str, Runner], note: str = "") -> None:
 
 
 def train(title: str, workload: Workload, flops: float | None = None) -> None:
-    """Forward and backward. With no `flops`, the limit is that of copying the arrays."""
+    """Races the training pass. With no `flops`, the limit is that of copying the arrays."""
     args = workload.draw()
     built = {
-        name: measure.compiled(training_pass(f), *args)
+        name: measure.compile_contender(training_pass(f), *args)
         for name, f in (("stock", workload.stock), ("rlx", workload.ours))
     }
     runners: dict[str, Runner] = {name: contender.run for name, contender in built.items()}
@@ -58,14 +58,14 @@ def train(title: str, workload: Workload, flops: float | None = None) -> None:
 
 def kernels() -> None:
     def usual(name: str, flops: float | None = None) -> None:
-        train(name, FAMILIES[name].build("float32", **FAMILIES[name].cpu), flops)
+        train(name, BENCHMARKS[name].build("float32", **BENCHMARKS[name].sizes.cpu), flops)
 
-    for name in FAMILIES:
+    for name in BENCHMARKS:
         if name.endswith("_norm") or name.startswith("softmax"):
             usual(name)
-    # Attention has seven products, of which a causal mask leaves half. The loss has four.
+    # Attention has seven matmuls, of which a causal mask leaves half. The loss has four.
     usual("dot_product_attention", 7 * 8 * 2048**2 * 64)
-    unmasked = FAMILIES["dot_product_attention"].build("float32", (2, 512, 12, 64), keys=512)
+    unmasked = BENCHMARKS["dot_product_attention"].build("float32", (2, 512, 12, 64), keys=512)
     train("dot_product_attention", unmasked, 7 * 2 * 24 * 512**2 * 64)
     usual("linear_cross_entropy", 4 * 2 * 2048 * 512 * 32000)
     # The scan has 53 vector operations for each element of the state, in each step.
@@ -87,7 +87,7 @@ def matmuls() -> None:
                 ("matmul, bias and gelu", gelu_layer, in_torch),
             ):
                 weights = shapes[1][: 1 + (f is gelu_layer)]
-                workload = layer(dtype, shapes[0], weights, rlx.fuse(f), f, torch)
+                workload = layer_workload(dtype, shapes[0], weights, rlx.fuse(f), f, torch)
                 train(f"{name}, {dtype}", workload, 6 * rows * depth * width)
 
 
@@ -108,7 +108,7 @@ def bert() -> None:
     stock, step = BertBlock(nnx.Rngs(0)), training_pass(lambda model, x: model(x))
     x, cotangent = jax.random.normal(jax.random.key(0), (2, 2, 512, 768))
     runners: dict[str, Runner] = {
-        name: measure.compiled(step, [model, x], cotangent).run
+        name: measure.compile_contender(step, [model, x], cotangent).run
         for name, model in (("stock", stock), ("rlx", rlx.accelerate(stock)))
     }
     if torch := measure.import_torch():
@@ -123,7 +123,7 @@ def bert() -> None:
 
 
 def decoding() -> None:
-    """The steps after a prompt of 64 tokens. Speed does not depend on the weights' values."""
+    """Races the steps after a prompt of 64 tokens. Speed does not depend on the weights' values."""
     steps = 64
     for dtype, batch in (("float32", 1), ("float32", 4), ("bfloat16", 1), ("bfloat16", 4)):
         drawn = llama.Llama(SMOLLM2, nnx.Rngs(0), dtype)

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 import rlx_jax as rlx
-from rlx_jax.bench.workloads import FAMILIES
-from rlx_jax.bench.workloads.splats import View
-from rlx_jax.bench.workloads.workload import PASSES, Workload
+from rlx_jax.bench.specs import BENCHMARKS
+from rlx_jax.bench.specs.splats.workloads import View
+from rlx_jax.bench.workload import PASSES, PassName, Workload
 from rlx_jax.splat import Scene
 from rlx_jax.tuning.timing import keep_freed_memory, race, runner, speedup
 
@@ -20,7 +20,7 @@ SECONDS = 20
 SIZE: dict[str, Any] = {"width": 512, "height": 512}
 
 
-def measure(programs: dict[str, tuple[Workload, str, str]]) -> dict[str, np.ndarray]:
+def measure(programs: dict[str, tuple[Workload, str, PassName]]) -> dict[str, np.ndarray]:
     """Races programs, each a workload, whose function to take, and a pass."""
     built = {}
     for name, (workload, whose, which) in programs.items():
@@ -44,8 +44,8 @@ def cost_of_the_backward(workload: Workload) -> None:
     print(f"  forward + backward: {speedup(*times.values()):.2f}× the forward", flush=True)
 
 
-def growth(scene: Scene, camera: list[Any]) -> None:
-    """Ten copies, each moved a little. They are made fainter, so that few pixels stop early."""
+def growth(scene: Scene, camera: list[jax.Array]) -> None:
+    """Races a scene against ten copies of it, all made fainter so that few pixels stop early."""
     rng = np.random.default_rng(0)
     many = Scene(*(np.concatenate([array] * 10) for array in scene))
     nudges = rng.normal(size=many.means.shape) * many.scales.mean(1, keepdims=True)
@@ -70,8 +70,8 @@ def main() -> None:
     against_padding(workload)
     growth(scene, camera)
     if jax.default_backend() != "cpu":
-        family = FAMILIES["gaussian_splat_render"]
-        workload = family.build("float32", **family.accelerator)
+        benchmark = BENCHMARKS["gaussian_splat_render"]
+        workload = benchmark.build("float32", **benchmark.sizes.accelerator)
         print(workload.label)
         cost_of_the_backward(workload)
 

@@ -12,13 +12,13 @@ import numpy as np
 from finetune_llama import by_hand
 from flax import nnx
 
-from rlx_jax.bench.workloads import FAMILIES, training_dtype
-from rlx_jax.bench.workloads.workload import forward_pass, training_pass
+from rlx_jax.bench.specs import BENCHMARKS
+from rlx_jax.bench.workload import Function, forward_pass, training_dtype, training_pass
 from rlx_jax.policy.targets import default_device, device_target
 from rlx_jax.tuning.timing import keep_freed_memory, race, runner, speedup
 
 SECONDS = 10
-ATTENTION = FAMILIES["dot_product_attention"]
+ATTENTION = BENCHMARKS["dot_product_attention"]
 
 
 def temporary_mib(compiled: Any) -> str:
@@ -39,7 +39,7 @@ def report(title: str, programs: dict[str, tuple[Any, Any]]) -> None:
     )
 
 
-def attention(make_pass: Any, dtype: str, **size: Any) -> None:
+def attention(make_pass: Function, dtype: str, **size: object) -> None:
     workload = ATTENTION.build(dtype, **size)
     args, functions = workload.draw(), {"stock": workload.stock, "rlx": workload.ours}
     title = f"{make_pass.__name__}, attention {workload.label}"
@@ -66,7 +66,11 @@ def main() -> None:
     keep_freed_memory()
     target = device_target(default_device())
     dtype = training_dtype(target)
-    shape = (ATTENTION.cpu if target.platform == "cpu" else ATTENTION.accelerator)["shape"]
+    shape = (
+        ATTENTION.build(dtype, **ATTENTION.sizes.choose(target.platform, small=False))
+        .types[0]
+        .shape
+    )
     memory_growth(dtype, shape)
     attention(training_pass, dtype, shape=shape, softcap=30.0)  # A call that cuDNN refuses.
     for batch in (1, 8):

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import CASES, is_splat
 from flax import linen as nn
 from programs import IMAGE, W, X, linen
 from support import (
@@ -18,6 +17,7 @@ from support import (
 )
 
 import rlx_jax as rlx
+from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS
 from rlx_jax.ir.walk import walk
 from rlx_jax.passes.legalize.reductions import lower_reductions
 
@@ -73,14 +73,14 @@ def test_a_basic_backend_runs_a_transformer_block():
 @pytest.mark.parametrize(
     ("kind", "case"),
     [
-        param(kind, case, extended=index > 0, id=f"{kind}-{case.name}")
-        for kind, cases in CASES.items()
-        for index, case in enumerate(cases[:3])
-        if not is_splat(kind) and kind not in NEED_MORE and np.prod(case.shapes[0]) < 2e4
+        param(kind, case, extended=name != "small", id=f"{kind}-{name}")
+        for kind, spec in DIFFERENTIABLE.items()
+        for name, case in spec.cases.items()
+        if not spec.compiles_slowly and kind not in NEED_MORE and np.prod(case.shapes[0]) < 2e4
     ],
 )
 def test_each_kernel_decomposes(kind, case):
-    ours, operands = case.functions(kind)[0], [o for o in case.operands() if o is not None]
+    ours, operands = SPECS[kind].functions(case)[0], [o for o in case.operands() if o is not None]
     if len(operands) < len(case.shapes):
         given = case.operands()
         ours = lambda x, f=ours: f(x, *given[1:])  # noqa: E731

@@ -1,44 +1,41 @@
 import functools
 import importlib.util
 import json
-import subprocess
+import runpy
 import sys
 import types
-from pathlib import Path
 
 import jax
 import pytest
-from cases import DIFFERENTIABLE
 from support import CPU_NATIVE, param
 
 import rlx_jax as rlx
-from rlx_jax import cli
-from rlx_jax.bench import status
+from rlx_jax.bench import comparison, compilation, status
+from rlx_jax.bench.specs import BENCHMARKS
 from rlx_jax.bench.toolchains import FOUR_CHIPS, count_kernels
-from rlx_jax.bench.workloads import FAMILIES
-from rlx_jax.bench.workloads.workload import training_pass
-from rlx_jax.cli import compare, compilation, main, ops
+from rlx_jax.bench.workload import training_pass
+from rlx_jax.cli import main
+from rlx_jax.core.kernel import KERNELS
 
 
 @pytest.fixture(autouse=True)
 def _leave_the_process_alone(monkeypatch):
-    monkeypatch.setattr(compare, "keep_freed_memory", lambda: False)
+    monkeypatch.setattr(comparison, "keep_freed_memory", lambda: False)
     monkeypatch.setattr(compilation, "stay_on_host", lambda: None)
 
 
-def test_every_kernel_has_workloads():
-    assert set(FAMILIES) == {*DIFFERENTIABLE, "vae_block"} == cli._OPS
-
-
-def test_ops():
-    output = subprocess.check_output([sys.executable, "-m", "rlx_jax", "ops"], text=True)
-    rows = [line.split() for line in output.splitlines()]
+def test_ops(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["rlx_jax", "ops"])
+    with pytest.raises(SystemExit) as raised:
+        runpy.run_module("rlx_jax", run_name="__main__")
+    assert raised.value.code == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert "kernel common llvm xla_cpu cudnn triton mosaic_gpu mosaic_tpu".split() in rows  # noqa: SIM905
     assert ["group_norm", "yes", "yes", "yes", "-", "yes", "yes", "yes"] in rows
     assert ["fused_conv_bias_act", "yes", "-", "backward", "-", "-", "-", "-"] in rows
 
 
-def test_every_kind_has_a_standing(capsys):
+def test_every_kind_has_a_status(capsys):
     assert main(["ops", "--all"]) == 0
     listed = {line.split()[0] for line in capsys.readouterr().out.splitlines() if line.strip()}
     assert listed >= set(rlx.OpKind)
@@ -46,22 +43,18 @@ def test_every_kind_has_a_standing(capsys):
         assert callable(functools.reduce(getattr, path.split(".")[1:], jax))
 
 
-def test_the_page_of_kinds_is_current():
-    page = Path(__file__).parents[1] / "docs" / "kinds.md"
-    assert page.read_text() == ops.page(), "Run: rlx-jax ops --markdown > docs/kinds.md"
-
-
-@pytest.mark.parametrize("kind", [param(k, extended=k != "swiglu") for k in FAMILIES])
+@pytest.mark.parametrize("kind", [param(k, extended=k != "swiglu") for k in BENCHMARKS])
 def test_compare_as_json(kind, capsys):
     assert main(["compare", kind, "--small", "--seconds", "0.01", "--json"]) == 0
     (op,) = json.loads(capsys.readouterr().out)["ops"]
-    kernel, family = DIFFERENTIABLE.get(kind), FAMILIES[kind]
+    kernel, benchmark = KERNELS.get(kind), BENCHMARKS[kind]
     has_native = (
         kernel is None
         or kernel.is_composite
         or bool({"xla_cpu", CPU_NATIVE} & {*kernel.backends()})
     )
-    has_torch = importlib.util.find_spec("torch") and family.build("float32", **family.small).torch
+    workload = benchmark.build("float32", **benchmark.sizes.small)
+    has_torch = importlib.util.find_spec("torch") and workload.torch
     optional = {"native": has_native, "pytorch": has_torch}
     assert set(op["variants"]) == {"common", "stock", *filter(optional.get, optional)}
     assert op["variants"]["stock"]["forward"]["speedup"] == 1
@@ -143,9 +136,9 @@ def test_counting_kernels():
 
 
 @pytest.mark.parametrize("op", ["rms_norm", "linear_cross_entropy", "dot_product_attention"])
-def test_natives_lower_for_four_tpu_chips(op):
+def test_mosaic_tpu_natives_lower_for_four_chips(op):
     """As far as `compile --chips 4` goes without `libtpu`."""
-    workload = FAMILIES[op].build("bfloat16", **FAMILIES[op].accelerator)
+    workload = BENCHMARKS[op].build("bfloat16", **BENCHMARKS[op].sizes.accelerator)
     chip = jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu")
     mesh = FOUR_CHIPS.update(abstract_device=chip)
     placed = jax.tree.map(

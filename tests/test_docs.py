@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 from flax import nnx
 from programs import rms
-from scenes import random_scene
 from support import normal, param
 
 import rlx_jax as rlx
+from rlx_jax.bench.specs.splats.cases import random_scene
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}

@@ -7,10 +7,10 @@ import sys
 
 import jax
 import pytest
-from cases import CASES, DIFFERENTIABLE
 from support import assert_close, in_float64, like, normal, param, with_gradients
 
 import rlx_jax as rlx
+from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS
 
 PLATFORMS = ["cpu", "cuda", "tpu"]
 WITHOUT_US = """
@@ -28,7 +28,7 @@ SOME = ["group_norm", "linear_cross_entropy"]
 
 
 def serialised(kind, symbolic):
-    ours, operands = CASES[kind][0].functions(kind)[0], CASES[kind][0].operands()
+    ours, operands = SPECS[kind].functions("small")[0], SPECS[kind].cases["small"].operands()
     batch = jax.export.symbolic_shape("b")
     types = [
         jax.ShapeDtypeStruct((*batch, *o.shape[1:]), o.dtype) if symbolic and o.ndim > 1 else o
@@ -50,8 +50,8 @@ def test_a_process_without_the_library_runs_and_differentiates_them(kinds, symbo
     jobs = [serialised(kind, symbolic) for kind in kinds]
     output = subprocess.check_output([sys.executable, "-c", WITHOUT_US], input=pickle.dumps(jobs))
     for kind, (_, args), got in zip(kinds, jobs, pickle.loads(output), strict=True):
-        case = CASES[kind][0]
-        want = in_float64(with_gradients(case.functions(kind)[1]), *args)
+        case = SPECS[kind].cases["small"]
+        want = in_float64(with_gradients(SPECS[kind].functions(case)[1]), *args)
         assert_close(got, want, case.tolerances.get("float32"))
 
 

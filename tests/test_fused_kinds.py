@@ -2,10 +2,10 @@
 
 import jax
 import pytest
-from cases import CASES
 from support import assert_same_function, kinds_of, param
 
 import rlx_jax as rlx
+from rlx_jax.bench.specs import SPECS
 from rlx_jax.core.kernel import KERNELS
 
 UNFUSED = [kind for kind in rlx.OpKind if not kind.is_fused and kind != "custom"]
@@ -13,9 +13,9 @@ NAMES = {kernel.kind: name for name, kernel in KERNELS.items()}
 
 
 def unfused(kind):
-    case = CASES[NAMES[kind]][0]
-    f = case.functions(NAMES[kind])[0]
-    return f, rlx.rewrite_for_backend(f, UNFUSED), case.operands()
+    spec = SPECS[NAMES[kind]]
+    f, _ = spec.functions("small")
+    return f, rlx.rewrite_for_backend(f, UNFUSED), spec.cases["small"].operands()
 
 
 @pytest.mark.parametrize("kind", rlx.fused_kinds())

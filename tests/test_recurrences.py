@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import references
-from cases import CASES
 from flax import linen as nn
 from support import (
     assert_close,
@@ -21,6 +20,7 @@ from support import (
 )
 
 import rlx_jax as rlx
+from rlx_jax.bench.specs import SPECS
 
 
 def operands(name, steps, decay=2.0):
@@ -99,7 +99,7 @@ def test_the_scan_keeps_few_states():
 
 @pytest.mark.parametrize("name", [*SCANS, "lstm", "gru", "rnn"])
 def test_a_state_is_wide_unless_it_is_given(name):
-    case, seen = CASES[name][0], []
+    case, seen = SPECS[name].cases["small"], []
 
     def spy(*args, initial_state):
         for given in (None, initial_state):

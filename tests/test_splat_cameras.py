@@ -3,12 +3,12 @@
 import jax
 import numpy as np
 import pytest
-import splat_reference as reference
 from PIL import Image
-from scenes import random_scene
 from support import widen
 
 import rlx_jax as rlx
+from rlx_jax.bench.specs.splats import reference
+from rlx_jax.bench.specs.splats.cases import random_scene
 from rlx_jax.cli import main
 from rlx_jax.splat import Scene, look_at, orbit
 

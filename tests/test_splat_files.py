@@ -7,12 +7,13 @@ import tracemalloc
 
 import numpy as np
 import pytest
-import splat_reference as reference
 import zstandard
 from plyfile import PlyData, PlyElement
-from scenes import camera, random_scene, real_file
+from scenes import real_file
 from support import assert_close, normal, widen
 
+from rlx_jax.bench.specs.splats import reference
+from rlx_jax.bench.specs.splats.cases import camera, random_scene
 from rlx_jax.splat import Scene, load, save
 
 C0 = 0.28209479177387814

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
-import splat_reference as reference
-from scenes import camera, psnr, random_scene, real_file
+from scenes import psnr, real_file
 from support import assert_close, in_float64, like, normal, widen
 
 import rlx_jax as rlx
+from rlx_jax.bench.specs.splats import reference
+from rlx_jax.bench.specs.splats.cases import camera, random_scene
 from rlx_jax.lowering.common.splats.harmonics import basis
 from rlx_jax.splat import Scene
 

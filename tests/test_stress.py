@@ -14,8 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import references
-from cases import DIFFERENTIABLE, is_splat
-from random_cases import GENERATORS, Draw
 from support import (
     CPU_NATIVE,
     INTERPRETER,
@@ -31,6 +29,8 @@ from support import (
 )
 
 import rlx_jax as rlx
+from rlx_jax.bench.case import SPLAT_TOLERANCES, Draw
+from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS
 
 ROUNDS = int(os.environ.get("RLX_STRESS", "0"))
 
@@ -59,44 +59,43 @@ TRANSFORMS = {
     "jvp": lambda f: lambda *o: jax.jvp(f, o, o)[1],
     "fuse": rlx.fuse,
 }
+USUAL = [("reduce", "common"), ("rms_norm", "xla_cpu"), ("layer_norm", "xla_cpu")]
 
 
 def draws():
     pairs = [
         (kind, backend)
-        for kind, kernel in DIFFERENTIABLE.items()
-        for backend in ("common", *kernel.backends())
+        for kind, spec in DIFFERENTIABLE.items()
+        for backend in ("common", *spec.kernel.backends())
         if backend != "cudnn"
     ]
     if ROUNDS:
         return [(*pair, seed) for seed in range(ROUNDS) for pair in pairs]
-    quick = [pair for pair in pairs if not is_splat(pair[0]) and pair[1] != "mosaic_gpu"]
-    return [param(*pair, 0, extended=i > 2) for i, pair in enumerate(quick[::5])]
-
-
-def test_every_kernel_can_be_drawn():
-    assert set(GENERATORS) == set(DIFFERENTIABLE)
+    return [
+        param(kind, backend, 0, extended=(kind, backend) not in USUAL)
+        for kind, backend in pairs
+        if not SPECS[kind].compiles_slowly and backend != "mosaic_gpu"
+    ]
 
 
 @pytest.mark.parametrize(("kind", "backend", "seed"), draws())
 def test_a_random_call(kind, backend, seed):
     draw = Draw(seed, zlib.crc32(f"{kind} {backend}".encode()))
-    case, names = GENERATORS[kind](draw), [draw.one_of(list(TRANSFORMS)) for _ in range(2)]
-    is_exact = "jvp" in names or is_splat(kind)  # A tangent along the operands may nearly cancel.
+    spec = SPECS[kind]
+    case, names = spec.random_case(draw), [draw.one_of(list(TRANSFORMS)) for _ in range(2)]
+    # A tangent along the operands may nearly cancel, and so may the terms of a splat's gradient.
+    is_exact = "jvp" in names or case.tolerances is SPLAT_TOLERANCES
     dtype = "float32" if is_exact else draw.one_of(["float32", "bfloat16", "float16"])
     given = case.operands(dtype)
     print(names, dtype, case.shapes, case.options)
 
     def transformed(f, skipped=None):
-        def run(*operands):
-            arrays = iter(operands)
-            return f(*(None if operand is None else next(arrays) for operand in given))
-
+        run = case.without_absent(f)
         for name in names:
             run = run if name == skipped else TRANSFORMS[name](run)
         return run
 
-    ours, reference = case.functions(kind)
+    ours, reference = spec.functions(case)
     ours, reference = transformed(ours), transformed(reference, "fuse")
     operands = [operand for operand in given if operand is not None]
     args = like(jax.eval_shape(ours, *operands)), *operands

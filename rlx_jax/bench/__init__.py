@@ -1,1 +1,4 @@
-"""Measuring kernels, and compiling them for devices that are absent."""
+"""What each op must compute, how fast it runs, and whether it compiles for an absent device.
+
+`specs/` has one `Spec` for each op. The conformance tests and the `rlx-jax` command both read it.
+"""

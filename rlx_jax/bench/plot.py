@@ -2,9 +2,14 @@
 
 import textwrap
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+from rlx_jax.bench.comparison import Comparison
 from rlx_jax.bench.errors import UsageError
+from rlx_jax.bench.workload import PASSES
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _COLOURS = {
     "native": "#1a73e8",
@@ -26,8 +31,8 @@ def check(path: Path) -> None:
         raise UsageError(f"--plot needs an image file, such as .png or .svg, but got {path}.")
 
 
-def draw(figures: dict[str, Any]) -> Any:
-    """A matplotlib figure with a group of bars for each op, and a panel for each pass."""
+def draw(figures: Comparison) -> "Figure":
+    """Returns a figure with a group of bars for each op, and a panel for each pass."""
     from matplotlib.figure import Figure
 
     ops = figures["ops"]
@@ -35,7 +40,7 @@ def draw(figures: dict[str, Any]) -> Any:
     figure = Figure(figsize=(10, 1.4 + 0.18 * len(ops) * len(names)), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
     thickness = 0.8 / len(names)
-    for panel, key in zip(panels, ("forward", "forward_backward"), strict=True):
+    for panel, key in zip(panels, PASSES, strict=True):
         for slot, name in enumerate(names):
             found = [
                 (row, op["variants"][name]) for row, op in enumerate(ops) if name in op["variants"]

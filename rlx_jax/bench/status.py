@@ -1,13 +1,26 @@
-"""What stands behind each kind of the table."""
+"""What stands behind each kind of the capability table, and how far each backend is checked."""
 
+from typing import NamedTuple
+
+from rlx_jax.bench.record import Record
+from rlx_jax.core.kernel import KERNELS, Kernel
 from rlx_jax.ir.kinds import OpKind
+from rlx_jax.policy.backends import BACKENDS
+
+
+class Table(NamedTuple):
+    headers: list[str]
+    rows: list[list[str]]
+
 
 STRUCTURAL = frozenset(
     {OpKind.INPUT, OpKind.PARAM, OpKind.CONSTANT, OpKind.CUSTOM, OpKind.CUSTOM_FN}
     | {OpKind.IF, OpKind.WHILE, OpKind.SCAN, OpKind.TRANSFORM_REGION}
     | {OpKind.ELEMENTWISE_REGION, OpKind.BATCH_ELEMENTWISE_REGION}
 )
+"""These kinds describe the shape of a program, and are not functions."""
 
+# An entry is "kind:function", or one word where the two are the same.
 _IN_MODULE = {
     "lax": (
         "cast:convert_element_type stop_gradient dot_general reshape transpose "
@@ -33,7 +46,7 @@ JAX_FUNCTIONS = {
     for module, entries in _IN_MODULE.items()
     for entry in entries.split()
 }
-"""JAX's function for each kind that it has. For a family, such as `binary`, it is an example."""
+"""This names JAX's function for each kind that has one, or an example for a family of them."""
 
 _FORWARDS = {
     "relu": "activation",
@@ -45,17 +58,61 @@ _FORWARDS = {
 
 
 def forward_of(kind: OpKind) -> OpKind | None:
-    """The kind that `kind` is a derivative of, if it is one."""
+    """Returns the kind that `kind` is a derivative of, if it is one."""
     name, is_derivative, _ = kind.partition("_backward")
     return OpKind(_FORWARDS.get(name, name)) if is_derivative else None
 
 
-_ONLY_INTERPRETED = {("reduce", "mosaic_tpu"), ("selective_scan", "mosaic_tpu")}
+def backend_status(op: str, backend: str, record: Record) -> str:
+    """Returns the furthest that one backend's lowering of an op has been checked.
+
+    The conformance tests cover every op on each of its backends, and `tests/test_specs.py` fails
+    if they do not. They run a CPU's kernels, interpret those that have an interpreter, and only
+    lower the rest. The record says which went on to machine code.
+    """
+    if backend == "common" or BACKENDS[backend].platform == "cpu":
+        return "run"
+    if record.devices(op, backend):
+        return "compiled"
+    return "interpreted" if BACKENDS[backend].interpreted_as else "lowered"
 
 
-def checked(kernel: str, backend: str) -> str:
-    """The furthest that one of our lowerings has been checked."""
-    usual = {"common": "run", "llvm": "run", "xla_cpu": "run", "cudnn": "lowered"}.get(
-        backend, "compiled"
-    )
-    return "interpreted" if (kernel, backend) in _ONLY_INTERPRETED else usual
+def _kind_status(kind: OpKind, record: Record) -> tuple[str, str]:
+    for name, kernel in KERNELS.items():
+        if kernel.kind == kind:
+            backends = ("common", *kernel.backends())
+            statuses = [f"{b} ({backend_status(name, b, record)})" for b in backends]
+            return "rlx kernel", f"rlx.{name}: {', '.join(statuses)}"
+    if kind in JAX_FUNCTIONS:
+        return "JAX's own", JAX_FUNCTIONS[kind]
+    if forward := forward_of(kind):
+        return "derivative", f"of {forward}"
+    return "structural" if kind in STRUCTURAL else "classified only", "-"
+
+
+def kinds_table() -> Table:
+    """Returns the flags and the status of every kind."""
+    record = Record.load()
+    rows = [
+        [
+            kind.value,
+            ", ".join(str(flag.name) for flag in kind.caps) or "-",
+            *_kind_status(kind, record),
+        ]
+        for kind in OpKind
+    ]
+    return Table(["kind", "flags", "status", "detail"], rows)
+
+
+def kernels_table() -> Table:
+    """Returns the passes that each backend has for each kernel. "yes" stands for both."""
+
+    def roles(kernel: Kernel, backend: str) -> str:
+        own = [role for role in ("forward", "backward") if backend in kernel.backends(role)]
+        return "yes" if len(own) == 2 else "".join(own) or "-"
+
+    rows = [
+        [name, "yes", *(roles(kernel, backend) for backend in BACKENDS)]
+        for name, kernel in sorted(KERNELS.items())
+    ]
+    return Table(["kernel", "common", *BACKENDS], rows)

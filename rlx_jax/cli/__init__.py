@@ -4,25 +4,28 @@ import argparse
 import importlib
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 import rlx_jax
 from rlx_jax.bench.errors import UsageError
-from rlx_jax.core.kernel import KERNELS
 from rlx_jax.policy.backends import PALLAS_BACKENDS
 from rlx_jax.policy.targets import NAMED_TARGETS
 
-_OPS = KERNELS.keys() - {"sample"} | {"vae_block"}  # A draw has no error and no gradient.
 _DTYPES = ("float32", "bfloat16", "float16")
 _AXES = ("x", "y", "z", "-x", "-y", "-z")
 
 
+def _ops() -> Collection[str]:
+    from rlx_jax.bench.specs import BENCHMARKS  # This imports Flax, which `ops` does without.
+
+    return BENCHMARKS
+
+
 def _op(name: str) -> str:
-    if name not in _OPS:
+    if name not in _ops():
         raise argparse.ArgumentTypeError(
-            f"{name!r} has no workload. Choose from: {', '.join(sorted(_OPS))}"
+            f"{name!r} has no workload. Choose from: {', '.join(sorted(_ops()))}"
         )
     return name
 
@@ -68,9 +71,13 @@ def _color(text: str) -> list[float]:
 
 
 def _add_render_options(render: argparse.ArgumentParser) -> None:
-    def option(name: str, kind: Any, default: str, summary: str, **more: Any) -> None:
+    def option(
+        name: str, kind: Callable[[str], object], default: str, summary: str, metavar: str
+    ) -> None:
         summary += f" (default: {default})"
-        render.add_argument(*name.split(), type=kind, default=default, help=summary, **more)
+        render.add_argument(
+            *name.split(), type=kind, default=default, help=summary, metavar=metavar
+        )
 
     render.add_argument("scene", metavar="SCENE", help="a .ply, .splat or .spz file")
     option("-o --output", _output, "render.png", "a .png, .jpg, .gif or .webp", metavar="FILE")
@@ -105,6 +112,11 @@ def _parser() -> argparse.ArgumentParser:
     ops = command("ops", "ops", "list the kernels and their backends")
     ops.add_argument("--all", action="store_true", help="list every kind of the capability table")
     ops.add_argument("--markdown", action="store_true", help="print that list as a docs page")
+    ops.add_argument(
+        "--write-docs",
+        action="store_true",
+        help="in a checkout, rewrite the generated parts of the README and the docs",
+    )
     _add_render_options(command("render", "render", "draw a scene of Gaussian splats"))
 
     tune = command("tune", "tune", "time each lowering on this device, and keep the winners")
@@ -151,6 +163,16 @@ def _parser() -> argparse.ArgumentParser:
         default=1,
         help="4 splits the batch, and heads or the vocabulary, over a 2 × 2 mesh (default: 1)",
     )
+    compile_.add_argument(
+        "--check",
+        action="store_true",
+        help="fail if the record of what compiles claims something here that does not",
+    )
+    compile_.add_argument(
+        "--record",
+        choices=("ci", "once"),
+        help="update that record; say ci only if CI runs this same command with --check",
+    )
     return parser
 
 
@@ -158,7 +180,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
     parser = _parser()
     options = parser.parse_args(argv)
-    if str(getattr(options, "json", "")) in _OPS or str(getattr(options, "plot", "")) in _OPS:
+    files = [path for name in ("json", "plot") if (path := getattr(options, name, None))]
+    if any(str(path) in _ops() for path in files):
         parser.error("an OP was taken for a FILE: put the ops before --json and --plot")
     try:
         return importlib.import_module(f"{__name__}.{options.module}").run(options)

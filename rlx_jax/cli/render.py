@@ -38,7 +38,8 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(str(error)) from None
     if not (scene.opacities > LEAST_ALPHA).any():
         raise UsageError(f"{options.scene} holds no Gaussian that can be seen")
-    near = min(0.01, bounding_sphere(on_the_host("render", scene))[1] / 100)  # For tiny scenes.
+    # The usual near plane, at 0.01, would cut into a tiny scene.
+    near = min(0.01, bounding_sphere(on_the_host("render", scene))[1] / 100)
 
     @jax.jit
     def draw(scene: splat.Scene, *camera: Array) -> Array:
@@ -63,7 +64,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _load(path: str) -> splat.Scene:
-    """Shows warnings with no line of source."""
+    """Loads a scene, and prints any warnings without Python's line of source."""
     with warnings.catch_warnings(record=True, action="always") as caught:
         scene = splat.load(path)
     for warning in caught or ():

@@ -4,9 +4,9 @@ import dataclasses
 
 import jax
 import pytest
-from cases import CASES, DIFFERENTIABLE
 from support import assert_close, in_float64, like, on_backend, runnable, with_gradients
 
+from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS
 from rlx_jax.core.call_site import CallSite
 from rlx_jax.policy.configs import Config
 
@@ -25,9 +25,9 @@ def configs_of(kernel, backend):
     ("kind", "backend", "config"),
     [
         pytest.param(kind, backend, config, id=f"{kind}-{backend}-{config}")
-        for kind, kernel in DIFFERENTIABLE.items()
-        for backend in runnable(kernel.backends())
-        for config in configs_of(kernel, backend)
+        for kind, spec in DIFFERENTIABLE.items()
+        for backend in runnable(spec.kernel.backends())
+        for config in configs_of(spec.kernel, backend)
     ],
 )
 def test_other_block_sizes_give_the_same_results(kind, backend, config, monkeypatch):
@@ -35,7 +35,8 @@ def test_other_block_sizes_give_the_same_results(kind, backend, config, monkeypa
     monkeypatch.setattr(
         CallSite, "select", lambda *args: dataclasses.replace(select(*args), config=config)
     )
-    (ours, reference), operands = CASES[kind][1].functions(kind), CASES[kind][1].operands()
+    ours, reference = SPECS[kind].functions("ragged")
+    operands = SPECS[kind].cases["ragged"].operands()
     args = like(jax.eval_shape(ours, *operands)), *operands
     with on_backend(backend):
         got = jax.jit(with_gradients(ours))(*args)

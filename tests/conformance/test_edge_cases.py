@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import references
-from cases import CASES
 from support import (
     ALL_BACKENDS,
     assert_close,
@@ -20,6 +19,7 @@ from support import (
 )
 
 import rlx_jax as rlx
+from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS
 from rlx_jax.core.kernel import KERNELS
 
 
@@ -97,11 +97,11 @@ def skip_without_kernel(kind, backend):
         pytest.skip(f"{kind} has no {backend} kernel")
 
 
-@pytest.mark.parametrize("kind", CASES)
+@pytest.mark.parametrize("kind", DIFFERENTIABLE)
 def test_empty_batch(kind, backend):
     skip_without_kernel(kind, backend)
-    ours, _ = CASES[kind][0].functions(kind)
-    full = CASES[kind][0].operands()
+    ours, _ = SPECS[kind].functions("small")
+    full = SPECS[kind].cases["small"].operands()
     empty = [operand[:0] if operand.ndim > 1 else operand for operand in full]
     y, gradients = jax.jit(with_gradients(ours))(like(jax.eval_shape(ours, *empty)), *empty)
     assert y.shape == (0, *jax.eval_shape(ours, *full).shape[1:])
@@ -113,8 +113,8 @@ def test_empty_batch(kind, backend):
 @pytest.mark.extended
 def test_nan_stays_in_its_sample(kind, backend):
     skip_without_kernel(kind, backend)
-    ours, reference = CASES[kind][0].functions(kind)
-    x, *weights = CASES[kind][0].operands()
+    ours, reference = SPECS[kind].functions("small")
+    x, *weights = SPECS[kind].cases["small"].operands()
     x[1].flat[0] = np.nan
     y, (dx, *_) = with_gradients(ours)(like(ours(x, *weights)), x, *weights)
     np.testing.assert_array_equal(np.isnan(y), np.isnan(reference(*widen([x, *weights]))))

@@ -1,10 +1,10 @@
-"""Every declared kernel × backend × dtype against float64: values and gradients."""
+"""Every op × backend × dtype against its spec's reference in float64: values and gradients."""
 
 import functools
 
 import jax
+import numpy as np
 import pytest
-from cases import CASES, DIFFERENTIABLE, is_layer, is_splat
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Literal
 from support import (
@@ -20,76 +20,86 @@ from support import (
     with_gradients,
 )
 
+from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS
 from rlx_jax.core.call_site import CallSite
 from rlx_jax.core.programs import native_program
 from rlx_jax.ir.equations import KernelPrimitive
 from rlx_jax.policy.backends import BACKENDS
 
-DTYPES = ("float32", "bfloat16", "float16")
-RAGGED = slice(1, 2)
+ARGUMENTS = ("kind", "case", "backend", "dtype")
 
 
-def dtypes_for(kind, index, case, backend):
-    """The first case runs in every dtype. Of the others, mixed-precision ones run in bfloat16."""
-    if index == 0 and not (is_splat(kind) and backend != "common"):  # Those get only float32.
-        return DTYPES + ("float64",) * (backend == "common")
-    return ["bfloat16" if case.wide_weights else "float32"]
+def dtypes_for(spec, case, backend):
+    """The small case runs in every dtype. Of the others, mixed-precision ones run in bfloat16."""
+    if case == "small" and backend == "common":
+        return ["float32", "bfloat16", "float16", "float64"]
+    if case == "small" and not spec.compiles_slowly:
+        return ["float32", "bfloat16", "float16"]
+    return ["bfloat16" if spec.cases[case].wide_weights else "float32"]
 
 
-def every(backends=None, dtype=None, cases=slice(None)):
-    def is_extended(kind, index, backend, name):
-        if is_splat(kind):
-            return index != 1 or (kind != "gaussian_splat_render" and backend != "common")
-        if dtype:
-            return index > 1
-        if is_layer(kind) and index == 0 and backend != "common" and len(CASES[kind]) > 1:
-            return True
-        if (index, name) == (0, "float32"):  # The second case is float32 too, and harder.
-            return any(not case.wide_weights for case in CASES[kind][RAGGED])
-        return index > 1 or name in ("float16", "float64")
+def is_usual(spec, case, dtype):
+    """Each backend gets the ragged case, and the small one in bfloat16. The rest are extended."""
+    if case != "small" or spec.compiles_slowly:
+        return case == "ragged"
+    # The small case adds nothing in float32, unless the ragged one is of mixed precision.
+    return dtype == "bfloat16" or (dtype == "float32" and spec.cases["ragged"].wide_weights)
 
+
+def every(specs, backends=None, dtype=None, only=None):
+    """Returns each case of each spec on each backend, or only those that the arguments name."""
     return [
         param(
             *(kind, case, backend, name),
-            extended=is_extended(kind, index, backend, name),
-            id=f"{kind}-{case.name}-{backend}-{name}",
+            extended=not is_usual(spec, case, name),
+            id=f"{kind}-{case}-{backend}-{name}",
         )
-        for kind, kernel in DIFFERENTIABLE.items()
-        for index, case in enumerate(CASES[kind][cases])
-        for backend in ("common", *runnable(kernel.backends()))
-        for name in ([dtype] if dtype else dtypes_for(kind, index, case, backend))
+        for kind, spec in specs.items()
+        for case in ([only] if only else spec.cases)
+        for backend in ("common", *runnable(spec.kernel.backends()))
+        for name in ([dtype] if dtype else dtypes_for(spec, case, backend))
         if backends is None or backend in backends
     ]
 
 
+WITH_GRADIENTS = every(DIFFERENTIABLE)
+WITHOUT_GRADIENTS = every({kind: s for kind, s in SPECS.items() if not s.is_differentiable})
+
+
 def native_roles(kind, backend):
-    return [r for r in ("forward", "backward") if backend in DIFFERENTIABLE[kind].backends(r)] or [
-        "forward",
-        "backward",
-    ]
+    roles = ["forward", "backward"]
+    return [role for role in roles if backend in SPECS[kind].kernel.backends(role)] or roles
+
+
+def arguments(kind, case, dtype):
+    """Returns a cotangent, and the operands."""
+    operands = SPECS[kind].cases[case].operands(dtype)
+    return like(jax.eval_shape(jitted(kind, case), *operands)), *operands
+
+
+@functools.lru_cache(maxsize=1)
+def jitted(kind, case):
+    """Under `jit`, the op is traced once for its result's type and for both of its passes."""
+    return jax.jit(SPECS[kind].functions(case)[0])
 
 
 @functools.cache
 def expected(kind, case, dtype):
-    """The result from NumPy, and the gradients from differentiating the formula in float64."""
+    """Returns the result from NumPy, and the gradients of the same formula in float64."""
     cotangent, *operands = arguments(kind, case, dtype)
-    reference = case.functions(kind)[1]
-    return reference(*widen(operands)), in_float64(with_gradients(reference), cotangent, *operands)[
-        1
-    ]
+    _, reference = SPECS[kind].functions(case)
+    gradients = in_float64(lambda *args: with_gradients(reference)(*args)[1], cotangent, *operands)
+    return reference(*widen(operands)), gradients
 
 
-def arguments(kind, case, dtype):
-    operands = case.operands(dtype)
-    return like(jax.eval_shape(case.functions(kind)[0], *operands)), *operands
-
-
-@pytest.mark.parametrize(("kind", "case", "backend", "dtype"), every())
+@pytest.mark.parametrize(ARGUMENTS, WITH_GRADIENTS)
 def test_values_and_gradients(kind, case, backend, dtype):
     if dtype == "float64" and jax.default_backend() == "tpu":
         pytest.skip("a TPU has no float64")
-    ours, _ = case.functions(kind)
+    spec, ours = SPECS[kind], jitted(kind, case)
 
+    # A forward that saves no residuals may be another kernel, so both are checked.
+    @jax.jit
     def both_forwards(cotangent, *operands):
         return ours(*operands), *with_gradients(ours)(cotangent, *operands)
 
@@ -99,41 +109,46 @@ def test_values_and_gradients(kind, case, backend, dtype):
         roles = native_roles(kind, backend)
         used = {name for role, name in backends_used(both_forwards, *args) if role in roles}
         assert used == {backend}
-        alone, result, gradients = jax.jit(both_forwards)(*args)
+        alone, result, gradients = both_forwards(*args)
 
-    is_loss = "cross_entropy" in kind
-    is_widened = (is_loss or kind == "fft") and "16" in dtype
-    assert alone.dtype == result.dtype == ("float32" if is_widened else dtype)
+    result_dtype = "float32" if spec.widens_result and "16" in dtype else dtype
+    assert alone.dtype == result.dtype == result_dtype
     assert [g.dtype for g in jax.tree.leaves(gradients)] == [
         o.dtype for o in jax.tree.leaves(operands)
     ]
-    tolerance = case.tolerances.get(dtype)
-    assert_close([alone, result], [want, want], None if is_loss else tolerance)
-    assert_close(gradients, want_gradients, tolerance)
+    tolerances = spec.cases[case].tolerances
+    assert_close([alone, result], [want, want], tolerances.get(result_dtype))
+    assert_close(gradients, want_gradients, tolerances.get(dtype))
 
 
-@pytest.mark.parametrize(
-    ("kind", "case", "backend", "dtype"), every(("triton", "mosaic_tpu"), "bfloat16")
-)
+@pytest.mark.parametrize(ARGUMENTS, WITHOUT_GRADIENTS)
+def test_integer_results(kind, case, backend, dtype):
+    if dtype == "float64" and jax.default_backend() == "tpu":
+        pytest.skip("a TPU has no float64")
+    ours, operands = jitted(kind, case), SPECS[kind].cases[case].operands(dtype)
+    with jax.enable_x64(dtype == "float64"), on_backend(backend):
+        assert backends_used(ours, *operands) == [("forward", backend)]
+        got = ours(*operands)
+    np.testing.assert_array_equal(got, SPECS[kind].functions(case)[1](*widen(operands)))
+
+
+@pytest.mark.parametrize(ARGUMENTS, every(DIFFERENTIABLE, ("triton", "mosaic_tpu"), "bfloat16"))
 def test_natives_lower_for_their_device(kind, case, backend, dtype):
     """The interpreters accept much that Triton and Mosaic do not."""
-    with jax.enable_x64(case is CASES[kind][0]):
-        f = with_gradients(case.functions(kind)[0])
-        assert native_calls(backend, f, *arguments(kind, case, dtype)) >= len(
-            native_roles(kind, backend)
-        )
+    with jax.enable_x64(case == "small"):
+        f = with_gradients(SPECS[kind].functions(case)[0])
+        calls = native_calls(backend, f, *arguments(kind, case, dtype))
+    assert calls >= len(native_roles(kind, backend))
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(
-    ("kind", "case", "backend", "dtype"), every(["mosaic_tpu"], "float32", RAGGED)
-)
+@pytest.mark.parametrize(ARGUMENTS, every(DIFFERENTIABLE, ["mosaic_tpu"], "float32", "ragged"))
 def test_tpu_kernels_stay_in_bounds_and_read_nothing_unwritten(kind, case, backend, dtype, capfd):
     """This interpreter cannot run inside a primitive, so each kernel is called in its place."""
     checking = pltpu.InterpretParams(
         detect_races=True, uninitialized_memory="nan", num_cores_or_threads=2
     )
-    ours, _ = case.functions(kind)
+    ours, _ = SPECS[kind].functions(case)
     args = arguments(kind, case, dtype)
     closed = jax.make_jaxpr(with_gradients(ours))(*args)
 
@@ -161,5 +176,6 @@ def test_tpu_kernels_stay_in_bounds_and_read_nothing_unwritten(kind, case, backe
         return [v.val if isinstance(v, Literal) else values[v] for v in closed.jaxpr.outvars]
 
     want = jax.tree.leaves(expected(kind, case, dtype))
-    assert_close(jax.jit(evaluate)(*jax.tree.leaves(args)), want, case.tolerances.get(dtype))
+    tolerance = SPECS[kind].cases[case].tolerances.get(dtype)
+    assert_close(jax.jit(evaluate)(*jax.tree.leaves(args)), want, tolerance)
     assert "RACE" not in capfd.readouterr().out

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 import pytest
 import references
-from cases import CASES
 from support import (
     assert_close,
     backends_used,
@@ -26,26 +25,15 @@ from support import (
 )
 
 import rlx_jax as rlx
-from rlx_jax.core.kernel import KERNELS
+from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS
 from rlx_jax.policy.backends import BACKENDS
 
-# Kind, the shape of the data, its dtype, and options. The first of each kind is in the usual run.
-ROWS = [((3, 200), "bfloat16", {}), ((2, 4300), "float32", {}), ((1, 2, 256), "float16", {})]
-IMAGES = [
-    ((1, 5, 7, 12), "float32", {}),
-    ((2, 4, 4, 320), "bfloat16", {"num_groups": 32, "activation": "gelu"}),
-    ((1, 3, 1, 2560), "float16", {"num_groups": 4, "activation": "relu"}),
+NATIVES = [kind for kind, spec in DIFFERENTIABLE.items() if "mosaic_gpu" in spec.kernel.backends()]
+TINY = [
+    param(kind, name, extended=name != "usual")
+    for kind in NATIVES
+    for name in SPECS[kind].tiny or ["usual"]
 ]
-CLASSES = [((2, 2100), "float32", {}), ((3, 128), "bfloat16", {})]
-SIZES = {
-    "rms_norm": ROWS[1::-1],
-    "layer_norm": ROWS,
-    "residual_rms_norm": ROWS,
-    "residual_layer_norm": ROWS[1::-1],
-    "group_norm": IMAGES,
-    "softmax_cross_entropy": CLASSES[::-1],
-    "softmax_cross_entropy_with_integer_labels": CLASSES,
-}
 
 
 @pytest.fixture(autouse=True)
@@ -56,28 +44,20 @@ def _a_small_chip(monkeypatch):
     monkeypatch.setitem(BACKENDS, "mosaic_gpu", dataclasses.replace(backend, interpreted_as=chip))
 
 
-def prepared(kind, shape, dtype, options):
-    small = CASES[kind][0]
-    shapes = tuple(shape if len(own) > 1 else shape[-1:] for own in small.shapes)
-    case = dataclasses.replace(small, shapes=shapes, options=small.options | options)
-    (ours, reference), operands = case.functions(kind), case.operands(dtype)
+def prepare(kind, name):
+    """Returns the op, its reference, and a cotangent and operands, for one of the spec's `tiny`."""
+    spec = SPECS[kind]
+    case, dtype = spec.cases["small"], "float32"
+    if spec.tiny:
+        tiny = spec.tiny[name]
+        case, dtype = case.resize(tiny.shape, **tiny.options), tiny.dtype
+    (ours, reference), operands = spec.functions(case), case.operands(dtype)
     return ours, reference, (like(jax.eval_shape(ours, *operands)), *operands)
 
 
-def test_every_kernel_is_covered():
-    assert {kind for kind, k in KERNELS.items() if "mosaic_gpu" in k.backends()} == set(SIZES)
-
-
-@pytest.mark.parametrize(
-    ("kind", "size"),
-    [
-        param(kind, size, extended=index > 0 or kind.startswith("residual_l"), id=f"{kind}-{size}")
-        for kind, sizes in SIZES.items()
-        for index, size in enumerate(sizes)
-    ],
-)
-def test_values_and_gradients(kind, size):
-    ours, reference, args = prepared(kind, *size)
+@pytest.mark.parametrize(("kind", "name"), TINY)
+def test_values_and_gradients(kind, name):
+    ours, reference, args = prepare(kind, name)
     with on_backend("mosaic_gpu"):
         assert {name for _, name in backends_used(with_gradients(ours), *args)} == {"mosaic_gpu"}
         got = jax.jit(with_gradients(ours))(*args)
@@ -85,9 +65,9 @@ def test_values_and_gradients(kind, size):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("kind", SIZES)
+@pytest.mark.parametrize("kind", NATIVES)
 def test_they_lower_for_their_device(kind):
-    ours, _, args = prepared(kind, *SIZES[kind][0])
+    ours, _, args = prepare(kind, "usual")
     with jax.enable_x64(True):
         assert native_calls("mosaic_gpu", with_gradients(ours), *args) >= 2
 

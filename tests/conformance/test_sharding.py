@@ -6,7 +6,6 @@ import jax
 import numpy as np
 import pytest
 import references
-from cases import CASES, DIFFERENTIABLE, is_layer, is_splat
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import (
@@ -21,6 +20,8 @@ from support import (
 )
 
 import rlx_jax as rlx
+from rlx_jax.bench.case import LAYER_TOLERANCES
+from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS
 from rlx_jax.core.kernel import KERNELS
 
 EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
@@ -43,18 +44,18 @@ def make_mesh(shape, *types):
 
 
 def arguments(kind):
-    operands = CASES[kind][0].operands()
-    return like(jax.eval_shape(CASES[kind][0].functions(kind)[0], *operands)), *operands
+    operands = SPECS[kind].cases["small"].operands()
+    return like(jax.eval_shape(SPECS[kind].functions("small")[0], *operands)), *operands
 
 
 @functools.cache
 def expected(kind):
-    return in_float64(with_gradients(CASES[kind][0].functions(kind)[1]), *arguments(kind))
+    return in_float64(with_gradients(SPECS[kind].functions("small")[1]), *arguments(kind))
 
 
 def run(kind, mesh, data=("data",), weight=(), wrap=lambda f, specs: f):
     """Checks values and gradients, and returns the report and the compiled program."""
-    ours, args = CASES[kind][0].functions(kind)[0], arguments(kind)
+    ours, args = SPECS[kind].functions("small")[0], arguments(kind)
     want = expected(kind)
     specs = [P(*data) if arg.ndim > 1 else P(*weight) for arg in args]
     placed = [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(args, specs, strict=True)]
@@ -62,7 +63,8 @@ def run(kind, mesh, data=("data",), weight=(), wrap=lambda f, specs: f):
     with jax.set_mesh(mesh):
         report, compiled = rlx.explain(f, *placed), f.lower(*placed).compile()
         result, gradients = compiled(*placed)
-    assert_close((result, gradients), want, 2e-5 if is_layer(kind) else None)
+    is_layer = SPECS[kind].cases["small"].tolerances is LAYER_TOLERANCES
+    assert_close((result, gradients), want, 2e-5 if is_layer else None)
     if mesh.explicit_axes:
         assert [jax.typeof(g) for g in gradients] == [jax.typeof(p) for p in placed[1:]]
     return report, compiled.as_text()
@@ -98,7 +100,7 @@ def test_shard_map_stays_native(kind, interpret):
     [
         param(kind, mesh, extended=mesh != "explicit" or "attention" not in kind)
         for kind in DIFFERENTIABLE
-        if kind not in INTERPRETED and not is_splat(kind)
+        if kind not in INTERPRETED and not SPECS[kind].compiles_slowly
         for mesh in ("explicit", "auto", "manual")
     ],
 )
@@ -339,8 +341,8 @@ def test_per_example_hessian_products(axis_type, wrap):
 
         return jax.vmap(one, (0, None))
 
-    ours, reference = CASES["layer_norm"][0].functions("layer_norm")
-    x, scale, _ = CASES["layer_norm"][0].operands()
+    ours, reference = SPECS["layer_norm"].functions("small")
+    x, scale, _ = SPECS["layer_norm"].cases["small"].operands()
     mesh = make_mesh((4,), axis_type)
     placed = jax.device_put((x, scale), (NamedSharding(mesh, P("data")), NamedSharding(mesh, P())))
     with jax.set_mesh(mesh):
@@ -351,8 +353,8 @@ def test_per_example_hessian_products(axis_type, wrap):
 @pytest.mark.parametrize("axis_type", [EXPLICIT, AUTO])
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_sharded_arrays_with_no_mesh_in_context(axis_type, wrap):
-    ours, reference = map(with_gradients, CASES["layer_norm"][0].functions("layer_norm"))
-    x, scale, _ = CASES["layer_norm"][0].operands()
+    ours, reference = map(with_gradients, SPECS["layer_norm"].functions("small"))
+    x, scale, _ = SPECS["layer_norm"].cases["small"].operands()
     mesh = make_mesh((4,), axis_type)
     rows, whole = NamedSharding(mesh, P("data")), NamedSharding(mesh, P())
     args = like(x), x, scale

@@ -3,8 +3,7 @@
 import jax
 import numpy as np
 import pytest
-import splat_reference as reference
-from scenes import camera, psnr, random_scene, real_file
+from scenes import psnr, real_file
 from support import (
     INTERPRETER,
     SPLAT_TOLERANCES,
@@ -20,6 +19,8 @@ from support import (
 )
 
 import rlx_jax as rlx
+from rlx_jax.bench.specs.splats import reference
+from rlx_jax.bench.specs.splats.cases import camera, random_scene
 from rlx_jax.splat import Rendering, Scene
 
 COUNT, SIZE = 200, {"width": 61, "height": 45}

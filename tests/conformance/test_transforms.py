@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import CASES, DIFFERENTIABLE, is_layer, is_splat
 from jax import lax
 from support import (
+    CPU_NATIVE,
     INTERPRETER,
     assert_close,
     backends_used,
@@ -21,6 +21,10 @@ from support import (
 )
 
 import rlx_jax as rlx
+from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS
+from rlx_jax.core.autodiff import WithResiduals
+from rlx_jax.ir.equations import KernelPrimitive
+from rlx_jax.ir.walk import walk
 
 
 def scalar(f):
@@ -109,64 +113,70 @@ TAKE_THEM_ALL = ("rms_norm", "resize_nearest_2x")
 
 
 def combinations():
-    for kind, kernel in DIFFERENTIABLE.items():
-        any_one = INTERPRETER if INTERPRETER in kernel.backends() else "common"
+    for kind, spec in DIFFERENTIABLE.items():
+        natives = runnable(spec.kernel.backends())
+        any_one = INTERPRETER if INTERPRETER in natives else "common"
         for name in TRANSFORMS if kind in TAKE_THEM_ALL else FOR_EVERY_KERNEL:
-            backends = runnable(kernel.backends()) if name in FOR_EVERY_BACKEND else [any_one]
-            is_usual = name == "vmap of weights" and not is_splat(kind) and not is_layer(kind)
-            for backend in backends:
-                extended = kind != "rms_norm" and not (is_usual and backend == any_one)
-                yield param(kind, name, backend, extended=extended)
+            # The default run has no interpreter, so one op takes every transform on the CPU too.
+            others = [any_one] + [CPU_NATIVE] * (kind == "rms_norm")
+            for backend in natives if name in FOR_EVERY_BACKEND else others:
+                is_usual = name == "vmap of weights" and backend == any_one
+                is_usual = kind == "rms_norm" or (is_usual and not spec.compiles_slowly)
+                yield param(kind, name, backend, extended=not is_usual)
+
+
+def small(kind):
+    """Returns the op, its reference, and the operands of its small case."""
+    return *SPECS[kind].functions("small"), SPECS[kind].cases["small"].operands()
 
 
 @functools.cache
 def expected(kind, name):
-    case = CASES[kind][0]
-    return in_float64(TRANSFORMS[name](case.functions(kind)[1]), *case.operands())
+    _, reference, operands = small(kind)
+    return in_float64(TRANSFORMS[name](reference), *operands)
 
 
 @pytest.mark.parametrize(("kind", "name", "backend"), list(combinations()))
 def test_transform(kind, name, backend):
-    case = CASES[kind][0]
+    ours, _, operands = small(kind)
     with on_backend(backend):
-        got = jax.jit(TRANSFORMS[name](case.functions(kind)[0]))(*case.operands())
+        got = jax.jit(TRANSFORMS[name](ours))(*operands)
     assert_close(got, expected(kind, name), 5e-4 if "order" in name else 1e-4)
 
 
 @pytest.mark.parametrize("kind", TAKE_THEM_ALL)
 @pytest.mark.parametrize("disable_jit", [False, True])
 def test_eager(kind, disable_jit):
-    ours, reference = map(with_gradients, CASES[kind][0].functions(kind))
-    operands = CASES[kind][0].operands()
-    cotangent = like(CASES[kind][0].functions(kind)[0](*operands))
+    ours, reference, operands = small(kind)
+    cotangent = like(jax.eval_shape(ours, *operands))
     with jax.disable_jit(disable_jit):
-        got = ours(cotangent, *operands)
-    assert_close(got, in_float64(reference, cotangent, *operands))
+        got = with_gradients(ours)(cotangent, *operands)
+    assert_close(got, in_float64(with_gradients(reference), cotangent, *operands))
 
 
 @pytest.mark.parametrize("kind", [param(k, extended=k != "rms_norm") for k in DIFFERENTIABLE])
 def test_strict_promotion_settings(kind):
-    ours, reference = CASES[kind][0].functions(kind)
-    operands = CASES[kind][0].operands("bfloat16")
-    args = like(ours(*operands)), *operands
+    ours, reference = SPECS[kind].functions("small")
+    operands = SPECS[kind].cases["small"].operands("bfloat16")
+    args = like(jax.eval_shape(ours, *operands)), *operands
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         got = jax.jit(with_gradients(ours))(*args)
-    tolerance = CASES[kind][0].tolerances.get("bfloat16")
+    tolerance = SPECS[kind].cases["small"].tolerances.get("bfloat16")
     assert_close(got, in_float64(with_gradients(reference), *args), tolerance)
 
 
 @pytest.mark.parametrize("kind", [param(k, extended=k != "rms_norm") for k in DIFFERENTIABLE])
 def test_symbolic_batch_goes_common(kind):
-    ours, reference = CASES[kind][0].functions(kind)
-    operands, batch = CASES[kind][0].operands(), jax.export.symbolic_shape("b")
+    ours, reference, operands = small(kind)
+    batch = jax.export.symbolic_shape("b")
     symbolic = [
         jax.ShapeDtypeStruct((*batch, *o.shape[1:]), o.dtype) if o.ndim > 1 else o for o in operands
     ]
-    cotangent = like(ours(*operands))
+    cotangent = like(jax.eval_shape(ours, *operands))
     types = jax.eval_shape(ours, *symbolic), *symbolic
     report = rlx.explain(with_gradients(ours), *types, device="h100")
     assert {e.path for e in report} == {"common"}
-    if "triton" in (kernel := DIFFERENTIABLE[kind]).backends():
+    if "triton" in (kernel := SPECS[kind].kernel).backends():
         reasons = [e.reason for e in report if "triton" in kernel.backends(e.role)]
         assert {"symbolic" in r or "no Pallas Triton" in r for r in reasons} == {True}
     exported = jax.export.export(jax.jit(with_gradients(ours)), platforms=["cpu"])(*types)
@@ -174,26 +184,28 @@ def test_symbolic_batch_goes_common(kind):
     assert_close(exported.call(cotangent, *operands), want)
 
 
-SAVE_NOTHING = ("resize_nearest_2x", "rope", "swiglu", "fft", "reduce", "gaussian_splat_prepare")
-SAVE_NOTHING += ("gated_residual", "fused_matmul_residual", "lora_matmul", "grouped_matmul")
-SAVE_NOTHING += ("partitioned_conv", "fused_attention_block", "fused_transformer_layer")
-
-
-@pytest.mark.parametrize("kind", [kind for kind in DIFFERENTIABLE if kind not in SAVE_NOTHING])
+@pytest.mark.parametrize(
+    "kind", [k for k, spec in SPECS.items() if isinstance(spec.kernel.autodiff, WithResiduals)]
+)
 def test_saving_residuals_by_name_runs_the_forward_once(kind):
-    ours, _ = CASES[kind][0].functions(kind)
+    ours, _, operands = small(kind)
+    ours = jax.jit(ours)  # It is then traced only once.
+    visits = walk(jax.make_jaxpr(ours)(*operands))
+    (call,) = (v.eqn.params["call"] for v in visits if isinstance(v.eqn.primitive, KernelPrimitive))
 
     def forwards(*names):
         policy = jax.checkpoint_policies.save_only_these_names(*names)
         f = gradient(jax.checkpoint(ours, policy=policy))
-        return [role for role, _ in backends_used(f, *CASES[kind][0].operands())].count("forward")
+        return [role for role, _ in backends_used(f, *operands)].count("forward")
 
-    assert (forwards(), forwards(f"{kind}_residuals")) == (2, 1)
+    # A backward that reads only the operands has no need of a second forward.
+    unsaved = 2 if call.signature.residuals else 1
+    assert (forwards(), forwards(f"{kind}_residuals")) == (unsaved, 1)
 
 
 def test_only_linear_kernels_transpose():
-    x = CASES["resize_nearest_2x"][0].operands()[0]
-    cotangent = like(rlx.resize_nearest_2x(x))
+    x = SPECS["resize_nearest_2x"].cases["small"].operands()[0]
+    cotangent = like(jax.eval_shape(rlx.resize_nearest_2x, x))
     (got,) = jax.linear_transpose(rlx.resize_nearest_2x, x)(cotangent)
     assert_close(got, cotangent.reshape(4, 2, 2, 3, 2, 5).sum((2, 4)))
     with pytest.raises(TypeError, match="rms_norm is not linear"):

@@ -6,13 +6,10 @@ No size is a multiple of a vector or a tile. `RLX_STRESS=N` draws N random calls
 import os
 import zlib
 
-import cases as c
 import jax
 import numpy as np
 import pytest
-from cases import CASES, DIFFERENTIABLE
 from guarded import WIDTHS, guard_pages, needs_llvm, on_lanes
-from random_cases import GENERATORS, Draw
 from support import (
     TOLERANCES,
     assert_close,
@@ -27,6 +24,13 @@ from support import (
 )
 
 import rlx_jax as rlx
+from rlx_jax.bench.case import Case, Draw, layer_case
+from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS
+from rlx_jax.bench.specs.attention import attention_case
+from rlx_jax.bench.specs.losses import integer_labels_case, linear_loss_case
+from rlx_jax.bench.specs.norm_variants import residual_case
+from rlx_jax.bench.specs.norms import norm_case
+from rlx_jax.bench.specs.state_spaces import mamba_case
 
 pytestmark = needs_llvm
 DTYPES = ("float32", "bfloat16", "float16")
@@ -36,26 +40,26 @@ ATTENTION, BIAS_ACT = "dot_product_attention", "fused_matmul_bias_act"
 
 def product(name, rows, depth, columns, activation=None):
     weights = [(depth, columns), (columns,)]
-    return BIAS_ACT, c._weighted(name, [(rows, depth)], weights, {"activation": activation})
+    return BIAS_ACT, name, layer_case([(rows, depth)], weights, {"activation": activation})
 
 
 HOLES = normal(2, 1, 1, 701) > np.where(np.arange(701) // 256 == 1, 9, -1)
 RAGGED = [
-    ("rms_norm", c._norm("37 wide", (35, 37), bias=False)),
-    ("residual_layer_norm", c._residual("75 wide", (1801, 75))),
-    ("ada_layer_norm", c.Case("19 wide", ((3, 5, 19), (3, 1, 19), (3, 1, 19)))),
-    ("group_norm", c._norm("75 channels", (2, 37, 31, 75), num_groups=5, activation="gelu")),
-    ("softmax_cross_entropy", c.Case("83 classes", ((7, 83), (7, 83)))),
-    ("softmax_cross_entropy_with_integer_labels", c._integer_labels("83 classes", (7, 83))),
-    ("linear_cross_entropy", c._projected("three rounds", (4099, 19), 1101, logit_softcap=3.0)),
-    ("selective_scan", c._scan("67 wide", (2, 37, 67), (2, 37, 19), (2, 67, 19))),
+    ("rms_norm", "37 wide", norm_case((35, 37), bias=False)),
+    ("residual_layer_norm", "75 wide", residual_case((1801, 75))),
+    ("ada_layer_norm", "19 wide", Case(((3, 5, 19), (3, 1, 19), (3, 1, 19)))),
+    ("group_norm", "75 channels", norm_case((2, 37, 31, 75), num_groups=5, activation="gelu")),
+    ("softmax_cross_entropy", "83 classes", Case(((7, 83), (7, 83)))),
+    ("softmax_cross_entropy_with_integer_labels", "83 classes", integer_labels_case((7, 83))),
+    ("linear_cross_entropy", "three rounds", linear_loss_case((4099, 19), 1101, logit_softcap=3.0)),
+    ("selective_scan", "67 wide", mamba_case((2, 37, 67), (2, 37, 19), (2, 67, 19))),
     product("3 rows", 3, 1031, 203, "gelu_exact"),
     product("two slabs", 101, 1031, 75, "silu"),
     product("transposed once", 275, 301, 261),
     (
         ATTENTION,
-        c._attention(
-            "a window in a batch of lengths",
+        "a window in a batch of lengths",
+        attention_case(
             (2, 101, 4, 21),
             (2, 299, 2, 21),
             35,
@@ -66,7 +70,7 @@ RAGGED = [
             query_seq_lengths=np.array([101, 53]),
         ),
     ),
-    (ATTENTION, c._attention("a cache with holes", (2, 1, 6, 64), (2, 701, 2, 64), mask=HOLES)),
+    (ATTENTION, "a cache with holes", attention_case((2, 1, 6, 64), (2, 701, 2, 64), mask=HOLES)),
 ]
 MORE = [
     product("one row, wide", 1, 37, 9001),
@@ -75,13 +79,13 @@ MORE = [
     product("one column of many", 50, 77, 1),
     product("depth 1", 19, 1, 77, "tanh"),
     product("tall", 2203, 35, 21),
-    (ATTENTION, c._attention("one key", (1, 30, 1, 3), (1, 1, 1, 3), 1)),
-    (ATTENTION, c._attention("one query", (1, 1, 1, 1), (1, 9, 1, 1))),
-    (ATTENTION, c._attention("size 600", (1, 5, 2, 600), (1, 300, 1, 600), 530, (300,))),
+    (ATTENTION, "one key", attention_case((1, 30, 1, 3), (1, 1, 1, 3), 1)),
+    (ATTENTION, "one query", attention_case((1, 1, 1, 1), (1, 9, 1, 1))),
+    (ATTENTION, "size 600", attention_case((1, 5, 2, 600), (1, 300, 1, 600), 530, (300,))),
     (
         ATTENTION,
-        c._attention(
-            "16 queries at the end of a cache",
+        "16 queries at the end of a cache",
+        attention_case(
             (2, 16, 8, 40),
             (2, 1100, 1, 40),
             is_causal=True,
@@ -89,12 +93,13 @@ MORE = [
             logit_softcap=5.0,
         ),
     ),
-    *((kind, case) for kind in (ATTENTION, "selective_scan") for case in CASES[kind][1:3]),
+    *((ATTENTION, n, SPECS[ATTENTION].cases[n]) for n in ("ragged", "packed, with a window")),
+    *(("selective_scan", n, SPECS["selective_scan"].cases[n]) for n in ("ragged", "wide")),
 ]
 
 
 def check(kind, case, lanes, dtype):
-    ours, reference = case.functions(kind)
+    ours, reference = SPECS[kind].functions(case)
     operands = case.operands(dtype)
     args = like(jax.eval_shape(ours, *operands)), *operands
     with on_backend("llvm"), on_lanes(lanes), guard_pages():
@@ -108,9 +113,9 @@ def combinations():
         param(
             *(kind, case, lanes, DTYPES[(index + turn + index // 3) % 3]),
             extended=index >= len(RAGGED) or turn != index % 3,
-            id=f"{kind}-{case.name}-{lanes}",
+            id=f"{kind}-{name}-{lanes}",
         )
-        for index, (kind, case) in enumerate(RAGGED + MORE)
+        for index, (kind, name, case) in enumerate(RAGGED + MORE)
         for turn, lanes in enumerate(WIDTHS)
     ]
 
@@ -139,7 +144,7 @@ def test_the_dense_formula_of_raised_attention(lanes):
 
 
 def test_a_bias_that_is_the_same_for_every_key_has_no_gradient():
-    case = c._attention("", (1, 5, 2, 4), (1, 9, 2, 4), bias=(2, 5, 1))
+    case = attention_case((1, 5, 2, 4), (1, 9, 2, 4), bias=(2, 5, 1))
     (y, gradients), (want, want_gradients) = check(ATTENTION, case, 8, "float32")
     assert_close((y, gradients[:3]), (want, want_gradients[:3]))
     np.testing.assert_array_equal(gradients[3], np.zeros((2, 5, 1), "f4"), strict=True)
@@ -149,14 +154,14 @@ def test_a_bias_that_is_the_same_for_every_key_has_no_gradient():
     ("kind", "seed"),
     [
         param(kind, seed, extended=not ROUNDS)
-        for kind, kernel in DIFFERENTIABLE.items()
+        for kind, spec in DIFFERENTIABLE.items()
         for seed in range(max(ROUNDS, 1))
-        if "llvm" in kernel.backends()
+        if "llvm" in spec.kernel.backends()
     ],
 )
 def test_random_sizes(kind, seed):
     draw = Draw(seed, zlib.crc32(kind.encode()))
-    case, lanes, dtype = GENERATORS[kind](draw), draw.one_of(WIDTHS), draw.one_of(DTYPES)
+    case, lanes, dtype = SPECS[kind].random_case(draw), draw.one_of(WIDTHS), draw.one_of(DTYPES)
     flat = [
         np.concatenate([np.ravel(leaf).astype("f8") for leaf in jax.tree.leaves(results)])
         for results in check(kind, case, lanes, dtype)

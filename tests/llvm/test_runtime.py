@@ -15,7 +15,6 @@ import llvmlite
 import numpy as np
 import pytest
 import references
-from cases import CASES, DIFFERENTIABLE
 from guarded import LAUNCH, FakeXla, needs_llvm
 from support import (
     assert_close,
@@ -29,6 +28,7 @@ from support import (
 )
 
 import rlx_jax as rlx
+from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS
 from rlx_jax.lowering.llvm import machine
 from rlx_jax.lowering.llvm.language import Span
 from rlx_jax.lowering.llvm.runtime import abi, compiler, launch, scheduler
@@ -228,12 +228,15 @@ def test_an_export_gets_none_of_it(policy, capsys, monkeypatch):
 
 
 NEON = machine.Machine(4, 32, "aarch64-unknown-linux-gnu", "generic", "+neon")
-NATIVES = [kind for kind, kernel in DIFFERENTIABLE.items() if "llvm" in kernel.backends()]
+NATIVES = [kind for kind, spec in DIFFERENTIABLE.items() if "llvm" in spec.kernel.backends()]
 
 
 @pytest.mark.parametrize("kind", [param(k, extended=k != "layer_norm") for k in NATIVES])
 def test_kernels_compile_for_arm_and_call_no_library(kind):
-    ours, operands = CASES[kind][0].functions(kind)[0], CASES[kind][0].operands("float16")
+    ours, operands = (
+        SPECS[kind].functions("small")[0],
+        SPECS[kind].cases["small"].operands("float16"),
+    )
     with on_backend("llvm"), machine.generating_for(NEON):
         kernels = kernels_of(with_gradients(ours), like(jax.eval_shape(ours, *operands)), *operands)
     assert len(kernels) >= 2

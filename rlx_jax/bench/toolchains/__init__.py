@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from rlx_jax.bench.workload import Function
 from rlx_jax.policy.targets import device_target, platform_of, tracing_for
 
 FOUR_CHIPS = AbstractMesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
@@ -16,16 +17,16 @@ _FREE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
 
 
 class Toolchain(Protocol):
-    """A module for one platform."""
+    """What the module of each platform provides."""
 
     COLUMNS: dict[str, str]
-    """The heading for each of the figures that `inspect` adds."""
+    """This gives a heading for each of the figures that `inspect` adds."""
 
     def open_devices(self, name: str, count: int) -> list[Any]:
-        """One device or four, which can only be compiled for."""
+        """Returns one device or four, which can only be compiled for."""
         ...
 
-    def inspect(self, device: Any, lowered: jax.stages.Lowered) -> dict[str, Any]:
+    def inspect(self, device: Any, lowered: jax.stages.Lowered) -> dict[str, int]:
         """Compiles, and returns the `shared_figures` and the platform's own."""
         ...
 
@@ -36,7 +37,7 @@ def stay_on_host() -> None:
     jax.config.update("jax_platforms", "cpu")
 
 
-def lower_for(devices: Sequence[Any], f: Callable[..., Any], *types: Any) -> jax.stages.Lowered:
+def lower_for(devices: Sequence[Any], f: Function, *types: object) -> jax.stages.Lowered:
     """Lowers `f` for one device, or for four and types on `FOUR_CHIPS`.
 
     The mesh is how the devices' model reaches the lowering rules.
@@ -46,7 +47,7 @@ def lower_for(devices: Sequence[Any], f: Callable[..., Any], *types: Any) -> jax
         grid = np.reshape(devices, FOUR_CHIPS.axis_sizes)
         mesh = Mesh(grid, FOUR_CHIPS.axis_names, FOUR_CHIPS.axis_types)
 
-    def place(t: Any) -> jax.ShapeDtypeStruct:
+    def place(t: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         spec = t.sharding.spec if t.sharding else PartitionSpec()
         return jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=NamedSharding(mesh, spec))
 
@@ -60,12 +61,12 @@ def lower_for(devices: Sequence[Any], f: Callable[..., Any], *types: Any) -> jax
 
 
 def entry_computation(compiled: jax.stages.Compiled) -> str:
-    """The optimised HLO of the program's top level."""
+    """Returns the optimised HLO of the program's top level."""
     return (compiled.as_text() or "").partition("\nENTRY")[2]
 
 
 def shared_figures(compiled: jax.stages.Compiled) -> dict[str, int]:
-    """Those that every platform has."""
+    """Returns the figures that every platform has."""
     memory: Any = compiled.memory_analysis()
     return {
         "kernels": count_kernels(entry_computation(compiled)),
@@ -75,7 +76,7 @@ def shared_figures(compiled: jax.stages.Compiled) -> dict[str, int]:
 
 
 def count_kernels(entry: str) -> int:
-    """The operations of an HLO computation that do work."""
+    """Counts the operations of an HLO computation that do work."""
     opcodes = re.findall(r"^.*? = .*? ([a-z][a-z-]*)\(", entry, re.MULTILINE)
     return sum(
         opcode not in _FREE and not opcode.endswith(("-start", "-done")) for opcode in opcodes

@@ -7,7 +7,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,8 @@ def _ptxas() -> str:
     raise UsageError(f"Compiling for a GPU needs ptxas, and there is none on PATH. {_INSTALL}")
 
 
-def _text_proto(fields: dict[str, Any]) -> str:
+def _text_proto(fields: Mapping[str, object]) -> str:
+    """Writes nested fields in the text format of protocol buffers."""
     return " ".join(
         f"{key} {{ {_text_proto(value)} }}" if isinstance(value, dict) else f"{key}: {value}"
         for key, value in fields.items()
@@ -47,6 +48,7 @@ def _text_proto(fields: dict[str, Any]) -> str:
 
 
 def open_devices(name: str, count: int) -> list[Any]:
+    """Returns devices that XLA knows only from a description, as it has no GPU to ask."""
     target = named_target(name)
     threads, units, bandwidth, cache, clock, memory = _DATA_SHEETS[name]
     major, minor = divmod(target.compute_capability, 10)
@@ -96,7 +98,7 @@ def open_devices(name: str, count: int) -> list[Any]:
 
 
 def _assemble(path: Path) -> str:
-    """What `ptxas` reports of a PTX file's resources."""
+    """Assembles a PTX file, and returns what `ptxas` reports of its resources."""
     architecture = re.findall(r"\.target (\w+)", path.read_text())[0]
     command = [_ptxas(), "-v", f"-arch={architecture}", str(path), "-o", os.devnull]
     return subprocess.run(command, capture_output=True, text=True, check=True).stderr
@@ -104,7 +106,7 @@ def _assemble(path: Path) -> str:
 
 @contextlib.contextmanager
 def _dumping_mosaic(folder: str) -> Iterator[None]:
-    """Mosaic GPU writes its PTX there too. Its complaints of no disassembler go to a file."""
+    """Makes Mosaic GPU write its PTX to `folder`, and its complaints of no disassembler too."""
     os.environ["MOSAIC_GPU_DUMP_TO"], errors = folder, os.dup(2)
     try:
         with Path(folder, "log").open("w") as log:
@@ -116,8 +118,8 @@ def _dumping_mosaic(folder: str) -> Iterator[None]:
         del os.environ["MOSAIC_GPU_DUMP_TO"]
 
 
-def inspect(device: Any, lowered: jax.stages.Lowered) -> dict[str, Any]:
-    """Registers and shared memory are the most that any one kernel uses."""
+def inspect(device: Any, lowered: jax.stages.Lowered) -> dict[str, int]:
+    """Compiles a program. Its registers and shared memory are the most that any kernel uses."""
     with tempfile.TemporaryDirectory() as folder:
         with _dumping_mosaic(folder):
             compiled = lowered.compile({"xla_dump_to": folder, "xla_dump_emitter_re": "^ptx$"})

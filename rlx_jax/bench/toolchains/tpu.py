@@ -36,14 +36,14 @@ def _total(figure: str, hlo: str) -> int:
 
 @functools.cache
 def _cycles_per_byte(device: Any) -> float:
-    """What XLA's model charges for streaming memory."""
+    """Returns what XLA's cost model charges for streaming memory."""
     x = jax.ShapeDtypeStruct((2**14, 2**12), "float32")
     hlo = entry_computation(lower_for([device], lambda x: x + 1, x).compile())
     return _total("estimated_cycles", hlo) / (2 * 4 * x.size)
 
 
-def inspect(device: Any, lowered: jax.stages.Lowered) -> dict[str, Any]:
-    """XLA estimates only its own operations, so a Pallas kernel counts as its traffic."""
+def inspect(device: Any, lowered: jax.stages.Lowered) -> dict[str, int]:
+    """Compiles a program. XLA cannot estimate a Pallas kernel, so that counts as its traffic."""
     compiled = lowered.compile()
     entry = entry_computation(compiled)
     pallas_cycles = round(_total("bytes_accessed", entry) * _cycles_per_byte(device))

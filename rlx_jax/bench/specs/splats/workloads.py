@@ -3,20 +3,21 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 import rlx_jax as rlx
-from rlx_jax.bench.workloads import padded_splats
-from rlx_jax.bench.workloads.workload import Family, Workload
+from rlx_jax.bench.formulas import AnyArray
+from rlx_jax.bench.specs.splats import padded
+from rlx_jax.bench.workload import Function, Shape, Workload
 from rlx_jax.primitives.splats import Prepared, Rendering
 
 
-def _cloud(count: int, width: int, height: int, color: tuple[int, ...]) -> list[np.ndarray]:
-    """A scene and a camera. As in a trained scene, the splats are small and unevenly spread."""
+def _cloud(count: int, width: int, height: int, color: Shape) -> list[np.ndarray]:
+    """Returns a scene and a camera. As in a trained scene, splats are small and spread unevenly."""
     rng = np.random.default_rng(0)
     arrays = (
         rng.normal([0, 0, 4], [0.9, 0.9 * height / width, 0.7], (count, 3)),
@@ -34,7 +35,7 @@ def _cloud(count: int, width: int, height: int, color: tuple[int, ...]) -> list[
 class View:
     """A scene and a camera, with a workload for each kernel."""
 
-    operands: Sequence[Any]
+    operands: Sequence[AnyArray]
     width: int
     height: int
 
@@ -47,17 +48,17 @@ class View:
         return jax.jit(self._stock_prepare)(*self.operands)
 
     @functools.cached_property
-    def _capacity(self) -> padded_splats.Capacity:
-        return padded_splats.capacity(self._prepared, **self._size)
+    def _capacity(self) -> padded.Capacity:
+        return padded.capacity(self._prepared, **self._size)
 
     def _stock_prepare(self, *operands: Array) -> Prepared:
-        return padded_splats.prepare(*operands, **self._size)
+        return padded.prepare(*operands, **self._size)
 
     def _stock_rasterize(self, *prepared: Array) -> Rendering:
-        return padded_splats.rasterize(Prepared(*prepared), **self._size, capacity=self._capacity)
+        return padded.rasterize(Prepared(*prepared), **self._size, capacity=self._capacity)
 
-    def _workload(self, ours: Any, stock: Any, takes_prepared: bool = False) -> Workload:
-        def values() -> Sequence[Any]:
+    def _workload(self, ours: Function, stock: Function, takes_prepared: bool = False) -> Workload:
+        def values() -> Sequence[ArrayLike]:
             _ = self._capacity  # It cannot be worked out later, inside a trace.
             return self._prepared if takes_prepared else self.operands
 
@@ -65,14 +66,14 @@ class View:
         count, *color = self.operands[4].shape
         label = f"{count:,} on {self.width}×{self.height}, colours {color}, float32"
         ours = functools.partial(ours, **self._size)
-        return Workload(label, tuple(types), ours, stock, None, values=values)
+        return Workload(label, tuple(types), ours, stock, values=values)
 
     def prepare(self) -> Workload:
         return self._workload(rlx.gaussian_splat_prepare, self._stock_prepare)
 
     def rasterize(self) -> Workload:
-        def ours(*prepared: Array, **size: Any) -> Rendering:
-            return rlx.gaussian_splat_rasterize(Prepared(*prepared), **size)
+        def ours(*prepared: Array, width: int, height: int) -> Rendering:
+            return rlx.gaussian_splat_rasterize(Prepared(*prepared), width=width, height=height)
 
         return self._workload(ours, self._stock_rasterize, takes_prepared=True)
 
@@ -87,23 +88,12 @@ def _same(*operands: Array) -> tuple[Array, ...]:
     return operands
 
 
-def _family(workload: Callable[[View], Workload], *awkward: dict[str, Any]) -> Family:
-    def build(dtype: str, count: int, size: tuple[int, int], color: Any = (16, 3)) -> Workload:
-        return workload(View(_cloud(count, *size, color), *size))
-
-    return Family(
-        build,
-        small={"count": 200, "size": (40, 24), "color": (4, 3)},
-        cpu={"count": 20_000, "size": (256, 192)},
-        accelerator={"count": 1_000_000, "size": (1920, 1080)},
-        awkward=awkward,
-    )
-
-
-FAMILIES = {
-    "gaussian_splat_render": _family(View.render),
-    "gaussian_splat_prepare": _family(View.prepare),
-    "gaussian_splat_rasterize": _family(
-        View.rasterize, {"count": 138_766, "size": (1297, 840), "color": (3,)}
-    ),
-}
+def cloud_workload(
+    stage: Callable[[View], Workload],
+    dtype: str,
+    count: int,
+    size: tuple[int, int],
+    color: Shape = (16, 3),
+) -> Workload:
+    """Returns the workload of one stage for `count` random Gaussians. It ignores `dtype`."""
+    return stage(View(_cloud(count, *size, color), *size))

@@ -1,25 +1,25 @@
 """gsplat's model as the papers write it: covariance matrices, and every Gaussian at every pixel.
 
-These take NumPy or JAX arrays.
+The model is from Kerbl et al., "3D Gaussian Splatting for Real-Time Radiance Field Rendering".
 """
 
 import math
+from collections.abc import Sequence
+from types import ModuleType
 
-import jax.numpy as jnp
 import numpy as np
 from numpy.polynomial import legendre
 
-
-def _xp(*arrays):
-    return np if all(isinstance(array, np.ndarray) for array in arrays) else jnp
+from rlx_jax.bench.formulas import AnyArray, namespace
 
 
-def _matrices(xp, rows):
+def _matrices(xp: ModuleType, rows: Sequence[Sequence[AnyArray]]) -> AnyArray:
     return xp.stack([xp.stack(row, -1) for row in rows], -2)
 
 
-def rotations(quats):
-    xp = _xp(quats)
+def rotations(quats: AnyArray) -> AnyArray:
+    """Returns the matrix of each `(w, x, y, z)` quaternion, which need not be a unit one."""
+    xp = namespace(quats)
     w, x, y, z = (quats / xp.sqrt((quats * quats).sum(-1, keepdims=True))).T
     rows = [
         [1 - 2 * (y * y + z * z), 2 * (x * y - w * z), 2 * (x * z + w * y)],
@@ -29,9 +29,9 @@ def rotations(quats):
     return _matrices(xp, rows)
 
 
-def harmonics(directions, count):
-    """From Legendre polynomials, with the Condon-Shortley phase."""
-    xp = _xp(directions)
+def harmonics(directions: AnyArray, count: int) -> AnyArray:
+    """Returns real harmonics, made from Legendre polynomials with the Condon-Shortley phase."""
+    xp = namespace(directions)
     x, y, z = (directions / xp.sqrt((directions**2).sum(-1, keepdims=True))).T
     cosines, sines, values = [xp.ones_like(x)], [0 * x], []
     for _ in range(3):
@@ -49,20 +49,20 @@ def harmonics(directions, count):
 
 
 def gaussian_splat_prepare(
-    means,
-    quats,
-    scales,
-    opacities,
-    colors,
-    viewmat,
-    intrinsics,
+    means: AnyArray,
+    quats: AnyArray,
+    scales: AnyArray,
+    opacities: AnyArray,
+    colors: AnyArray,
+    viewmat: AnyArray,
+    intrinsics: AnyArray,
     *,
-    width,
-    height,
-    near=0.01,
-    far=1e10,
-):
-    xp = _xp(means, viewmat)
+    width: int,
+    height: int,
+    near: float = 0.01,
+    far: float = 1e10,
+) -> tuple[AnyArray, ...]:
+    xp = namespace(means, viewmat)
     turn, shift = viewmat[:3, :3], viewmat[:3, 3]
     points = means @ turn.T + shift
     seen = (points[:, 2] >= near) & (points[:, 2] <= far) & (opacities > 1 / 255)
@@ -71,6 +71,7 @@ def gaussian_splat_prepare(
     size = np.array([width, height])
     centers = points[:, :2] / depths[:, None] @ lens.T + principal
 
+    # The projection is linearised at the centre, or at most 15% of the image outside its edge.
     slopes = (xp.clip(centers, -0.15 * size, 1.15 * size) - principal) @ xp.linalg.inv(lens).T
     one, zero = 1 / depths, 0 * depths
     rows = [[one, zero, -slopes[:, 0] * one], [zero, one, -slopes[:, 1] * one]]
@@ -79,6 +80,7 @@ def gaussian_splat_prepare(
     xx, xy, yy = covariances[:, 0, 0], covariances[:, 0, 1], covariances[:, 1, 1]
     a, b, c = (entry / (xx * yy - xy * xy) for entry in (yy, -xy, xx))
     factors = xp.stack([a**0.5, b / a**0.5, (c - b * b / a) ** 0.5], -1)
+    # At this squared Mahalanobis distance, a Gaussian's alpha has fallen to 1/255.
     reach = 2 * xp.log(255 * xp.where(seen, opacities, 1))
     extents = xp.sqrt(reach[:, None] * xp.stack([xx, yy], -1))
 
@@ -96,8 +98,16 @@ def gaussian_splat_prepare(
     )
 
 
-def gaussian_splat_rasterize(prepared, *, width, height, background=None, rows=slice(None)):
-    xp = _xp(*prepared)
+def gaussian_splat_rasterize(
+    prepared: Sequence[AnyArray],
+    *,
+    width: int,
+    height: int,
+    background: AnyArray | None = None,
+    rows: slice | list[int] = slice(None),
+) -> tuple[AnyArray, AnyArray, AnyArray]:
+    """Blends from front to back. `rows` picks some of an image that is too large to do whole."""
+    xp = namespace(*prepared)
     order = xp.argsort(prepared[2], stable=True)
     centers, factors, depths, colors, opacities = (xp.asarray(f)[order] for f in prepared[:5])
     dx = np.arange(width)[:, None] + 0.5 - centers[:, 0]
@@ -113,6 +123,12 @@ def gaussian_splat_rasterize(prepared, *, width, height, background=None, rows=s
     return weights @ colors + behind, alpha, weights @ depths
 
 
-def gaussian_splat_render(*operands, width, height, background=None, **planes):
+def gaussian_splat_render(
+    *operands: AnyArray,
+    width: int,
+    height: int,
+    background: AnyArray | None = None,
+    **planes: float,
+) -> tuple[AnyArray, AnyArray, AnyArray]:
     prepared = gaussian_splat_prepare(*operands, width=width, height=height, **planes)
     return gaussian_splat_rasterize(prepared, width=width, height=height, background=background)

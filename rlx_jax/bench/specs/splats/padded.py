@@ -4,7 +4,7 @@ It shares nothing with our kernels but the harmonics, and JAX differentiates it.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,22 +13,23 @@ from jax import Array, lax
 from rlx_jax.lowering.common.splats.harmonics import basis
 from rlx_jax.primitives.splats import Prepared, Rendering
 
-_SIDE = 16
+_SIDE = 16  # A tile is 16 pixels square, as in the original CUDA rasteriser.
 
 
 class Capacity(NamedTuple):
-    """The entries in all the tiles' lists, and in the longest."""
+    """The number of entries in all the tiles' lists, and in the longest of them."""
 
     total: int
     longest: int
 
 
-def _matrices(rows: list[list[Any]]) -> Array:
+def _matrices(rows: list[list[Array]]) -> Array:
     return jnp.stack([jnp.stack(jnp.broadcast_arrays(*row), -1) for row in rows], -2)
 
 
 @jax.default_matmul_precision("highest")
 def prepare(*operands: Array, width: int, height: int) -> Prepared:
+    """Projects a scene, given the operands of `rlx.gaussian_splat_prepare`."""
     means, quats, scales, opacities, colors, viewmat, intrinsics = operands
     turn, shift, size = viewmat[:3, :3], viewmat[:3, 3], jnp.array([width, height])
     points = means @ turn.T + shift
@@ -64,7 +65,7 @@ def prepare(*operands: Array, width: int, height: int) -> Prepared:
 
 
 def _boxes(prepared: Prepared, width: int, height: int) -> tuple[Array, Array, Array]:
-    """The grid of tiles, and each Gaussian's first tile and span in it."""
+    """Returns the grid of tiles, and each Gaussian's first tile and span in it."""
     grid = jnp.array([-(-width // _SIDE), -(-height // _SIDE)])
     first = jnp.clip(jnp.floor((prepared.centers - prepared.extents) / _SIDE), 0, grid)
     end = jnp.clip(jnp.ceil((prepared.centers + prepared.extents) / _SIDE), 0, grid)
@@ -72,7 +73,7 @@ def _boxes(prepared: Prepared, width: int, height: int) -> tuple[Array, Array, A
 
 
 def _entries(prepared: Prepared, width: int, height: int, total: int) -> tuple[Array, Array]:
-    """The tile and the Gaussian of each."""
+    """Returns the tile and the Gaussian of each entry. Padding goes to a tile past the last."""
     grid, first, span = _boxes(prepared, width, height)
     counts = span.prod(1)
     owner = jnp.repeat(jnp.arange(len(counts)), counts, total_repeat_length=total)
@@ -82,7 +83,7 @@ def _entries(prepared: Prepared, width: int, height: int, total: int) -> tuple[A
 
 
 def capacity(prepared: Prepared, width: int, height: int) -> Capacity:
-    """What this view needs, and a little more, since another dtype rounds the boxes otherwise."""
+    """Returns what this view needs, and a little more for a dtype that rounds boxes otherwise."""
     total = int(_boxes(prepared, width, height)[2].prod(1).sum())
     tiles = jax.jit(_entries, static_argnums=(1, 2, 3))(prepared, width, height, total)[0]
     return Capacity(total + 16 + total // 1000, int(jnp.bincount(tiles).max()) + 4)
@@ -102,7 +103,7 @@ def rasterize(prepared: Prepared, width: int, height: int, capacity: Capacity) -
     )
     x, y = x.reshape(rows * columns, -1), y.reshape(rows * columns, -1)
 
-    def one(state: Any, index: Array) -> Any:
+    def one(state: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], None]:
         (before, planes), places = state, bounds[:-1] + index
         fields = jnp.where(places < bounds[1:], table[owner[places]].T, 0)[..., None]
         (cx, cy, p, q, r, opacity), values = fields[:6], fields[6:]
@@ -111,6 +112,7 @@ def rasterize(prepared: Prepared, width: int, height: int, capacity: Capacity) -
         after = before * (1 - alpha)
         return (after, planes + values * jnp.where(after > 1e-4, alpha * before, 0)), None
 
+    # With a checkpoint every √n steps, the backward holds about 2√n states and not n.
     run = math.isqrt(capacity.longest)
     several = jax.checkpoint(lambda state, indices: lax.scan(one, state, indices))
     indices = jnp.arange(-(-capacity.longest // run) * run).reshape(-1, run)
