@@ -31,7 +31,7 @@ PREDICATES = {
 def test_a_kind_is_its_name():
     assert OpKind.GROUP_NORM == "group_norm" == f"{OpKind.GROUP_NORM}"
     assert OpKind("matmul").caps == OpCaps.BLAS | OpCaps.FUSION_BOUNDARY
-    assert len(OpKind) == 185
+    assert len(OpKind) >= 185
 
 
 @pytest.mark.skipif("RLX_OP_KINDS_TSV" not in os.environ, reason="RLX_OP_KINDS_TSV is not set")

@@ -14,7 +14,15 @@ from rlx_jax.bench.errors import UsageError
 from rlx_jax.bench.record import Claim
 from rlx_jax.bench.specs import BENCHMARKS
 from rlx_jax.bench.toolchains import FOUR_CHIPS, Toolchain, lower_for, stay_on_host
-from rlx_jax.bench.workload import PASSES, Function, PassName, Workload, main_entry, training_dtype
+from rlx_jax.bench.workload import (
+    PASSES,
+    Function,
+    PassName,
+    Workload,
+    add_epilogue,
+    main_entry,
+    training_dtype,
+)
 from rlx_jax.core.kernel import KERNELS
 from rlx_jax.policy.backends import BACKENDS, PALLAS_BACKENDS
 from rlx_jax.policy.config import only_backend
@@ -90,10 +98,15 @@ def compile_ops(
         except Exception as error:  # Compilers raise many types, and the report should go on.
             return {"error": f"{type(error).__name__}: {error}"}
 
+    names = list(dict.fromkeys(ops or filter(has_backend, BENCHMARKS)))
     workloads = [
         (op, BENCHMARKS[op].build(dtype, **size))
-        for op in dict.fromkeys(ops or filter(has_backend, BENCHMARKS))
+        for op in names
         for size in (BENCHMARKS[op].sizes.accelerator, *BENCHMARKS[op].sizes.awkward * (chips == 1))
+    ]
+    workloads += [
+        (op, add_epilogue(BENCHMARKS[op].build(dtype, **BENCHMARKS[op].sizes.accelerator)))
+        for op in _ops_that_inline(names, chosen) * (chips == 1)
     ]
     results: list[Result] = []
     for op, workload in workloads:
@@ -126,6 +139,17 @@ def compile_ops(
         "cases": results,
         "failures": [problem for result in results for problem in _problems(result)],
     }
+
+
+def _ops_that_inline(ops: Sequence[str], backend: str) -> list[str]:
+    """Returns one op for each of the backend's natives that can run a chain inside its kernel."""
+    natives = {
+        native: op
+        for op in ops
+        for native in (KERNELS[op].natives if op in KERNELS else ())
+        if native.backend == backend and (inlining := native.load().inlining) and inlining.steps
+    }
+    return list(natives.values())
 
 
 def _choose_backend(wanted: str | None, target: Target) -> str:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
+from rlx_jax.api.fuse import fuse
 from rlx_jax.passes.report import Entry
 from rlx_jax.policy.targets import Target
 
@@ -100,6 +101,23 @@ def layer_workload(
         torch,
         scales=[1.0] * len(data) + [math.prod(shape[:-1]) ** -0.5 for shape in weights],
     )
+
+
+def add_epilogue(workload: Workload) -> Workload:
+    """Returns the workload, fused with quick-GELU and a product with one more operand."""
+
+    def extend(f: Function) -> Function:
+        def run(*operands: Array) -> list[Array]:
+            y, *others = jax.tree.leaves(f(*operands[:-1]))
+            return [y * jax.nn.sigmoid(1.702 * y) * operands[-1], *others]
+
+        return run
+
+    result = jax.tree.leaves(workload.result_type)[0]
+    types = *workload.types, ShapeDtypeStruct(result.shape, result.dtype)
+    ours, stock = fuse(extend(workload.ours)), extend(workload.stock)
+    scales = [*workload.scales, 1.0] if workload.scales else ()
+    return Workload(f"{workload.label} + epilogue", types, ours, stock, scales=scales)
 
 
 def forward_pass(f: Function) -> Function:

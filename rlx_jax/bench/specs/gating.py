@@ -1,6 +1,9 @@
 """The specs of SwiGLU and the gated residual."""
 
+import dataclasses
+
 from flax import linen as nn
+from jax import Array
 
 import rlx_jax as rlx
 from rlx_jax.bench.case import Case, Draw
@@ -22,7 +25,14 @@ def _random_gated_residual(d: Draw) -> Case:
     return Case([shape, shape, shape[d.flag() :]])
 
 
-def _swiglu_workload(dtype: str, shape: Shape) -> Workload:
+def _geglu(gate: Array, up: Array) -> Array:
+    return nn.gelu(gate) * up
+
+
+def _swiglu_workload(dtype: str, shape: Shape, geglu: bool = False) -> Workload:
+    if geglu:  # The kernel for other gates has no public function, so it is compiled here.
+        types = array_types(dtype, shape, shape)
+        return Workload(f"{list(shape)}, as GeGLU", types, rlx.fuse(_geglu), _geglu)
     return Workload(
         str(list(shape)),
         array_types(dtype, shape, shape),
@@ -44,7 +54,10 @@ SPECS = [
         cases={"small": Case([(4, 3, 10)] * 2), "ragged": Case([(5, 5003)] * 2)},
         random_case=lambda d: Case([d.rows()] * 2),
         workload=_swiglu_workload,
-        sizes=Sizes.of_shapes((16, 256), (2048, 1536), (8192, 14336)),
+        sizes=dataclasses.replace(
+            Sizes.of_shapes((16, 256), (2048, 1536), (8192, 14336)),
+            awkward=({"shape": (8192, 14336), "geglu": True},),
+        ),
     ),
     Spec(
         rlx.gated_residual,

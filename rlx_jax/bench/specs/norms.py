@@ -12,7 +12,7 @@ import rlx_jax as rlx
 from rlx_jax.bench.case import Case, Draw
 from rlx_jax.bench.formulas import AnyArray, activate, affine, namespace
 from rlx_jax.bench.spec import Spec, Tiny
-from rlx_jax.bench.workload import Shape, Sizes, Tensor, Workload, array_types
+from rlx_jax.bench.workload import Shape, Sizes, Tensor, Workload, add_epilogue, array_types
 
 # References
 
@@ -114,17 +114,9 @@ def _rms_norm_workload(dtype: str, shape: Shape) -> Workload:
     return Workload(str(list(shape)), norm_types(dtype, shape, 1), rlx.rms_norm, stock, pytorch)
 
 
-def _epilogue_workload(dtype: str, shape: Shape) -> Workload:
-    def stock(x: Array, scale: Array, bias: Array, other: Array) -> Array:
-        return nn.gelu(flax_norm(nn.LayerNorm, x, scale, bias)) * other
-
-    types = *norm_types(dtype, shape, 2), *array_types(dtype, shape)
-    return Workload(f"{list(shape)} + epilogue", types, rlx.fuse(stock), stock)
-
-
 def _layer_norm_workload(dtype: str, shape: Shape, epilogue: bool = False) -> Workload:
     if epilogue:
-        return _epilogue_workload(dtype, shape)
+        return add_epilogue(_layer_norm_workload(dtype, shape))
 
     def pytorch(torch: ModuleType, x: Tensor, *weights: Tensor) -> Tensor:
         return torch.nn.functional.layer_norm(
@@ -152,7 +144,7 @@ def _group_norm_workload(dtype: str, shape: Shape, activation: str | None = None
 
 _AWKWARD_ROWS = (8, 2048, 576), (1025, 1280), (8192, 8192), (4096, 16384), (64, 131073)
 _ROW_SIZES = Sizes.of_shapes((64, 256), (4096, 1024), (32768, 4096), *_AWKWARD_ROWS)
-_EPILOGUES = tuple({"shape": shape, "epilogue": True} for shape in ((8192, 4096), (1025, 9000)))
+_WIDE_EPILOGUE = {"shape": (1025, 9000), "epilogue": True}  # Such a row is read in pieces.
 
 SPECS = [
     Spec(
@@ -171,7 +163,7 @@ SPECS = [
         random_case=_random_rows,
         tiny=TINY_ROWS,
         workload=_layer_norm_workload,
-        sizes=dataclasses.replace(_ROW_SIZES, awkward=_ROW_SIZES.awkward + _EPILOGUES),
+        sizes=dataclasses.replace(_ROW_SIZES, awkward=(*_ROW_SIZES.awkward, _WIDE_EPILOGUE)),
     ),
     Spec(
         rlx.group_norm,
