@@ -15,7 +15,6 @@ import llvmlite
 import numpy as np
 import pytest
 import references
-from cases import CASES, DIFFERENTIABLE
 from guarded import LAUNCH, FakeXla, needs_llvm
 from support import (
     assert_close,
@@ -29,6 +28,7 @@ from support import (
 )
 
 import rlx_jax as rlx
+from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS
 from rlx_jax.lowering.llvm import machine
 from rlx_jax.lowering.llvm.language import Span
 from rlx_jax.lowering.llvm.runtime import abi, compiler, launch, scheduler
@@ -78,7 +78,9 @@ def kernels_of(f, *args):
     """The kernels that lowering `f` asks for, which are not compiled."""
     found = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launch, "compiled", lambda kernel: (found.append(kernel) or "unused", []))
+        patch.setattr(
+            launch, "compile_kernel", lambda kernel: (found.append(kernel) or "unused", [])
+        )
         jax.jit(lambda *args: f(*args)).lower(*args)
     return found
 
@@ -92,7 +94,7 @@ def call_directly(xla, **options):
     x, y = normal(50, 3), np.zeros((50, 3), "f4")
     run = lambda x: launch.launch_kernel(LAUNCH, _double, [x], [launch.like(x)], work=2**40)  # noqa: E731
     kernel = dataclasses.replace(kernels_of(run, x)[0], cores=4)
-    return xla.call(launch.compiled(kernel)[0], [x], [y], **options), x, y
+    return xla.call(launch.compile_kernel(kernel)[0], [x], [y], **options), x, y
 
 
 @pytest.mark.parametrize("claims_threads", [False, True])
@@ -228,18 +230,21 @@ def test_an_export_gets_none_of_it(policy, capsys, monkeypatch):
 
 
 NEON = machine.Machine(4, 32, "aarch64-unknown-linux-gnu", "generic", "+neon")
-NATIVES = [kind for kind, kernel in DIFFERENTIABLE.items() if "llvm" in kernel.backends()]
+NATIVES = [kind for kind, spec in DIFFERENTIABLE.items() if "llvm" in spec.kernel.backends()]
 
 
 @pytest.mark.parametrize("kind", [param(k, extended=k != "layer_norm") for k in NATIVES])
 def test_kernels_compile_for_arm_and_call_no_library(kind):
-    ours, operands = CASES[kind][0].functions(kind)[0], CASES[kind][0].operands("float16")
+    ours, operands = (
+        SPECS[kind].functions("small")[0],
+        SPECS[kind].cases["small"].operands("float16"),
+    )
     with on_backend("llvm"), machine.generating_for(NEON):
         kernels = kernels_of(with_gradients(ours), like(jax.eval_shape(ours, *operands)), *operands)
     assert len(kernels) >= 2
     allowed = {scheduler.RUN, "rlx_wait", "malloc", "free", "sched_yield", "work"}
     for text in (scheduler.module_text(NEON), *(launch.generate(k)[0] for k in kernels)):
-        with compiler.optimized(text, NEON) as (module, target):
+        with compiler.optimize(text, NEON) as (module, target):
             assembly = target.emit_assembly(module)
         called = re.findall(r"\bbl\s+(\w+)|:got:(\w+)|:abs_g0_nc:([a-z_]\w+)", assembly)
         assert set(map("".join, called)) <= allowed | {"task", "help"}
