@@ -127,6 +127,7 @@ USUAL = {
 
 def combinations():
     """Yields each case at every width, with another dtype at each."""
+    assert set(USUAL) == {f"{kind}-{label}" for kind, label, _ in RAGGED}
     for kind, label, case in RAGGED + MORE:
         name = f"{kind}-{label}"
         usual_lanes, usual_dtype = USUAL.get(name, (None, None))
