@@ -3,12 +3,12 @@
 import contextlib
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
 import rlx_jax as rlx
+from rlx_jax.bench.case import TOLERANCES, normal
 from rlx_jax.ir.compat import has_pallas_triton
 from rlx_jax.ir.equations import kind_of
 from rlx_jax.ir.walk import walk
@@ -22,15 +22,6 @@ CPU_NATIVE = "xla_cpu" if unavailable_reason() else "llvm"
 """The backend that a norm or attention gets on this CPU."""
 INTERPRETER = "triton" if has_pallas_triton() else "mosaic_tpu"
 """Any one Pallas backend. A test that runs it needs it in its id, or the `interpreter` marker."""
-
-# A 16-bit result is rounded once, so it is held to one unit in its last place.
-TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2.0**-10, "bfloat16": 2.0**-7}
-# A kernel with matrix products also rounds their operands, as tensor cores and stock JAX do.
-PRODUCT_TOLERANCES = TOLERANCES | {"float16": 2.0**-9, "bfloat16": 2.0**-6}
-# A layer rounds between its products, and a recurrence carries each step's rounding on.
-LAYER_TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "float16": 2.0**-7, "bfloat16": 2.0**-4}
-# A splat's gradient uses what is behind it, a difference that is divided by as little as 0.01.
-SPLAT_TOLERANCES = TOLERANCES | {"float64": 1e-11, "float32": 1e-4}
 
 
 def is_present(name):
@@ -81,12 +72,6 @@ def two_devices():
 
 def param(*values, extended, id=None):
     return pytest.param(*values, marks=[pytest.mark.extended] if extended else [], id=id)
-
-
-def normal(*shape, dtype="float32", seed=0):
-    """A NumPy array, so that it goes to whichever device the test uses."""
-    values = np.random.default_rng([seed, *shape]).standard_normal(shape)
-    return np.asarray(values).astype(jnp.dtype(dtype))
 
 
 def like(tree, seed=1):

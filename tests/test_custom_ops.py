@@ -64,7 +64,9 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "way", [pytest.param(w, marks=[pytest.mark.interpreter] * (w == "pallas")) for w in WAYS]
+)
 def test_every_transform(way):
     def transformed(f):
         def loss(x):
@@ -117,6 +119,7 @@ def test_a_python_number_stays_weak():
 
 
 @pytest.mark.triton
+@pytest.mark.interpreter
 def test_a_pallas_kernel_inside_shard_map():
     f = jax.shard_map(op(native={"triton": PALLAS}), out_specs=jax.P("data"))
     mesh = two_devices()
@@ -213,7 +216,8 @@ def test_no_derivative_is_an_error_and_not_zeros():
         (rlx.OpCaps.NONE, ["layer_norm", "custom"]),
     ],
 )
-def test_its_capabilities_decide_what_fuses(caps, kinds):
+@pytest.mark.parametrize("interpret", [None, INTERPRETER])
+def test_its_capabilities_decide_what_fuses(caps, kinds, interpret):
     def clipped(inputs, output, cotangent):
         return jnp.clip(cotangent, -0.5, 0.5), cotangent.sum((0, 1))
 
@@ -225,18 +229,21 @@ def test_its_capabilities_decide_what_fuses(caps, kinds):
     report = rlx.explain(rlx.fuse(f), X, W, device="h100")
     assert [entry.kind for entry in report] == kinds
     assert "XLA runs" not in report[0].reason
-    with rlx.dispatch(interpret=INTERPRETER):
+    is_boundary = rlx.OpCaps.FUSION_BOUNDARY in caps
+    assert ["FUSION_BOUNDARY" in miss.reason for miss in report.near_misses] == [True] * is_boundary
+    with rlx.dispatch(interpret=interpret):
         assert_same_function(rlx.fuse(f), f, X, W)
 
 
-def test_an_epilogue_sees_its_own_types():
+@pytest.mark.parametrize("interpret", [None, INTERPRETER])
+def test_an_epilogue_sees_its_own_types(interpret):
     f = op(2, common=lambda x, w: x * w[None, None] + x.dtype.itemsize, caps=ELEMENTWISE)
 
     def block(x, w):
         return f(rlx.layer_norm(x), w)
 
     args = X.astype(jnp.bfloat16), W.astype(jnp.bfloat16)
-    with rlx.dispatch(interpret=INTERPRETER):
+    with rlx.dispatch(interpret=interpret):
         (entry,) = rlx.explain(rlx.fuse(block), *args)
         assert "XLA runs" not in entry.reason
         assert_same_function(rlx.fuse(block), block, *args)
@@ -279,6 +286,7 @@ def test_a_nondeterministic_op_is_not_merged():
 
 
 @pytest.mark.triton
+@pytest.mark.interpreter
 def test_the_tutorial():
     page = (Path(__file__).parents[1] / "docs" / "custom-kernels.md").read_text()
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)

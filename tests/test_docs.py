@@ -19,7 +19,10 @@ import rlx_jax as rlx
 from rlx_jax.bench.specs.splats.cases import random_scene
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+PAGES = {
+    path.name: path.read_text()
+    for path in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md"))
+}
 SNIPPETS = {
     name: re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL) for name in sorted(PAGES)
 }
@@ -71,7 +74,9 @@ def test_snippets(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere():
     for name, text in PAGES.items():
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-            path = (ROOT if name == "README.md" else ROOT / "docs") / (file or name)
+            path = (ROOT if name in ("README.md", "CONTRIBUTING.md") else ROOT / "docs") / (
+                file or name
+            )
             assert path.exists(), (name, file)
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

@@ -274,6 +274,7 @@ def test_every_step_that_a_kernel_claims_lowers_for_its_device(backend, x64):
             assert native_calls(backend, f, x) == 1
 
 
+@pytest.mark.interpreter
 def test_an_epilogue_that_a_kernel_lacks_follows_it():
     def f(x):
         return jax.nn.gelu(layer(x), approximate=False)

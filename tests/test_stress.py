@@ -108,11 +108,12 @@ def test_a_random_call(kind, backend, seed):
     assert_close_overall(*flat, {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}[dtype])
 
 
-def test_eight_threads_with_their_own_policies():
+@pytest.mark.parametrize("third", ["xla_cpu", INTERPRETER])
+def test_eight_threads_with_their_own_policies(third):
     settings = [
         ({"policy": "force_common"}, "common"),
         ({"policy": "force_native"}, CPU_NATIVE),
-        ({"interpret": INTERPRETER}, INTERPRETER),
+        ({"exportable": True} if third == "xla_cpu" else {"interpret": third}, third),
         ({"force_common": "rms_norm"}, "common"),
     ] * 2
     tags = {backend: number for number, (_, backend) in enumerate(settings[:3])}

@@ -6,7 +6,6 @@ import pytest
 from scenes import psnr, real_file
 from support import (
     INTERPRETER,
-    SPLAT_TOLERANCES,
     assert_close,
     assert_close_overall,
     backends_used,
@@ -19,6 +18,7 @@ from support import (
 )
 
 import rlx_jax as rlx
+from rlx_jax.bench.case import SPLAT_TOLERANCES
 from rlx_jax.bench.specs.splats import reference
 from rlx_jax.bench.specs.splats.cases import camera, random_scene
 from rlx_jax.splat import Rendering, Scene

@@ -241,7 +241,7 @@ def test_kernels_compile_for_arm_and_call_no_library(kind):
     )
     with on_backend("llvm"), machine.generating_for(NEON):
         kernels = kernels_of(with_gradients(ours), like(jax.eval_shape(ours, *operands)), *operands)
-    assert len(kernels) >= 2
+    assert len(kernels) >= 1 + ("llvm" in SPECS[kind].kernel.backends("backward"))
     allowed = {scheduler.RUN, "rlx_wait", "malloc", "free", "sched_yield", "work"}
     for text in (scheduler.module_text(NEON), *(launch.generate(k)[0] for k in kernels)):
         with compiler.optimize(text, NEON) as (module, target):
