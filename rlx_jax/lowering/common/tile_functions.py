@@ -133,7 +133,8 @@ def _apply(eqn: JaxprEqn, tiles: Sequence[Array]) -> Array:
     if name == "add_any":  # Autodiff makes this sum, which not every Pallas backend knows.
         return lax.add(*tiles)
     if OpCaps.ELEMENTWISE not in caps_of(eqn) or isinstance(eqn.primitive, KernelPrimitive):
-        raise NotElementwise(name)
+        # A backend may know this primitive for single elements, so the bare name would mislead.
+        raise NotElementwise(f"elementwise form of {name}")
     result = eqn.primitive.bind(*tiles, **params)
     return result.astype(tile_dtype(result.dtype))
 
