@@ -57,7 +57,8 @@ class _FlatRows:
 
 
 def _slower_reason(launch: Launch, *operands: object, **attrs: object) -> str | None:
-    return "XLA's version is already one loop at minimum traffic, and fuses with its neighbours"
+    # On whole arrays this kernel is the faster one, but a lowering cannot see what feeds it.
+    return "a gate often reads two halves of one array, which XLA fuses and this would need copied"
 
 
 SWIGLU = dataclasses.replace(
