@@ -41,7 +41,7 @@ def partition(path: Any, weight: Array) -> P:
 
 
 def loss(model: Any, tokens: Array) -> Array:
-    """`llama.loss`, with a sharding wherever a product sums over the model axis."""
+    """`llama.loss`, with a sharding wherever a matmul sums over the model axis."""
 
     def joined(x: Array, layer: nnx.Linear) -> Array:
         return jnp.dot(x, layer.kernel[...], out_sharding=P("data"))
