@@ -189,4 +189,9 @@ def assert_same_function(got, want, *args, tolerance=None, spoil=0, **options):
     for seed in range(spoil * len(arrays)):
         results = run(*tree.unflatten(spoilt(arrays, seed)))
         bound = 5e-2 if is_narrow else tolerance or 1e-4
-        assert_same_even_if_not_finite(*results, bound, f"with seed {seed} of {len(arrays)} arrays")
+        note = (
+            f"with NaN or inf put into array {seed % len(arrays)} of the cotangents and operands "
+            f"(seed {seed}). A raised kernel that differs there needs a Source: see "
+            "docs/adding-a-kernel.md."
+        )
+        assert_same_even_if_not_finite(*results, bound, note)

@@ -67,6 +67,13 @@ def _result_types(call: Call, types: tuple[_Type, ...], x64: bool) -> list[_Type
     else:
         with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), tracing_context(call):
             results = jax.eval_shape(common_program(call), *operands)
+        named = call.dims()[1]
+        if [result.ndim for result in results] != list(map(len, named)):
+            raise TypeError(
+                f"The results of {call.kernel.name} must have the axes that its signature names, "
+                f"{named}, but have the shapes {[result.shape for result in results]}. Correct the "
+                "signature, or the body: a statistic for each row keeps no axis of size 1."
+            )
     return [(result.shape, result.dtype) for result in results]
 
 

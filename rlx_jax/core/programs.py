@@ -66,10 +66,20 @@ def _forward(call: Call, function: Body, *, reversible: bool = False) -> Program
 
     def program(*operands: Array) -> list[Array]:
         result = function(*call.operands(operands), **call.attrs)
+        if call.signature.residuals and not _is_outputs_and_residuals(result):
+            raise TypeError(
+                f"The signature of {call.kernel.name} has residuals, so a forward must return "
+                f"(outputs, (residual, ...)), but one returned {jax.tree.map(jax.typeof, result)}. "
+                "Put even a lone residual in a tuple."
+            )
         outputs, residuals = result if call.signature.residuals else (result, ())
         return _as_list(outputs) + (list(residuals) if call.returns_residuals else [])
 
     return program
+
+
+def _is_outputs_and_residuals(result: object) -> bool:
+    return isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], tuple | list)
 
 
 def _backward(call: Call, function: Body) -> Program:

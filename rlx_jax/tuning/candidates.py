@@ -33,6 +33,8 @@ def fastest(
     if not built:
         return None
     times = race({name: runner(built[name], *inputs) for name in built}, seconds)
+    for (backend, config), own in times.items():
+        log(f"  {backend} {config}".rstrip() + f": {np.median(own) * 1e3:.3g} ms")
     usual = choose(site, "prefer_native", target, call.scope)
     assert isinstance(usual, Choice), "prefer_native falls back on the common body"
     default = (

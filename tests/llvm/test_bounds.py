@@ -127,10 +127,13 @@ USUAL = {
 
 def combinations():
     """Yields each case at every width, with another dtype at each."""
-    assert set(USUAL) == {f"{kind}-{label}" for kind, label, _ in RAGGED}
+    ragged = {f"{kind}-{label}" for kind, label, _ in RAGGED}
+    assert ragged >= set(USUAL), "USUAL names a case that RAGGED lacks"
     for kind, label, case in RAGGED + MORE:
         name = f"{kind}-{label}"
-        usual_lanes, usual_dtype = USUAL.get(name, (None, None))
+        usual_lanes, usual_dtype = USUAL.get(
+            name, (8, "float32") if name in ragged else (None, None)
+        )
         if usual_lanes:
             shift = DTYPES.index(usual_dtype) - WIDTHS.index(usual_lanes)
         else:

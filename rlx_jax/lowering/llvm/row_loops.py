@@ -40,9 +40,11 @@ def as_rows(array: Array | None) -> Array | None:
     return None if array is None else array.reshape(-1, array.shape[-1])
 
 
-def each_row(program: Program, rows: int, width: int) -> Iterator[Index]:
-    """Adds tasks that share out the rows, and loops over the rows of one."""
-    height = ceil_div(_TASK_ELEMENTS, width)
+def each_row(
+    program: Program, rows: int, width: int, task_elements: int = _TASK_ELEMENTS
+) -> Iterator[Index]:
+    """Shares out the rows in tasks of about `task_elements`, and loops over the rows of one."""
+    height = ceil_div(task_elements, width)
     for task in program.tasks(ceil_div(rows, height)):
         first = task * height
         yield from loop(first, first + block_length(rows, first, height))

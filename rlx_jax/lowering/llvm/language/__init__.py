@@ -21,7 +21,7 @@ from rlx_jax.lowering.llvm.language.lanes import (
     splat,
     transpose,
 )
-from rlx_jax.lowering.llvm.language.maths import exp, rsqrt, soft_cap
+from rlx_jax.lowering.llvm.language.maths import exp, log, rsqrt, soft_cap, sqrt, tanh
 from rlx_jax.lowering.llvm.language.memory import (
     PADDING,
     Ref,
@@ -68,6 +68,7 @@ __all__ = [
     "lane_max",
     "lane_sum",
     "lane_sums",
+    "log",
     "loop",
     "machine",
     "maximum",
@@ -78,7 +79,9 @@ __all__ = [
     "soft_cap",
     "spans",
     "splat",
+    "sqrt",
     "sums_over",
+    "tanh",
     "transpose",
     "when",
     "where",
