@@ -1,5 +1,7 @@
 """Any elementwise chain runs inside the kernel beside it, and keeps its values and gradients."""
 
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -300,3 +302,82 @@ def test_on_a_mesh(host, backend, how):
         assert "epilogue" in report.fusions[0].reason
         got = run_once(with_gradients(fused), *placed)
     assert_close(jax.tree.map(np.asarray, got), want, 1e-4)
+
+
+def solve(x):
+    """Reverse mode cannot go through this, as through a fixed-point solver."""
+    return lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, jnp.tanh(c[1])), (0, x))[1]
+
+
+WITHOUT_GRADIENT = {
+    "the matmul": lambda x, s: (x - lax.stop_gradient(s @ MATRIX)) ** 2,
+    "a compared matmul": lambda x, s: jnp.where(s @ MATRIX > 0, x, 0),
+    "a matmul's side": lambda x, s: jnp.tanh(x @ MATRIX) * lax.stop_gradient(s),
+    "a norm with a prologue": lambda x, s: jnp.floor(rlx.rms_norm(jnp.tanh(s))) * x,
+    "a residual norm": lambda x, s: (
+        operator.mul(*lax.stop_gradient(rlx.residual_rms_norm(s, x))) * x
+    ),
+    "a norm's side": lambda x, s: rlx.rms_norm(x) * jnp.sign(s),
+    "a prologue's side": lambda x, s: rlx.rms_norm(x * lax.stop_gradient(s)),
+    "a prologue's first input": lambda x, s: rlx.rms_norm(jnp.floor(s) * x),
+    "a gate": lambda x, s: nn.sigmoid(x) * lax.stop_gradient(s),
+    "a region": lambda x, s: rlx.custom_op("clipped_softsign", x) + (s > 0),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_GRADIENT)
+def test_what_plain_code_does_not_differentiate_is_not_differentiated(name):
+    def plain(x):
+        return WITHOUT_GRADIENT[name](x, solve(x))
+
+    assert_same_function(rlx.fuse(plain), plain, X)
+    assert_same_function(
+        *(jax.grad(lambda x, g=g: jnp.sin(g(x)).sum()) for g in (rlx.fuse(plain), plain)), X[0, 0]
+    )
+
+
+rlx.register_op("solve", num_inputs=1, common=solve, caps=rlx.OpCaps.ELEMENTWISE)
+rlx.register_op(
+    "snake", num_inputs=2, common=lambda x, a: x + jnp.tanh(a * x), caps=rlx.OpCaps.ELEMENTWISE
+)
+
+
+@pytest.mark.parametrize("policy", ["force_common", "prefer_native"])
+@pytest.mark.parametrize(
+    "f",
+    [
+        pytest.param(lambda x: rlx.rms_norm(x * rlx.custom_op("solve", SIDE)), id="prologue"),
+        pytest.param(lambda s: s * rlx.custom_op("solve", rlx.rms_norm(SIDE)), id="epilogue"),
+    ],
+)
+def test_a_custom_op_is_differentiated_only_if_asked(f, policy):
+    with rlx.dispatch(policy):
+        assert len(rlx.explain(rlx.fuse(f), X)) == 1
+        assert_same_function(rlx.fuse(f), f, X)
+
+
+@pytest.mark.parametrize(
+    "weight",
+    [VECTOR, VECTOR[None], np.float32(0.5), SIDE[..., :1]],
+    ids=lambda weight: str(weight.shape),
+)
+def test_a_custom_op_gets_its_operands_in_their_own_shapes(weight):
+    def f(x, a):
+        return rlx.custom_op("snake", x @ MATRIX, a)
+
+    assert_same_function(rlx.fuse(f), f, X, weight)
+    assert_same_function(*(jax.vmap(g, (0, None)) for g in (rlx.fuse(f), f)), X[None], weight)
+    if weight.size == len(VECTOR):  # No slice is needed to undo a broadcast.
+        kinds = [kind for kind in rlx.OpKind if kind not in ("narrow", "pad") and not kind.is_fused]
+        jax.eval_shape(rlx.rewrite_for_backend(with_gradients(rlx.fuse(f)), kinds), X, X, weight)
+
+
+def test_a_product_with_a_test_is_a_select_as_under_jit():
+    def f(x):
+        y = x @ np.ones((1, 3), "f4")
+        return y * (y > 0)
+
+    x = np.float32([[-np.inf], [2]])
+    with on_backend("llvm"):
+        assert primitives_of(rlx.fuse(f), x) == {"rlx_fused_matmul_bias_act"}
+        np.testing.assert_array_equal(run_once(rlx.fuse(f), x), [[0] * 3, [2] * 3])

@@ -31,6 +31,8 @@ class WithResiduals:
     reversible: Body | None = None
     """The body in a form that JAX can differentiate in reverse, for second derivatives. It is
     needed only if `forward` has a loop whose trip count depends on the data."""
+    takes_wanted: bool = False
+    """If set, `backward` gets `wanted=`, which marks the operands whose gradients are read."""
     has_exact_jvp: bool = False
     """Whether forward mode through `forward` and `backward` together is exact. If so, it takes the
     place of `reversible` in Hessian-vector products."""

@@ -12,6 +12,7 @@ from typing import Any
 from jax import Array
 
 from rlx_jax.core.autodiff import WithResiduals
+from rlx_jax.core.call import Mask
 from rlx_jax.core.kernel import Attrs, Kernel
 from rlx_jax.core.signature import Dims, Signature
 from rlx_jax.ir.shapes import Shaped
@@ -39,16 +40,27 @@ class ChainedKernel(Kernel):
         saved = own.outputs[: self.traits.saves_output(parts.chains.get("epilogue"))]
         return Signature((*own.operands, *sides), own.outputs, own.residuals + saved)
 
+    def differentiable_operands(self, given: Mask, attrs: Attrs) -> Mask:
+        parts = Parts.of(given, attrs)
+        own = [True] * sum(parts.operands)
+        if prologue := parts.chains.get("prologue"):
+            own[0], *sides = prologue.differentiable_inputs
+            own += sides
+        if epilogue := parts.chains.get("epilogue"):
+            reaches_kernel, *sides = epilogue.differentiable_inputs
+            own = [on and reaches_kernel for on in own] + sides
+        return tuple(own)
+
 
 def chained_variant(host: Kernel, operands: Sequence[Shaped | None], attrs: Attrs) -> ChainedKernel:
     """Returns the variant of `host` for a call with these operands and attributes."""
     parts = Parts.of(operands, attrs)
     own = host.dimensions(parts.operands, parts.attrs)
-    return _variant(host, bool(own.residuals), len(own.outputs))
+    return _variant(host, bool(own.residuals))
 
 
 @functools.cache
-def _variant(host: Kernel, has_residuals: bool, output_count: int) -> ChainedKernel:
+def _variant(host: Kernel, has_residuals: bool) -> ChainedKernel:
     autodiff, traits = host.autodiff, Host(has_residuals, host.recompute)
     if not isinstance(autodiff, WithResiduals) or autodiff.reversible:
         raise TypeError(
@@ -56,10 +68,8 @@ def _variant(host: Kernel, has_residuals: bool, output_count: int) -> ChainedKer
             f"{host.name} has {autodiff}. Give it one, or leave `absorbs` out."
         )
 
-    def backward(*inputs: Any, **attrs: Any) -> tuple[Array | None, ...]:
-        saved = has_residuals or traits.saves_output(attrs.get("epilogue"))
-        count = len(inputs) - saved - output_count
-        return chained.backward(traits, autodiff.backward, (), count, *inputs, **attrs)
+    def backward(*inputs: Any, wanted: Mask, **attrs: Any) -> tuple[Array | None, ...]:
+        return chained.backward(traits, autodiff.backward, (), wanted, *inputs, **attrs)
 
     def decomposed(*operands: Array | None, **attrs: Any) -> Array | tuple[Array, ...]:
         """Calls the host itself between the chains, as the program did before it was fused."""
@@ -76,7 +86,7 @@ def _variant(host: Kernel, has_residuals: bool, output_count: int) -> ChainedKer
         host.kind,
         host.signature,
         forward=functools.partial(chained.forward, traits, host.forward, ()),
-        autodiff=dataclasses.replace(autodiff, backward=backward),
+        autodiff=dataclasses.replace(autodiff, backward=backward, takes_wanted=True),
         natives=tuple(map(load_with_chains, host.natives)),
         absorbs=host.absorbs,
         public_options=public_options,

@@ -8,10 +8,12 @@ from jax import Array, ShapeDtypeStruct
 
 from rlx_jax.core import primitives
 from rlx_jax.core.autodiff import Autodiff, FromBody, FromParts, Linear, WithResiduals
+from rlx_jax.core.call import Mask
 from rlx_jax.core.signature import Signature, fit, parse
 from rlx_jax.ir.equations import KernelPrimitive, Role
 from rlx_jax.ir.kinds import OpCaps, OpKind
 from rlx_jax.ir.shapes import Shaped
+from rlx_jax.lowering.common.chains import Chain
 from rlx_jax.lowering.contract import Body, LazyLowering, Lowering, Source
 from rlx_jax.policy.claims import register_logical_kernel
 
@@ -134,6 +136,16 @@ class Kernel:
     def has_users_backward(self, attrs: Attrs) -> bool:
         """Returns whether a user wrote part of the backward, which may then not be linear."""
         return any(getattr(value, "has_users_backward", False) for value in attrs.values())
+
+    def differentiable_operands(self, given: Mask, attrs: Attrs) -> Mask:
+        """Returns which of the given operands the result has a derivative for.
+
+        A chain may read an input only through a `stop_gradient` or a comparison. Its gradient must
+        then stay a symbolic zero, as in plain code. An array of zeros would have JAX transpose all
+        that made the input, which costs time, fails for a `while_loop`, and turns `0 · inf` to NaN.
+        """
+        chain = attrs.get("chain")
+        return chain.differentiable_inputs if isinstance(chain, Chain) else (True,) * sum(given)
 
     def check_differentiable(self) -> None:
         """Raises if the kernel has no derivative."""

@@ -135,6 +135,14 @@ def _is_live(tangent: Tangent) -> bool:
     return not isinstance(tangent, ad.Zero) and jax.typeof(tangent).dtype != jax.dtypes.float0
 
 
+def _varying(call: Call, tangents: Sequence[Tangent]) -> Mask:
+    """Marks the inputs whose tangents matter. Every primitive's inputs start with the operands."""
+    operands = call.kernel.differentiable_operands(call.given_operands, call.attrs)
+    return tuple(
+        _is_live(t) and (i >= len(operands) or operands[i]) for i, t in enumerate(tangents)
+    )
+
+
 def _zeros(arrays: Sequence[Array]) -> list[Tangent]:
     return [ad.Zero(jax.typeof(array).to_tangent_aval()) for array in arrays]
 
@@ -168,7 +176,7 @@ def _forward_jvp(
     operands: Sequence[Array], tangents: Sequence[Tangent], *, call: Call
 ) -> tuple[list[Array], list[Tangent]]:
     """Implements a forward's JVP: a forward that saves residuals, then the tangent primitive."""
-    wrt = tuple(map(_is_live, tangents))
+    wrt = _varying(call, tangents)
     if not any(wrt):
         results = bind(call, operands)
         return results, _zeros(results)
@@ -207,7 +215,9 @@ def _derivative_jvp(
     """Implements the JVP of a tangent or backward primitive, by recording one more derivative."""
     results, fixed = bind(call, inputs), call.fixed_inputs
     # Higher derivatives are functions of the operands alone, so a residual's tangent is ignored.
-    wrt = tuple(_is_live(t) and i not in call.residual_inputs for i, t in enumerate(tangents))
+    wrt = tuple(
+        on and i not in call.residual_inputs for i, on in enumerate(_varying(call, tangents))
+    )
     if not any(wrt):
         return results, _zeros(results)
     if not any(wrt[:fixed]):  # It is linear in what varies.

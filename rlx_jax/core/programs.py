@@ -38,7 +38,11 @@ def common_program(call: Call) -> Program:
     if not call.derivatives:
         program = _forward(call, kernel.forward)
     elif call.role == "backward" and len(call.derivatives) == 1 and kernel.backward:
-        program = _backward(call, kernel.backward)
+        backward = kernel.backward
+        if isinstance(kernel.autodiff, WithResiduals) and kernel.autodiff.takes_wanted:
+            wanted = tuple(map(bool, call.operands(call.derivatives[0].wrt)))
+            backward = functools.partial(backward, wanted=wanted)
+        program = _backward(call, backward)
     else:
         program = _derive_from_body(call)
     return _apply_vmaps(call, program)

@@ -8,7 +8,7 @@ the backward, which is sound because the residuals are the same either way.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -82,18 +82,41 @@ def forward(host: Host, run: Body, inlined: Sequence[str], /, *operands: Any, **
     return (outputs, residuals) if host.has_residuals or residuals else outputs
 
 
+def _vjp(
+    chain: Chain, inputs: Sequence[Array], wanted: Sequence[bool]
+) -> tuple[Array, Callable[[Array], list[Array | None]]]:
+    """Differentiates a chain for its wanted inputs alone. A custom op may have no other way."""
+
+    def run(varied: dict[int, Array]) -> Array:
+        return chain(*(varied.get(index, array) for index, array in enumerate(inputs)))
+
+    result, pull_back = jax.vjp(run, {i: array for i, array in enumerate(inputs) if wanted[i]})
+    return result, lambda cotangent: list(map(pull_back(cotangent)[0].get, range(len(inputs))))
+
+
 def backward(
-    host: Host, run: Body, inlined: Sequence[str], count: int, /, *inputs: Any, **attrs: Any
+    host: Host,
+    run: Body,
+    inlined: Sequence[str],
+    wanted: Sequence[bool],
+    /,
+    *inputs: Any,
+    **attrs: Any,
 ) -> tuple[Array | None, ...]:
-    """Runs the kernel's backward `run` likewise. The first `count` inputs are the operands."""
-    parts, rest = Parts.of(inputs[:count], attrs), list(inputs[count:])
+    """Runs the kernel's backward `run` likewise. `wanted` has a flag for each operand."""
+    parts, rest = Parts.of(inputs[: len(wanted)], attrs), list(inputs[len(wanted) :])
+    flags = Parts.of(wanted, attrs)
     (x, *others), prologue = parts.operands, parts.chains.get("prologue")
     epilogue = parts.chains.get("epilogue")
     residuals = list(rest.pop(0)) if host.has_residuals or host.saves_output(epilogue) else []
-    gradients: dict[str, Sequence[Array]] = {}
+    gradients: dict[str, Sequence[Array | None]] = {
+        end: [None] * chain.side_count for end, chain in parts.chains.items()
+    }
+    before = [flags.operands[0], *flags.sides.get("prologue", ())]
+    needs_kernel = any(before) or any(flags.operands)
     argument, pull_back = x, None
     if prologue:
-        argument, pull_back = jax.vjp(prologue, x, *parts.sides["prologue"])
+        argument, pull_back = _vjp(prologue, [x, *parts.sides["prologue"]], before)
     if epilogue and "epilogue" not in inlined:
         # XLA forms the kernel's output again in the very loop that differentiates the chain.
         if host.recompute:
@@ -102,18 +125,20 @@ def backward(
             y = residuals.pop()
         else:
             y = jnp.zeros_like(rest[0])  # The chain's gradient does not read it.
-        y = y.astype(epilogue.input_dtypes[0])
-        rest[0], *gradients["epilogue"] = jax.vjp(epilogue, y, *parts.sides["epilogue"])[1](rest[0])
-    first = x if "prologue" in inlined else argument
-    saved = [tuple(residuals)] if residuals else []
-    own = list(run(first, *others, *saved, *rest, **parts.attrs, **_attach(parts, inlined)))
-    for end in reversed(inlined):
-        split = len(own) - parts.chains[end].side_count
-        own, gradients[end] = own[:split], own[split:]
-    if pull_back and "prologue" not in inlined:
-        # The kernel's gradient may be missing if nobody wants what the prologue makes of it.
-        dx = jnp.zeros_like(argument) if own[0] is None else own[0].astype(argument.dtype)
-        own[0], *gradients["prologue"] = pull_back(dx)
+        operands = [y.astype(epilogue.input_dtypes[0]), *parts.sides["epilogue"]]
+        _, after = _vjp(epilogue, operands, [needs_kernel, *flags.sides["epilogue"]])
+        rest[0], *gradients["epilogue"] = after(rest[0])
+    own: list[Array | None] = [None] * len(parts.operands)
+    if needs_kernel or "epilogue" in inlined:
+        first = x if "prologue" in inlined else argument
+        saved = [tuple(residuals)] if residuals else []
+        own = list(run(first, *others, *saved, *rest, **parts.attrs, **_attach(parts, inlined)))
+        for end in reversed(inlined):
+            split = len(own) - parts.chains[end].side_count
+            own, gradients[end] = own[:split], own[split:]
+    if pull_back and any(before) and "prologue" not in inlined:
+        assert own[0] is not None, "the kernel was asked for this gradient"
+        own[0], *gradients["prologue"] = pull_back(own[0].astype(argument.dtype))
     return *own, *(gradient for end in parts.chains for gradient in gradients[end])
 
 
@@ -156,16 +181,13 @@ def with_chains(host: Host, native: Lowering) -> Lowering:
 
     def run_backward(launch: Launch, *inputs: Any, **attrs: Any) -> tuple[Array | None, ...]:
         assert native.backward
-        count = len(launch.wanted)
-        ends, wanted = (
-            inlined(Parts.of(inputs[:count], attrs), True),
-            Parts.of(launch.wanted, attrs),
-        )
+        ends = inlined(Parts.of(inputs[: len(launch.wanted)], attrs), True)
+        wanted = Parts.of(launch.wanted, attrs)
         # The gradients of a prologue's side inputs pass through that of the kernel's first operand.
         first = wanted.operands[0] or any(wanted.sides.get("prologue", ()))
         flags = first, *wanted.operands[1:], *(on for end in ends for on in wanted.sides[end])
         run = functools.partial(native.backward, dataclasses.replace(launch, wanted=flags))
-        return backward(host, run, ends, count, *inputs, **attrs)
+        return backward(host, run, ends, launch.wanted, *inputs, **attrs)
 
     def about_the_kernel(question: Question) -> Question:
         def ask(launch: Launch, *operands: ShapeDtypeStruct | None, **attrs: Any) -> str | None:

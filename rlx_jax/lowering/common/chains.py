@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -41,6 +42,10 @@ class Step:
     for_any_shape: Callable[..., Array] | None = None
     """Stands in for a `function` that works only at the call's own shapes, as a custom op may."""
     has_users_backward: bool = False
+    passes_gradient: tuple[bool, ...] | None = None
+    """Says for each operand whether the step has a derivative for it. None means that it has."""
+    takes_own_shapes: bool = False
+    """If set, `function` gets the chain's inputs and constants before they are broadcast."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -73,9 +78,21 @@ class Chain:
     def has_users_backward(self) -> bool:
         return any(step.has_users_backward for step in self.steps)
 
+    @functools.cached_property
+    def differentiable_inputs(self) -> tuple[bool, ...]:
+        """Whether each input reaches the result other than through `stop_gradient` or a test."""
+        count = len(self.input_dtypes)
+        reached = {count + len(self.steps) - 1}
+        for index, step in reversed(list(enumerate(self.steps, count))):
+            passes = step.passes_gradient or [True] * len(step.operands)
+            if index in reached:
+                operands = itertools.compress(step.operands, passes)
+                reached.update(operand for operand in operands if isinstance(operand, int))
+        return tuple(index in reached for index in range(count))
+
     def __call__(self, *inputs: Array) -> Array:
         """Runs the steps as the user wrote them, for XLA to compile."""
-        return self._run(inputs, [step.function for step in self.steps])
+        return self._run(inputs, for_any_shape=False)
 
     def on_tiles(self, *tiles: Array) -> Array:
         """Runs the steps inside a kernel, on float32 tiles."""
@@ -102,19 +119,32 @@ class Chain:
         """False for a chain such as `2 * x + side`, whose backward does not need `x`."""
         return _gradient_reads_input(self)
 
-    def _run(self, inputs: Sequence[Array], functions: Sequence[Callable[..., Array]]) -> Array:
+    def _run(self, inputs: Sequence[Array], *, for_any_shape: bool) -> Array:
         # A step binds its primitive directly, so every operand must have the first input's type.
         # On a mesh that includes its sharding: a matmul's chain may be traced as plain code there.
-        values = [_broadcast_like(array, inputs[0]) for array in inputs]
+        values = dict[int, Array]()
 
         def read(operand: int | Constant) -> Array:
-            if isinstance(operand, int):
-                return values[operand]
-            return lax.full_like(inputs[0], operand.value, operand.dtype)
+            if isinstance(operand, Constant):
+                return lax.full_like(inputs[0], operand.value, operand.dtype)
+            if operand not in values:
+                values[operand] = _broadcast_like(inputs[operand], inputs[0])
+            return values[operand]
 
-        for step, function in zip(self.steps, functions, strict=True):
-            values.append(function(*map(read, step.operands)))
-        return values[-1]
+        def read_as_given(operand: int | Constant) -> Array:
+            if isinstance(operand, Constant):
+                return jnp.asarray(operand.value)
+            return inputs[operand] if operand < len(inputs) else values[operand]
+
+        for index, step in enumerate(self.steps, len(inputs)):
+            if for_any_shape and step.for_any_shape:
+                values[index] = step.for_any_shape(*map(read, step.operands))
+            elif step.takes_own_shapes:
+                result = step.function(*map(read_as_given, step.operands))
+                values[index] = _broadcast_like(result, inputs[0])
+            else:
+                values[index] = step.function(*map(read, step.operands))
+        return values[len(inputs) + len(self.steps) - 1]
 
 
 def _broadcast_like(array: Array, first: Array) -> Array:
@@ -137,10 +167,9 @@ def _tile_function(chain: Chain, gradient: bool) -> TileFunction | frozenset[str
     """Returns the function, or the names of what keeps the chain from being one."""
     if gradient and isinstance(lacking := _tile_function(chain, False), frozenset):
         return lacking
-    functions = [step.for_any_shape or step.function for step in chain.steps]
 
     def run(*inputs: Array) -> Array:
-        return chain._run(inputs, functions)
+        return chain._run(inputs, for_any_shape=True)
 
     def pull_back(cotangent: Array, *inputs: Array) -> tuple[Array, ...]:
         return jax.vjp(run, *inputs)[1](cotangent)

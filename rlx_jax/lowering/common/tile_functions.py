@@ -95,6 +95,7 @@ class TileFunction:
         if jaxpr.constvars:
             raise NotElementwise("captured arrays")
         values = dict(zip(jaxpr.invars, tiles, strict=True))
+        tests: dict[Atom, Array] = {}  # The boolean behind each number that was made from one.
 
         def read(atom: Atom) -> Array:
             if not isinstance(atom, Literal):
@@ -108,10 +109,22 @@ class TileFunction:
                 results = self._replay(next(sub_jaxprs(eqn)), inputs, shape)
             elif isinstance(eqn.primitive, KernelPrimitive) and self.expand:
                 results = self._replay(self.expand(eqn), inputs, shape)
+            elif eqn.primitive.name == "mul" and (side := _factor_in(eqn, tests)) is not None:
+                # XLA makes `x * (x > 0)` a select, which gives 0 and not NaN for an infinite `x`.
+                other = inputs[1 - side]
+                results = [lax.select(tests[eqn.invars[side]], other, jnp.zeros_like(other))]
             else:
                 results = [_apply(eqn, inputs)]
+                if eqn.primitive.name == "convert_element_type" and inputs[0].dtype == np.bool_:
+                    tests[eqn.outvars[0]] = inputs[0]
             values.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
+
+
+def _factor_in(eqn: JaxprEqn, tests: dict[Atom, Array]) -> int | None:
+    """Returns which operand of an equation is among `tests`, if one is."""
+    variables = (not isinstance(atom, Literal) and atom in tests for atom in eqn.invars)
+    return next((side for side, is_test in enumerate(variables) if is_test), None)
 
 
 def _unusual_operands(eqn: JaxprEqn) -> list[str]:

@@ -21,6 +21,9 @@ from rlx_jax.passes.matcher.graph import JAX_ACTIVATIONS, Node, Value
 from rlx_jax.passes.matcher.terms import Term, scalar, term
 from rlx_jax.policy.config import DispatchConfig, Scope, in_scope
 
+_WITHOUT_DERIVATIVE = ("stop_gradient", "sign", "floor", "ceil", "round")
+"""JAX gives these a symbolic zero for a tangent, and so never transposes what feeds them."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Input:
@@ -75,19 +78,29 @@ def step_of(node: Node, operands: tuple[int | Constant, ...]) -> Step:
     """Returns the step that does what `node` does, with the same derivative."""
     if node.op in JAX_ACTIVATIONS:
         return Step(node.op, JAX_ACTIVATIONS[node.op], operands)
+    is_real = jnp.issubdtype(node.outputs[0].aval.dtype, jnp.inexact)
     if call := node.call:
         types = tuple(ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in node.inputs)
         options = call.kernel.public_options(**call.attrs)
         function = _KernelStep(call, types)
         has_users_backward = call.kernel.has_users_backward(call.attrs)
         stand_in = _KernelOnTiles(function, node.outputs[0].aval.dtype)
-        return Step(f"{node.name}{dict(options)}", function, operands, stand_in, has_users_backward)
+        passes = call.kernel.differentiable_operands(call.given_operands, call.attrs)
+        return Step(
+            f"{node.name}{dict(options)}",
+            function,
+            operands,
+            for_any_shape=stand_in,
+            has_users_backward=has_users_backward,
+            passes_gradient=tuple(is_real and on for on in passes),
+            takes_own_shapes=OpCaps.ELEMENTWISE in call.kernel.caps,
+        )
     # A chain runs on one device's shard, so a sharding that the equation names must not follow it.
     params = node.eqn.params | ({"sharding": None} if "sharding" in node.eqn.params else {})
     detail = "".join(f"[{params[name]}]" for name in ("y", "new_dtype") if name in params)
-    return Step(
-        node.op + detail, _Bound(node.eqn.primitive, tuple(sorted(params.items()))), operands
-    )
+    function = _Bound(node.eqn.primitive, tuple(sorted(params.items())))
+    passes = (is_real and node.op not in _WITHOUT_DERIVATIVE,) * len(operands)
+    return Step(node.op + detail, function, operands, passes_gradient=passes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,12 +122,14 @@ class _KernelStep:
     types: tuple[ShapeDtypeStruct, ...]
 
     def __call__(self, *operands: Array) -> Array:
+        if OpCaps.ELEMENTWISE not in self.call.kernel.caps:
+            return self.run(*operands)
+        # A `vmap` may have joined the chain's batch. A vector or a constant then lacks its axis.
         rank = max(own.ndim for own in self.types)
-        if OpCaps.ELEMENTWISE in self.call.kernel.caps:
-            if operands[0].ndim > rank:  # A `vmap` has joined the chain's batch.
-                return jax.vmap(self)(*operands)
-            operands = tuple(map(_unbroadcast, operands, self.types))
-        return self.run(*operands)
+        most = max(operand.ndim for operand in operands)
+        if most > rank:
+            return jax.vmap(self, [0 if o.ndim == most else None for o in operands])(*operands)
+        return self.run(*map(_with_own_shape, operands, self.types))
 
     def run(self, *operands: Array) -> Array:
         is_common = self.call.scope.config.policy == "force_common"
@@ -123,8 +138,16 @@ class _KernelStep:
             return self.call.kernel(*self.call.operands(operands), **self.call.attrs)
 
 
-def _unbroadcast(array: Array, own: ShapeDtypeStruct) -> Array:
-    """A chain broadcasts every value, but a user's functions may rely on an input's own shape."""
+def _with_own_shape(array: Array, own: ShapeDtypeStruct) -> Array:
+    """Gives an operand the shape that it had in the user's call, on which their code may rely."""
+    if array.size <= own.size:
+        return (
+            jnp.broadcast_to(array, own.shape)
+            if array.ndim <= own.ndim
+            else array.reshape(own.shape)
+        )
+    # The chain was given it broadcast, as happens to a traced scalar or a column.
+    array = array.reshape(*[1] * (own.ndim - array.ndim), *array.shape)
     kept = (slice(1) if size == 1 else slice(None) for size in own.shape)
     return array[(*[0] * (array.ndim - own.ndim), *kept)]
 

@@ -74,6 +74,9 @@ def match(node: Node, neighbours: Neighbours) -> Iterator[Rewrite]:
         # The new call stands where the chain ends, which is too late for these readers.
         if any(user.position <= root.position for value in others for user in value.users):
             continue
+        # One result without a derivative beside one with it is more than a call can say.
+        if others and not chain.differentiable_inputs[0]:
+            continue
         if activation and sides and call.kernel is GROUP_NORM:
             return
         if named and named[0] is root:
