@@ -12,14 +12,15 @@ from jax.stages import Wrapped
 from rlx_jax.ir.kinds import KindNames, as_kinds
 from rlx_jax.passes import eager
 from rlx_jax.passes.legalize.decomposition import for_backend
-from rlx_jax.passes.pipeline import fuse_program
+from rlx_jax.passes.pipeline import fusion_pass
 from rlx_jax.passes.staging import Untraceable, stage_call, stage_if_possible
 from rlx_jax.passes.tracing import check_callable
+from rlx_jax.policy.options import flag
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def fuse(f: Function) -> Function:
+def fuse(f: Function, *, save_memory: bool = False) -> Function:
     """Returns `f` with the norms, attention and losses in its plain code replaced by kernels.
 
     Elementwise steps beside a kernel, a matmul or a convolution are fused into it. Differentiate
@@ -32,6 +33,8 @@ def fuse(f: Function) -> Function:
     Args:
         f: The function, or an NNX module. Like a jitted function, it must not store a traced array
             outside itself, except in an NNX module that it is given.
+        save_memory: Whether to take every trade of time for memory, such as a loss that never
+            stores its logits. By default one is taken only if it saves 256 MiB or more.
 
     Returns:
         A function with the signature of `f`, whose values and gradients are the same up to
@@ -47,6 +50,7 @@ def fuse(f: Function) -> Function:
         ['rms_norm']
     """
     check_callable(f)
+    fuse_program = fusion_pass(flag("fuse", "save_memory", save_memory))
 
     @functools.wraps(f, updated=())
     def fused(*args: object, **kwargs: object) -> object:

@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn
 from rlx_jax.ir.compat import AnyJaxpr, open_jaxpr, with_equations
 from rlx_jax.ir.equations import kind_of
 from rlx_jax.ir.walk import with_bodies
+from rlx_jax.passes.costs import is_saving_memory
 from rlx_jax.policy.config import current_scope
 from rlx_jax.policy.targets import expected_target
 
@@ -28,7 +29,8 @@ def in_bodies(jaxpr: AnyJaxpr, change: Pass) -> AnyJaxpr:
     """
 
     def once(body: AnyJaxpr) -> AnyJaxpr:
-        results, key = _results.setdefault(body, {}), (change, current_scope(), expected_target())
+        results = _results.setdefault(body, {})
+        key = change, current_scope(), expected_target(), is_saving_memory()
         if key not in results:
             result = change(body)
             results[key] = None if result is body else result  # An entry must not hold its key.

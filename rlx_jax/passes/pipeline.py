@@ -2,6 +2,7 @@
 
 from rlx_jax.ir.compat import AnyJaxpr
 from rlx_jax.passes.cleanup import drop_dead_code, merge_duplicates
+from rlx_jax.passes.costs import saving_memory
 from rlx_jax.passes.folding import fold_constants
 from rlx_jax.passes.fusions import (
     epilogues,
@@ -16,7 +17,7 @@ from rlx_jax.passes.fusions import (
 from rlx_jax.passes.matcher.driver import apply_patterns
 from rlx_jax.passes.matcher.graph import workspace
 from rlx_jax.passes.matcher.table import Pattern
-from rlx_jax.passes.nesting import in_bodies
+from rlx_jax.passes.nesting import Pass, in_bodies
 from rlx_jax.passes.notes import note_derivatives, note_symbolic_shapes
 from rlx_jax.passes.patterns import attention, gating, losses, norms, resize, scans
 
@@ -67,3 +68,13 @@ def fuse_program(jaxpr: AnyJaxpr) -> AnyJaxpr:
         jaxpr = _absorb(_raise(matmuls.dissolve_matmuls(jaxpr)))
         # Arrays are folded last, because a folded mask could no longer be seen to be causal.
         return note_symbolic_shapes(fold_constants(jaxpr, tables=True))
+
+
+def _fuse_to_save_memory(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    with saving_memory():
+        return fuse_program(jaxpr)
+
+
+def fusion_pass(save_memory: bool) -> Pass:
+    """Returns the pass of `fuse`. With `save_memory`, it takes every trade of time for memory."""
+    return _fuse_to_save_memory if save_memory else fuse_program
