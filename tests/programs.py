@@ -253,10 +253,6 @@ def _stopped_and_reused(x):
     return x / jnp.sqrt(variance) * variance
 
 
-def _padded_on_the_left(q, k, v, padding):
-    return attend(q, k, v, lambda s: jnp.where(CAUSAL, s, -1e4) + stop_gradient(padding))
-
-
 SQUARE = X[:, :, :6]
 
 # Name: (words of the near miss, or None if there is to be none; the function, its arguments).
@@ -308,26 +304,21 @@ LEFT_ALONE = {
         "different values",
         *attention(lambda s: jnp.where(MASK, jnp.where(CAUSAL, s, -1e9), -1e12)),
     ),
-    "a bias as low as the fill": (
-        "outweigh",
-        _padded_on_the_left,
-        (Q, K, V, np.float32([-1e4, -1e4, 0, 0, 0, 0])),
+    "a factor for each key": (
+        "each key",
+        *attention(softmax=lambda s: nn.softmax(s) * X[0, 0, :6]),
     ),
-    "a bias on empty rows": (
-        "has filled",
-        lambda q, k, v, b: attend(q, k, v, lambda s: jnp.where(MASK, s, -1e38) + b),
-        (Q, K, V, normal(6, 6)),
+    "squared weights": ("integer_pow after", *attention(softmax=lambda s: nn.softmax(s) ** 2)),
+    "clipped scores": ("min before", *attention(lambda s: jnp.minimum(s, 1.0))),
+    "mixed heads": (
+        "cumsum before",
+        *attention(lambda s: jnp.cumsum(s, 1)),
     ),
-    "dropout": ("dropout", *attention(softmax=lambda s: jax.nn.softmax(s) * MASK)),
     "where, and a mask": (
         "beside the `where`",
         *attention(
             lambda s: jnp.where(MASK, s, -1e9), softmax=lambda s: nn.softmax(s, where=CAUSAL)
         ),
-    ),
-    "masked after the softmax": (
-        "change after",
-        *attention(softmax=lambda s: jnp.where(CAUSAL, jax.nn.softmax(s), 0)),
     ),
     "stopped scores": ("stop_gradient", *attention(stop_gradient)),
     "weights are read": ("used elsewhere", _with_weights, (Q, K, V)),

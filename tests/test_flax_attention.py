@@ -99,7 +99,7 @@ def halved(query, key, value, mask=None, **ignored):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"dropout_rate": 0.5, "deterministic": False}, "dropout"),
+        ({"dropout_rate": 1.0, "deterministic": False}, "dropout"),
         ({"attention_fn": halved}, "attention_fn"),
     ],
 )

@@ -29,7 +29,7 @@ from support import (
 
 import rlx_jax as rlx
 
-T, LOWEST = 37, np.finfo(np.float32).min
+T, LOWEST, KEY = 37, np.finfo(np.float32).min, jax.random.key(3)
 QKV = tuple(normal(2, T, 2, 8, seed=seed) for seed in range(3))
 BIAS, CAUSAL = normal(2, 1, T, T), np.tri(T, dtype=bool)
 PADDED = np.arange(T) < np.array([0, 20])[:, None, None, None]
@@ -57,6 +57,21 @@ ATTENTION = {
     "empty rows of where": lambda q, k, v, b: attend(
         q, k, v, softmax=lambda s: jax.nn.softmax(s, where=CAUSAL & (b > 0))
     ),
+    "a bias as low as the fill": with_bias(
+        lambda s, b: jnp.where(CAUSAL, s, -1e4) + jnp.where(PADDED, -1e4, 0.0 * b) + b
+    ),
+    "a bias that outweighs the fill": with_bias(
+        lambda s, b: jnp.where(CAUSAL, s, -1e4) + jnp.where(b > 2, 2e4, 0)
+    ),
+    "a bias on empty rows": with_bias(lambda s, b: jnp.where(b > 1.5, s, -1e38) + b),
+    "added left padding": with_bias(lambda s, b: s + jnp.where(CAUSAL & (b > 0), 0, LOWEST)),
+    "added beside a bias": with_bias(lambda s, b: s + (b + jnp.where(CAUSAL & ~PADDED, 0, LOWEST))),
+    "dropout on empty rows": lambda q, k, v, b: nn.dot_product_attention(
+        q, k, v, mask=CAUSAL & (b > 0), dropout_rng=KEY, dropout_rate=0.3, broadcast_dropout=False
+    ),
+    "shared dropout, a bias": lambda q, k, v, b: nn.dot_product_attention(
+        q, k, v, b, b > 1.5, dropout_rng=KEY, dropout_rate=0.3
+    ),
     "no shift": lambda q, k, v, b: attend(
         q, k, v, softmax=lambda s: (e := jnp.exp(s)) / e.sum(-1, keepdims=True)
     ),
@@ -77,7 +92,7 @@ def compare(f, args, rounds=15):
 # The backend that a CPU gets takes every program. The others take the rest as extended tests.
 USUAL_ATTENTION = {
     "llvm": list(ATTENTION),
-    "common": ["left padding"],
+    "common": ["left padding", "dropout on empty rows"],
     "xla_cpu": ["a bias alone"],
     "triton": ["added, finite"],
     "mosaic_tpu": ["empty rows of -inf"],

@@ -48,6 +48,9 @@ class Kernel:
     """
     public_options: Callable[..., Mapping[str, object]] = dict
     """Turns a call's attributes into the options of the public function, for the tuning key."""
+    added_operands: int = 0
+    """How many of the last operands came after the first release. A tuning key lists those only
+    up to the last that is given, so that older keys stay as they were."""
     alias: str | None = None
     """The public function's name, where that is not the kind's."""
     is_public: bool = True

@@ -17,7 +17,9 @@ def tuning_key(call: Call, inputs: Sequence[ShapeDtypeStruct]) -> str:
     options = call.kernel.public_options(**call.attrs)
     words = [call.kernel.name, call.role, *(f"{t.dtype}{list(t.shape)}" for t in inputs)]
     words += [f"{name}={_text(call, name, options[name])}" for name in sorted(options)]
-    words += [f"given={_bits(call.given_operands)}"]
+    given = _bits(call.given_operands)
+    first = len(given) - call.kernel.added_operands
+    words += [f"given={given[:first]}{given[first:].rstrip('0')}"]
     words += [f"wrt={_bits(step.wrt)}" for step in call.derivatives]
     words += [f"vmap={_bits(mapped)}" for mapped in call.vmaps]
     words += ["returns_residuals"] * call.returns_residuals

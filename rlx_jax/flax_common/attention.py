@@ -18,7 +18,7 @@ from rlx_jax.lowering.common.attention.passes import JAX_FILL
 from rlx_jax.lowering.common.sources.attention import PlainAttention
 from rlx_jax.passes.marks import leave_to_flax
 from rlx_jax.policy.options import is_static_number
-from rlx_jax.primitives.attention import attention_for
+from rlx_jax.primitives.attention import Dropout, attention_for
 
 Function = Callable[..., Array]
 Arguments = Mapping[str, Any]
@@ -73,9 +73,12 @@ def replacement(attention_fn: Function) -> Function:
 
 def _unsupported_options(given: Arguments) -> str | None:
     """Returns why the call's options rule the kernel out, if they do."""
-    rate = given["dropout_rate"]
-    if given["deterministic"] is not True and not (is_static_number(rate) and rate == 0):
-        return "attention dropout is on"
+    rate, is_off = given["dropout_rate"], given["deterministic"]
+    if is_off is not True and not (is_static_number(rate) and rate == 0):
+        if not (is_static_number(rate) and 0 < rate < 1 and isinstance(is_off, bool | None)):
+            return "dropout's switch is traced, or its rate is not a constant below 1"
+        if not is_off and given["dropout_rng"] is None:
+            return "dropout has no key"
     if given["module"] is not None:
         return "the weights are sown"
     if not isinstance(given["precision"], str | lax.Precision | None):
@@ -125,11 +128,27 @@ def _attend(given: Arguments, query: Array, key: Array, value: Array) -> Array:
         if (precision := given["precision"]) is not None:
             stack.enter_context(jax.default_matmul_precision(_name(precision)))
         source = PlainAttention(_fill(given, query))
-        output = attention_for(source, *operands, is_causal=bool(given.get("is_causal")))
+        dropout = _draw_dropout(given, query, key)
+        output = attention_for(
+            source,
+            *operands,
+            is_causal=bool(given.get("is_causal")),
+            dropout=dropout and dropout._replace(kept=with_one_batch_axis(dropout.kept)),
+        )
     output = output.reshape(*query.shape[:-1], value.shape[-1])
     if given.get("force_fp32_for_softmax"):
         return output.astype(jnp.promote_types(output.dtype, jnp.float32))
     return output
+
+
+def _draw_dropout(given: Arguments, query: Array, key: Array) -> Dropout | None:
+    """Draws the very mask that Flax would, which takes the same key, chance and shape."""
+    if given["deterministic"] is True or given["dropout_rate"] == 0:
+        return None
+    chance, heads = 1.0 - given["dropout_rate"], (*query.shape[:-3], query.shape[-2])
+    heads = (1,) * len(heads) if given["broadcast_dropout"] else heads
+    shape = *heads, query.shape[-3], key.shape[-3]
+    return Dropout(jax.random.bernoulli(given["dropout_rng"], chance, shape), 1 / float(chance))
 
 
 def _fill(given: Arguments, query: Array) -> float:

@@ -32,7 +32,7 @@ def on_our_kernel(layer: nn.MultiHeadDotProductAttention) -> Iterator[None]:
 class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     """A drop-in for Linen's layer of this name that runs on `rlx.dot_product_attention`.
 
-    It has Flax's constructor, parameters, masks and decoding cache. A call with dropout on, sown
+    It has Flax's constructor, parameters, masks, dropout and decoding cache. A call with sown
     weights or a custom `attention_fn` is left to Flax, and `rlx.explain` gives the reason.
     """
 

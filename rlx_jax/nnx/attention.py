@@ -11,7 +11,7 @@ from rlx_jax.flax_common.attention import Function, is_stock, mark_if_custom, re
 class MultiHeadAttention(nnx.MultiHeadAttention):
     """A drop-in `flax.nnx.MultiHeadAttention` that runs on `rlx.dot_product_attention`.
 
-    It has Flax's constructor, parameters, masks and decoding cache. A call with dropout on, sown
+    It has Flax's constructor, parameters, masks, dropout and decoding cache. A call with sown
     weights or a custom `attention_fn` is left to Flax, and `rlx.explain` gives the reason.
     """
 

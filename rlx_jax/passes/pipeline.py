@@ -5,6 +5,7 @@ from rlx_jax.passes.cleanup import drop_dead_code, merge_duplicates
 from rlx_jax.passes.costs import saving_memory
 from rlx_jax.passes.folding import fold_constants
 from rlx_jax.passes.fusions import (
+    attention_masks,
     epilogues,
     gates,
     matmuls,
@@ -30,8 +31,9 @@ RAISING: tuple[Sweep, ...] = (
     # SwiGLU would take a scan's `dt * silu(x)` for its own.
     (scans.match,),
     (norms.match, attention.match, losses.match, gating.match),
-    # Norms take their weights, modulation and casts, and losses their matmul.
-    (weights.match, projection.match),
+    # Norms take their weights, modulation and casts, losses their matmul, and attention
+    # the structure of its mask.
+    (weights.match, projection.match, attention_masks.match),
     (residuals.match,),
 )
 """These find fixed formulas. They run on each body, innermost first."""

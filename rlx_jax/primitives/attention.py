@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import numbers
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,7 @@ def _signature(options: Options) -> str:
     output, rows, scores = "b* t k* g* e", "b* k* g* t", "b* k* g* t s"
     # The operands are those of `Operands`. There are `k` key heads, each serving `g` query heads.
     operands = f"b* t k* g* h, b* s k* h, b* s k* e, {scores}, {scores}, b*, b*, b*, b* t, b* s"
+    operands += f", {scores}"
     outputs = output + ", b* t k* g*" * options.with_logsumexp
     return f"{operands} -> {outputs} | {output}, {rows}, {rows}"
 
@@ -54,7 +55,7 @@ def _public_options(options: Options) -> dict[str, object]:
 
 # Every lowering works through the scores a tile at a time with an online softmax, as in
 # FlashAttention (Dao et al., 2022). The residuals are the output and two statistics for each query.
-_attention = Kernel(
+ATTENTION = Kernel(
     OpKind.ATTENTION,
     _signature,
     forward=loops.forward,
@@ -69,6 +70,7 @@ _attention = Kernel(
         mosaic_tpu.attention,
     ),
     public_options=_public_options,
+    added_operands=1,
     alias=_OP,
     backward_kinds=(OpKind.ATTENTION_BACKWARD, OpKind.ATTENTION_BACKWARD_ALL),
     decomposed=plain.attention,
@@ -231,6 +233,35 @@ def _resolve_scale(heads: list[Array], scale: Any) -> tuple[list[Array], float]:
     return [query * jnp.asarray(scale, query.dtype).reshape(()), key, value], 1.0
 
 
+class Dropout(NamedTuple):
+    """Dropout on the weights, with its mask already drawn."""
+
+    kept: Array
+    """It is boolean, and broadcasts to `[B, N, T, S]`."""
+    scale: float
+    """Multiplies the weights that are kept."""
+
+
+def _draw_dropout(rate: float, random_key: Array | None, *heads: ArrayLike) -> Dropout | None:
+    if not 0 <= rate < 1:
+        raise ValueError(
+            f"{_OP}: dropout_rate must be at least 0 and below 1, but is {rate}. It is the chance "
+            "that a weight is dropped, such as 0.1."
+        )
+    if rate == 0:
+        return None
+    if random_key is None:
+        raise ValueError(
+            f"{_OP}: a dropout_rate above 0 needs a dropout_key, but got {rate} and no key. Pass "
+            "dropout_key=jax.random.key(seed), or dropout_rate=0 when not training."
+        )
+    q, k, _ = _heads(*heads)
+    shape = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
+    # A float32 chance draws the same mask in 64-bit mode too.
+    kept = jax.random.bernoulli(random_key, np.float32(1 - rate), shape)
+    return Dropout(kept, 1 / (1 - rate))
+
+
 class _Keywords(TypedDict, total=False):
     """The options of `dot_product_attention` that do not affect the type of its result."""
 
@@ -243,6 +274,8 @@ class _Keywords(TypedDict, total=False):
     query_offset: ArrayLike
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None
     logit_softcap: float | None
+    dropout_rate: float
+    dropout_key: Array | None
 
 
 # The overloads overlap as `jax.nn`'s do, so that this can be assigned wherever that is expected.
@@ -286,6 +319,8 @@ def dot_product_attention(
     query_offset: ArrayLike = 0,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     logit_softcap: float | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: Array | None = None,
 ) -> Array | tuple[Array, Array]:
     """Computes `softmax(cap(scale · q kᵀ) + bias) v` without ever holding all the scores.
 
@@ -313,6 +348,11 @@ def dot_product_attention(
         segment_ids: `[B, T]`, or a tuple of `[B, T]` and `[B, S]`. A query sees only keys of its
             own segment.
         logit_softcap: `c` in `cap(s) = c · tanh(s / c)`, or None for no cap.
+        dropout_rate: The chance that a weight is dropped after the softmax, from 0 to below 1. The
+            others are divided by `1 - dropout_rate`. A query that sees no key drops none.
+        dropout_key: The random key, which a rate above 0 needs. The weights that stay are
+            `jax.random.bernoulli(dropout_key, 1 - dropout_rate, (B, N, T, S))` in float32, as in
+            Flax with `broadcast_dropout=False`. That mask is stored, at one byte for each score.
 
     Returns:
         The output, `[B, T, N, E]`, in the query's dtype. With `return_residual`, a tuple of that
@@ -343,6 +383,7 @@ def dot_product_attention(
         query_offset=query_offset,
         segment_ids=segment_ids,
         logit_softcap=logit_softcap,
+        dropout=_draw_dropout(dropout_rate, dropout_key, query, key, value),
     )
 
 
@@ -363,6 +404,7 @@ def attention_for(
     query_offset: ArrayLike = 0,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     logit_softcap: float | None = None,
+    dropout: Dropout | None = None,
 ) -> Any:
     """Computes `dot_product_attention`, keeping the behaviour of any plain code `source`."""
     if implementation not in _IMPLEMENTATIONS:
@@ -393,9 +435,12 @@ def attention_for(
         # Without a window, positions do not matter.
         None if before is None and after is None else offset,
         *_segments(segment_ids, q, k),
+        _per_score("the dropout mask", dropout.kept, scores, key_heads) if dropout else None,
     )
     softcap = checks.softcap(_OP, logit_softcap)
-    options = Options(scale, before, after, softcap, return_residual)
+    options = Options(
+        scale, before, after, softcap, return_residual, dropout.scale if dropout else 1.0
+    )
 
     shapes = [(*leading, v.shape[-1]), leading][: 1 + options.with_logsumexp]
     # With no scores, the output is an empty sum and the logsumexp is that of nothing.
@@ -403,7 +448,7 @@ def attention_for(
         results = map(jnp.full, shapes, (0.0, -jnp.inf))
     else:
         with _IMPLEMENTATIONS[implementation]():
-            results = jax.tree.leaves(_attention.in_place_of(source)(*operands, options=options))
+            results = jax.tree.leaves(ATTENTION.in_place_of(source)(*operands, options=options))
     results = tuple(
         r.reshape(shape).astype(dtype) for r, shape in zip(results, shapes, strict=True)
     )

@@ -34,6 +34,8 @@ def dot_product_attention(
     query_offset: int | np.ndarray = 0,
     segment_ids: np.ndarray | tuple[np.ndarray, np.ndarray] | None = None,
     logit_softcap: float | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: np.ndarray | None = None,
 ) -> AnyArray:
     """Forms every score, and hides those that any of the masks hides."""
     xp, group = namespace(query), query.shape[2] // key.shape[2]
@@ -66,6 +68,12 @@ def dot_product_attention(
     top = (scores if xp is np else lax.stop_gradient(scores)).max(-1, keepdims=True)
     weights = xp.exp(scores - top)
     weights = weights / weights.sum(-1, keepdims=True)
+    if dropout_key is not None:
+        # The chance's dtype decides which random bits are drawn, and 64-bit mode would widen it.
+        with jax.ensure_compile_time_eval():
+            chance = np.float32(1 - dropout_rate)
+            kept = np.asarray(jax.random.bernoulli(dropout_key, chance, scores.shape))
+        weights = weights * np.where(seen.any(-1, keepdims=True), kept / (1 - dropout_rate), 1)
     if query_seq_lengths is not None:
         weights = weights * (row < each_sequence(query_seq_lengths))
     return (weights @ value.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
@@ -120,6 +128,14 @@ _CASES = {
         query_seq_lengths=np.array([600, 280]),
     ),
     "300 queries see 530 keys": attention_case((1, 300, 2, 8), (1, 530, 1, 8), 6),
+    "dropout": attention_case(
+        (2, 150, 2, 8),
+        (2, 300, 1, 8),
+        bias=(2, 150, 300),
+        mask=_GAPS[..., :150, :300],
+        dropout_rate=0.25,
+        dropout_key=np.array([0, 7], np.uint32),
+    ),
     "size 256": attention_case((1, 192, 1, 256), (1, 192, 1, 256), is_causal=True),
 }
 

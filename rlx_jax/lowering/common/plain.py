@@ -11,6 +11,7 @@ from rlx_jax.lowering.common.attention import masking
 from rlx_jax.lowering.common.attention.operands import (
     Operands,
     Options,
+    apply_dropout,
     finite_padding,
     zero_padding,
 )
@@ -89,7 +90,8 @@ def attention(*operands: Array | None, options: Options) -> Outputs:
     )
     # As in `jax.nn`, a query that sees no key gives all the values equal weights.
     is_empty = total == 0
-    weights = jnp.where(is_empty, 1.0, jnp.exp(shifted)) / jnp.where(is_empty, sizes["s"], total)
+    weights = apply_dropout(jnp.exp(shifted), call.kept, options)
+    weights = jnp.where(is_empty, 1.0, weights) / jnp.where(is_empty, sizes["s"], total)
 
     value = finite_padding(call.value, call.key_lengths).astype(wide)
     output = zero_padding(jnp.einsum("bkgts,bske->btkge", weights, value), call.query_lengths)

@@ -44,6 +44,7 @@ def unsupported_reason(
     objections = {
         f"takes float16 and bfloat16, not {dtype}": dtype.itemsize != 2,
         "has no soft cap": options.softcap is not None,
+        "draws a dropout mask of its own, and not the given one": call.kept is not None,
         "takes no segment ids": call.key_segments is not None,
         "takes no query offset, and only a window that ends at the query": call.offset is not None
         or options.after not in (None, 0)

@@ -34,7 +34,7 @@ _TABLE_ENTRIES = 2**15  # A table of this many int32 takes an eighth of SMEM.
 _TILES_IN_VMEM = 8  # This allows for the scores, the weights, the masks and their gradients.
 # A block's last two axes are its matrix, so the operands are rearranged with their heads first.
 # The axis x has size 1, or counts vectors that travel together. None marks what is in `_Tables`.
-_STORED = Operands("bkgth", "bksh", "bkse", SCORES, SCORES, None, None, None, "bxt", "bxs")
+_STORED = Operands("bkgth", "bksh", "bkse", SCORES, SCORES, None, None, None, "bxt", "bxs", SCORES)
 
 
 class _Tables(NamedTuple):
@@ -162,7 +162,7 @@ class Grid:
             name: None if table is None else table[place["b"] if table.shape[0] > 1 else 0]
             for name, table in zip(tables._fields[1:], tables[1:], strict=True)
         }
-        for name, wide in (("bias", jnp.float32), ("mask", jnp.int32)):
+        for name, wide in (("bias", jnp.float32), ("mask", jnp.int32), ("kept", jnp.int32)):
             if (array := getattr(tile, name)) is not None:
                 array = array.astype(wide).T if transposed else array.astype(wide)
                 changes[name] = array if name == "bias" else self._spread(array) != 0
@@ -236,7 +236,8 @@ class Grid:
             pl.when(position[-1] == grid[-1] - 1)(lambda: write(outs, lambda: finish(current())))
 
         call, sizes = self.call.clear_padding(), self.call.sizes
-        call = call._replace(mask=None if call.mask is None else call.mask.astype(jnp.int8))
+        masks = {"mask": call.mask, "kept": call.kept}
+        call = call._replace(**{n: a.astype(jnp.int8) for n, a in masks.items() if a is not None})
         operands = [
             None if array is None or to is None else self._pad_and_cut(arrange(array, dims, to), to)
             for array, dims, to in zip(call, DIMS, _STORED, strict=True)

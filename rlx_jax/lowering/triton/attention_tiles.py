@@ -65,7 +65,8 @@ def choose_blocks(launch: Launch, call: Operands, kernel: KernelName) -> Blocks:
     table = _HOPPER if launch.target.compute_capability == 90 else _OTHERS
     shapes = dict(zip(("forward", "query", "key"), table[itemsize, head], strict=True))
     kept, step = _BIAS[head * itemsize] if kernel == "bias" else shapes[kernel]
-    per_score = sum(array.dtype.itemsize for array in (call.bias, call.mask) if array is not None)
+    like_scores = call.bias, call.mask, call.kept
+    per_score = sum(array.dtype.itemsize for array in like_scores if array is not None)
     if per_score and kernel != "bias":  # Tiles of a bias or a mask take registers too.
         kept, step = (kept, step // 2) if step > _LEAST_SIDE else (min(kept, 32), step)
     step = max(launch.config.size("step", step), _LEAST_SIDE)

@@ -35,6 +35,8 @@ def _sees_all(call: Operands, options: Options) -> bool:
 def _is_short(launch: Launch, call: Operands, options: Options) -> bool:
     """Returns whether keeping the scores for the backward beats computing them twice."""
     queries, keys, side = call.sizes["t"], call.sizes["s"], launch.config.size("side", _SIDE)
+    if call.kept is not None:  # Only the tiles have dropout.
+        return False
     # Tiles pay sooner if some can be skipped. They also pay sooner with 16-bit operands, where the
     # float32 scores that we would keep are twice the size of `jax.nn`'s.
     if _sees_all(call, options) and call.query.dtype.itemsize > 2:
@@ -121,7 +123,8 @@ def _attend(launch: Launch, call: Operands, options: Options) -> passes.Attended
     if call.sizes["t"] <= loops.FEW_QUERIES and not (is_short and launch.training):
         return _decode(launch, call, options)
     only_output = not passes.needs_statistics(launch, options)
-    if only_output and call.bias is None and (is_short or _sees_all(call, options)):
+    is_bare = call.bias is None and call.kept is None
+    if only_output and is_bare and (is_short or _sees_all(call, options)):
         return whole_rows.infer(call, options, _whole_rows_tiling(launch, call))
     if is_short:
         return whole_rows.attend(call, options)

@@ -65,6 +65,8 @@ _PARAMETERS = {
     "transpose": "permutation",
     "reshape": "dimensions",
     "squeeze": None,
+    "slice": None,
+    "dynamic_slice": None,
     "convert_element_type": None,
 }
 
@@ -148,6 +150,8 @@ class Constants:
         if not _is_plain(aval) or eqn.params.get("out_dtype") not in (None, aval.dtype):
             return None
         option = eqn.params.get(_PARAMETERS.get(name) or "")
+        if name == "slice":
+            option = eqn.params["start_indices"], eqn.params["strides"] or (1,) * aval.ndim
         key = (name, option, aval.shape, aval.dtype, *operands)
         if key not in self._seen:
             is_uniform = aval.size == 1 or (name != "iota" and all(o.is_uniform for o in operands))
@@ -178,6 +182,12 @@ def _evaluate(
         return line.place(shape, [option])
     if name == "broadcast_in_dim":
         return operands[0].place(shape, option)
+    if name == "slice":
+        return operands[0].slice(option[0], shape, option[1])
+    if name == "dynamic_slice":  # XLA moves a start back until the slice fits.
+        bounds = zip(operands[1:], operands[0].shape, shape, strict=True)
+        starts = [int(np.clip(start.values[0], 0, whole - size)) for start, whole, size in bounds]
+        return operands[0].slice(starts, shape, (1,) * len(shape))
     if name in ("transpose", "reshape", "squeeze"):
         (table,) = operands
         if option is not None:  # Both options are an order of the axes.

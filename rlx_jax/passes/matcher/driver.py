@@ -40,7 +40,7 @@ def apply_patterns(jaxpr: AnyJaxpr, patterns: Sequence[Pattern]) -> AnyJaxpr:
         if isinstance(candidate, Miss):
             misses[candidate.anchor] = candidate.mark
             continue
-        cone = _cone(candidate.root, leaves(candidate.operands))
+        cone = _cone(candidate.root, [*leaves(candidate.operands), *candidate.borrowed])
         # A node belongs to one rewrite at most, and differentiated code is never rewritten.
         if not taken.isdisjoint(cone) or any(map(_is_in_derivative, cone)):
             continue
@@ -131,11 +131,11 @@ def _objection(rewrite: Rewrite, cone: set[Node]) -> str | None:
                 return f"it rounds to {value.aval.dtype} on the way"
             # The plain code would have to stay for that reader, and the work would be done twice.
             is_read_elsewhere = value.is_result or not cone.issuperset(value.users)
-            if is_read_elsewhere and not _is_view(value, inputs):
+            if is_read_elsewhere and not _is_view(value, [*inputs, *rewrite.borrowed]):
                 return "one of its intermediate results is used elsewhere"
     if not rewrite.keeps_steps:
         # A softmax's shift cancels, so the `stop_gradient` that JAX puts on it does not count.
-        essential = _cone(rewrite.root, [*inputs, *rewrite.shifts])
+        essential = _cone(rewrite.root, [*inputs, *rewrite.shifts, *rewrite.borrowed])
         if any(node.op == "stop_gradient" for node in essential) or _hides_stop(inputs, cone):
             return "a stop_gradient changes its derivative"
     return None

@@ -51,6 +51,9 @@ class Rewrite:
     """The values that further results of `build` replace, for the nodes after the root."""
     shifts: Sequence[Value] = ()
     """Values that cancel out, so that a `stop_gradient` in them changes nothing."""
+    borrowed: Sequence[Value] = ()
+    """Values that the new code does without, such as a mask of which it reads the parts. Other
+    code may go on reading them, so the steps that make them are no part of the match."""
     keeps_steps: bool = False
     """Whether it runs the matched steps themselves, and so keeps a `stop_gradient` among them."""
     data: int = 1

@@ -68,6 +68,19 @@ class Table:
         steps = dict(zip(axes, self.steps, strict=True))
         return Table(self.values, shape, tuple(steps.get(axis, 0) for axis in range(len(shape))))
 
+    def slice(self, starts: Sequence[int], shape: Shape, strides: Sequence[int]) -> "Table":
+        """Returns the part of `shape` that begins at `starts`, with only the values in its span."""
+        steps = tuple(
+            step * stride * (size > 1)
+            for step, stride, size in zip(self.steps, strides, shape, strict=True)
+        )
+        first = self.origin + sum(i * step for i, step in zip(starts, self.steps, strict=True))
+        first -= Table(self.values, shape, steps).origin
+        count = 1 + sum(abs(step) * (size - 1) for size, step in zip(shape, steps, strict=True))
+        part = Table(self.values[first : first + count], shape, steps)
+        # Others take every value for an element, so any that the slice steps over must go.
+        return part if _has_no_gaps(part.layout) else Table.of(np.array(part.array), shape)
+
     def reshape(self, shape: Shape) -> "Table | None":
         """Returns the table in another shape, or None if that would need too large a copy."""
         try:
@@ -90,6 +103,16 @@ class Table:
         if not is_whole or (np.diff(values) != slope).any():
             return None
         return int(values[self.origin]), [int(slope) * step for step in self.steps]
+
+
+def _has_no_gaps(layout: Layout) -> bool:
+    """Returns whether a layout reads every value between its first and its last."""
+    reach = 1
+    for step, size in sorted((abs(step), size) for size, step in layout):
+        if step > reach:
+            return False
+        reach += step * (size - 1)
+    return True
 
 
 def diagonals(plane: np.ndarray) -> np.ndarray | None:

@@ -121,7 +121,7 @@ class Loops:
 
     def _tiles(self, call: Operands, scores: str = SCORES) -> Callable[[Place], Tile]:
         """Returns a function that cuts out the tile at a place."""
-        in_a_tile = Operands("bkgth", "bksh", "bkse", *[scores] * 7)
+        in_a_tile = Operands("bkgth", "bksh", "bkse", *[scores] * 8)
         # An array that many tiles read is rearranged once, beforehand. With few queries each key is
         # read only once, so it is rearranged in its tile. A symbolic length is in no range.
         stored = DIMS if call.sizes["t"] in range(FEW_QUERIES + 1) else in_a_tile

@@ -21,6 +21,8 @@ class Options:
     """A query at position p sees no key later than `p + after`. A causal call has 0."""
     softcap: float | None = None
     with_logsumexp: bool = False
+    dropout_scale: float = 1.0
+    """Multiplies the weights that dropout keeps. It counts only in a call that has `kept`."""
 
 
 class Operands(NamedTuple):
@@ -40,6 +42,8 @@ class Operands(NamedTuple):
     offset: Any = None
     query_segments: Any = None
     key_segments: Any = None
+    kept: Any = None
+    """Dropout's mask, which is false where a weight becomes 0 after the softmax."""
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -66,9 +70,10 @@ class Operands(NamedTuple):
         )
 
 
-DIMS = Operands("btkgh", "bskh", "bske", "bkgts", "bkgts", "b", "b", "b", "bt", "bs")
+DIMS = Operands("btkgh", "bskh", "bske", "bkgts", "bkgts", "b", "b", "b", "bt", "bs", "bkgts")
 """Names the axes of each operand. They are the batch b, query position t, key position s, key head
-k, query head g within its group, and the head sizes h and e. The bias, the mask and the offset may
+k, query head g within its group, and the head sizes h and e. The bias, both masks and the offset
+may
 have size 1 along any dimension."""
 OUTPUT, ROWS, SCORES = "btkge", "bkgt", "bkgts"
 """These name the axes of the output, of a statistic that each query has, and of the scores."""
@@ -99,3 +104,10 @@ def finite_padding(value: Array, lengths: Array | None) -> Array:
     if lengths is None:
         return value
     return jnp.where(_within(lengths, value) | jnp.isfinite(value), value, 0)
+
+
+def apply_dropout(weights: Array, kept: Array | None, options: Options) -> Array:
+    """Returns the weights, or their gradient, after dropout. As in Flax, a NaN is not dropped."""
+    if kept is None:
+        return weights
+    return weights * jnp.where(kept, weights.dtype.type(options.dropout_scale), 0)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from rlx_jax.lowering.common.attention.operands import Operands, Options
+from rlx_jax.lowering.common.attention.operands import Operands, Options, apply_dropout
 from rlx_jax.lowering.common.numerics import accumulator, soft_cap
 
 T = TypeVar("T")
@@ -75,13 +75,14 @@ class Tile:
         # The sums so far are relative to the old top, and `shrink` moves them to the new one.
         weights, shrink = self.exp(scores - top), self.exp(state.top - top)
         total = state.total * shrink + weights.sum(-1)[..., None]
+        weights = self._drop(weights)  # The total is that of the softmax, before dropout.
         if average_if_empty:
             weights = jnp.where(total == 0, 1 / weights.shape[-1], weights)
         weighted = self._over_keys(weights, self.operands.value)
         return Softmax(top, total, state.weighted * shrink + weighted)
 
     def differentiate(self, saved: Saved[Array], cotangent: Array) -> tuple[Array, Array, Array]:
-        """Returns the weights, the scores' gradient, and that gradient before the soft cap.
+        """Returns the weights after dropout, the scores' gradient, and that before the soft cap.
 
         The second is also the bias's gradient. The third is the `dproducts` of the methods below.
         """
@@ -89,8 +90,9 @@ class Tile:
         # The forward stored no weights. With the final statistics, these need no running softmax.
         weights = self.exp(scores - saved.top - saved.log_total)
         # This is the softmax's VJP, whose sum over all the keys is `overlap`.
-        dbias = weights * (self._pairs(cotangent, self.operands.value) - saved.overlap)
-        return weights, dbias, dbias if slope is None else dbias * slope
+        dweights = self._drop(self._pairs(cotangent, self.operands.value))
+        dbias = weights * (dweights - saved.overlap)
+        return self._drop(weights), dbias, dbias if slope is None else dbias * slope
 
     def query_gradient(self, dproducts: Array) -> Array:
         """Returns this tile's part of the queries' gradient, which the caller must still scale."""
@@ -102,6 +104,9 @@ class Tile:
 
     def value_gradient(self, weights: Array, cotangent: Array) -> Array:
         return self._over_queries(weights, cotangent)
+
+    def _drop(self, array: Array) -> Array:
+        return apply_dropout(array, self.operands.kept, self.options)
 
     def _scores(self) -> tuple[Array, Array | None]:
         """Returns the scores, and the derivative of the soft cap if there is one."""

@@ -17,7 +17,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.lowering.common.attention import masking
-from rlx_jax.lowering.common.attention.operands import OUTPUT, ROWS, Operands, Options, arrange
+from rlx_jax.lowering.common.attention.operands import (
+    OUTPUT,
+    ROWS,
+    Operands,
+    Options,
+    apply_dropout,
+    arrange,
+)
 from rlx_jax.lowering.common.attention.passes import Attended
 from rlx_jax.lowering.common.numerics import accumulator, apply_cap
 from rlx_jax.lowering.contract import Body
@@ -26,7 +33,7 @@ Carry = TypeVar("Carry")
 
 # A step redoes only this many queries, as XLA reserves their scores' memory even if no step runs.
 _QUERIES = 16
-_TIME_AXES = {"query": 1, "bias": 3, "mask": 3}  # The axis of each that goes over the queries.
+_TIME_AXES = {"query": 1, "bias": 3, "mask": 3, "kept": 3}  # Each one's axis of queries.
 
 
 _Sums = tuple[list[Any], Array]
@@ -37,7 +44,8 @@ _Sums = tuple[list[Any], Array]
 class PlainAttention:
     """The `Source` of a raised attention, which records how the plain code masks its scores.
 
-    Its calls have no lengths, no segments, and no window that leaves a row empty.
+    Its calls have no lengths, no segments, and no window that leaves a row empty. Their residuals
+    are the plain code's own top and total, in which masked keys count at their filled score.
     """
 
     fill: float = -math.inf
@@ -53,52 +61,63 @@ class PlainAttention:
         """Runs the kernel, and redoes the rows for which the plain code could differ."""
         call = Operands(*operands)
         output, (_, top, total) = run(*operands, options=options)
-        doubtful = self._doubtful_rows(call, options, top, total)
+        unseeing = self._unseeing_rows(call, options)
+        doubtful = self._doubtful_rows(call, options, top, total) & ~unseeing
         if skipped := self.skipped_operands(call, options):
             doubtful |= _any_not_finite(*(getattr(call, name) for name in skipped))
-            if self.how == "before_bias" and call.bias is not None:
-                doubtful |= ~(call.bias < jnp.inf).all()
+        doubtful |= self._has_high_bias(call, options)
         if self.how == "softmax_where":
             output = jnp.where(arrange(total == 0, ROWS, OUTPUT), 0, output)
+        elif self._averages(call, options):
+            top, total = jnp.where(unseeing, self.fill, top), total + unseeing * call.sizes["s"]
+            if call.kept is not None:
+                output = _with_dropped_means(call, options, unseeing, output)
 
-        def redo(start: Array, chosen: Array, output: Array) -> Array:
+        def redo(start: Array, chosen: Array, attended: Attended) -> Attended:
             exact = self._dense(_cut(call, start), options, start)
-            piece = jnp.where(chosen, exact, _rows(output, start, 1))
-            return lax.dynamic_update_slice_in_dim(output, piece, start, 1)
+            places = zip(attended, exact, (OUTPUT, ROWS, ROWS), strict=True)
+            output, top, total = (_overwrite(*each, start, chosen) for each in places)
+            return output, top, total
 
-        output = _for_rows(doubtful, redo, output)
-        return output, (output, top, total)
+        attended = _for_rows(doubtful, redo, (output, top, total))
+        return attended[0], attended
 
     def backward(self, run: Body, *inputs: Any, options: Options) -> tuple[Array | None, ...]:
         """Runs the kernel's backward, and takes doubtful rows' gradients from the dense formula."""
         call, (output, top, total), cotangent = Operands(*inputs[:-2]), *inputs[-2:]
-        doubtful, seed = self._doubtful_rows(call, options, top, total), cotangent
+        unseeing = self._unseeing_rows(call, options)
+        doubtful = self._doubtful_rows(call, options, top, total) & ~unseeing
         # A NaN may spoil the kernel's gradients anywhere, and then none of them is kept.
-        is_spoilt = _any_not_finite(output)
+        is_spoilt = _any_not_finite(output) | self._has_high_bias(call, options)
         if is_masked(call, options):  # The output shows whether the values are finite.
             is_spoilt |= _any_not_finite(call.query, call.key, cotangent)
-        if call.bias is None:  # No row is doubtful unless something overflowed.
-            is_spoilt |= doubtful.any()
-        else:
-            # The dense formula will add these rows' gradients, so the kernel must add none.
-            seed = jnp.where(arrange(doubtful, ROWS, OUTPUT), 0, seed)
+        # These rows' gradients are added below, or are 0, so the kernel must add none.
+        left_out = doubtful
         if self.how == "softmax_where":
-            seed = jnp.where(arrange(total == 0, ROWS, OUTPUT), 0, seed)
-        gradients = run(*inputs[:-1], seed, options=options)
+            left_out |= total == 0
+        elif call.kept is not None:
+            left_out |= unseeing
+        seed = jnp.where(arrange(left_out, ROWS, OUTPUT), 0, cotangent)
+        # The kernel knows a row with no key by its total of 0.
+        saved = output, top, jnp.where(unseeing, 0, total)
+        gradients = list(run(*call, saved, seed, options=options))
+        if call.kept is not None and self._averages(call, options):
+            gradients[2] = _with_dropped_shares(call, options, unseeing, cotangent, gradients[2])
 
         def redo(start: Array, chosen: Array, carry: _Sums) -> _Sums:
             (sums, is_stale), piece = carry, _cut(call, start)
 
             def attend(*varied: Array | None) -> Array:
-                return self._dense(Operands._make((*varied, *piece[4:])), options, start)
+                return self._dense(Operands._make((*varied, *piece[4:])), options, start)[0]
 
-            more = jax.vjp(attend, *piece[:4])[1](jnp.where(chosen, _rows(cotangent, start, 1), 0))
+            seed = jnp.where(arrange(chosen, ROWS, OUTPUT), _rows(cotangent, start, 1), 0)
+            more = jax.vjp(attend, *piece[:4])[1](seed)
             # Spoilt gradients are cleared here in the first step, which costs nothing if none runs.
             sums = jax.tree.map(lambda array: jnp.where(is_stale, 0, array), sums)
             places = zip(sums, more, map(_TIME_AXES.get, Operands._fields), strict=False)
             return [_accumulate(*each, start) for each in places], jnp.zeros_like(is_stale)
 
-        sums, _ = _for_rows(doubtful | is_spoilt, redo, (list(gradients[:4]), is_spoilt))
+        sums, _ = _for_rows(doubtful | is_spoilt, redo, (gradients[:4], is_spoilt))
         return *sums, *gradients[4:]
 
     def differentiable(
@@ -108,18 +127,18 @@ class PlainAttention:
         call = Operands(*operands)
         output, residuals = run(*jax.tree.map(lax.stop_gradient, operands), options=options)
         if not isinstance(queries := call.sizes["t"], int):
-            return self._dense(call, options, 0), residuals
+            return self._dense(call, options, 0)[0], residuals
 
         @jax.checkpoint
         def step(output: Array, start: Array) -> tuple[Array, None]:
-            exact = self._dense(_cut(call, start), options, start)
+            exact = self._dense(_cut(call, start), options, start)[0]
             return lax.dynamic_update_slice_in_dim(output, exact, start, 1), None
 
         starts = jnp.arange(0, queries, _QUERIES).clip(max=max(queries - _QUERIES, 0))
         return lax.scan(step, jnp.zeros_like(output), starts)[0], residuals
 
     def decomposed(self, *operands: Array | None, options: Options) -> Array:
-        return self._dense(Operands(*operands), options, 0)
+        return self._dense(Operands(*operands), options, 0)[0]
 
     def can_leak(self, call: Operands, options: Options) -> bool:
         """Returns whether low visible scores would give the masked keys some weight."""
@@ -131,20 +150,38 @@ class PlainAttention:
             return ()
         return ("value", "key") if self.how == "adds" else ("value",)
 
+    def bias_limit(self, call: Operands, options: Options) -> float | None:
+        """Returns what the bias must stay below for a masked key to have no weight, if anything."""
+        is_added_to_fill = self.how in ("before_bias", "adds") and is_masked(call, options)
+        return -self.fill / 4 if is_added_to_fill and call.bias is not None else None
+
+    def _has_high_bias(self, call: Operands, options: Options) -> Array | bool:
+        limit = self.bias_limit(call, options)
+        return limit is not None and ~(call.bias.astype(accumulator(call.bias)) < limit).all()
+
+    def _averages(self, call: Operands, options: Options) -> bool:
+        """Returns whether the mask can leave a row no key, which then weighs all keys alike."""
+        return call.mask is not None and self.how == "replaces" and self.can_leak(call, options)
+
+    def _unseeing_rows(self, call: Operands, options: Options) -> Array:
+        """Returns the rows that the mask leaves no key, where those need no dense formula.
+
+        They are usual in a padded batch, and get the mean of the values or 0.
+        """
+        rows = [call.sizes[dim] for dim in ROWS]
+        if call.mask is None or not (self._averages(call, options) or self.how == "softmax_where"):
+            return jnp.zeros(rows, bool)
+        # The barrier keeps XLA from slowly folding a constant mask.
+        shielded = call._replace(mask=lax.optimization_barrier(call.mask))
+        return jnp.broadcast_to(~_visible(shielded, options, 0).any(-1), rows)
+
     def _doubtful_rows(self, call: Operands, options: Options, top: Array, total: Array) -> Array:
         """Returns the rows whose visible scores may not outweigh the fill."""
-        is_empty = total == 0
-        can_leak = self.can_leak(call, options)
-        if call.mask is not None and (can_leak or self.how == "softmax_where"):
-            # A row that the mask alone empties is usual in a padded batch, and the kernel's mean of
-            # the values is right for it. The barrier keeps XLA from slowly folding a constant mask.
-            shielded = call._replace(mask=lax.optimization_barrier(call.mask))
-            is_empty &= _visible(shielded, options, 0).any(-1)
         # A top above half the fill is so far above the fill that masked keys get a weight of 0.
-        return jnp.where(total == 0, is_empty, top <= self.fill / 2) if can_leak else is_empty
+        return (total == 0) | ((top <= self.fill / 2) & self.can_leak(call, options))
 
-    def _dense(self, call: Operands, options: Options, first: Array | int) -> Array:
-        """Computes the output as the plain code does. The first query is at position `first`."""
+    def _dense(self, call: Operands, options: Options, first: Array | int) -> Attended:
+        """Attends as the plain code does. The first query is at position `first`."""
         wide, visible = accumulator(call.query), _visible(call, options, first)
         matmul = functools.partial(jnp.einsum, preferred_element_type=wide)
         scores = matmul("btkgh,bskh->bkgts", call.query, call.key) * options.scale
@@ -153,19 +190,49 @@ class PlainAttention:
         if visible is None:
             scores += bias
         elif self.how == "adds":
-            scores += jnp.where(visible, 0.0, self.fill)
+            scores += bias + jnp.where(visible, 0.0, self.fill)
         elif self.how == "before_bias":
             scores = jnp.where(visible, scores, self.fill) + bias
         else:
             scores = jnp.where(visible, scores + bias, self.fill)
-        if self.shifts:
-            scores -= lax.stop_gradient(scores).max(-1, keepdims=True)
-        weights = jnp.exp(scores)
+        top = lax.stop_gradient(scores).max(-1, keepdims=True)
+        weights = jnp.exp(scores - top if self.shifts else scores)
         weights /= weights.sum(-1, keepdims=True)
         if self.how == "softmax_where" and visible is not None:
             weights = jnp.where(visible, weights, 0.0)
+        weights = apply_dropout(weights, call.kept, options)
         output = matmul("bkgts,bske->btkge", weights.astype(call.value.dtype), call.value)
-        return output.astype(call.query.dtype)
+        top = jnp.maximum(top, jnp.finfo(wide).min)  # As in a kernel, it is never -inf.
+        return output.astype(call.query.dtype), top[..., 0], jnp.exp(scores - top).sum(-1)
+
+
+def _equal_weights(call: Operands, options: Options) -> Array:
+    """Returns the weights of a query that sees no key, after dropout."""
+    share = jnp.full(call.sizes["s"], 1 / call.sizes["s"], accumulator(call.value))
+    return apply_dropout(share, call.kept, options)
+
+
+def _with_dropped_means(call: Operands, options: Options, rows: Array, output: Array) -> Array:
+    """Gives the queries that see no key the mean of the values that dropout keeps."""
+
+    def average(output: Array) -> Array:
+        means = jnp.einsum("bkgts,bske->btkge", _equal_weights(call, options), call.value)
+        return jnp.where(arrange(rows, ROWS, OUTPUT), means.astype(output.dtype), output)
+
+    return lax.cond(rows.any(), average, lambda same: same, output)
+
+
+def _with_dropped_shares(
+    call: Operands, options: Options, rows: Array, cotangent: Array, dvalue: Array
+) -> Array:
+    """Adds the gradient that the values get through `_with_dropped_means`."""
+
+    def add(dvalue: Array) -> Array:
+        seed = jnp.where(arrange(rows, ROWS, OUTPUT), cotangent, 0)
+        shares = jnp.einsum("bkgts,btkge->bske", _equal_weights(call, options), seed)
+        return (dvalue + shares).astype(dvalue.dtype)
+
+    return lax.cond(rows.any(), add, lambda same: same, dvalue)
 
 
 def is_masked(call: Operands, options: Options) -> bool:
@@ -199,6 +266,13 @@ def _cut(call: Operands, start: Array) -> Operands:
     return call._replace(**{n: _rows(a, start, axis) for n, a, axis in given if a is not None})
 
 
+def _overwrite(whole: Array, piece: Array, dims: str, start: Array, chosen: Array) -> Array:
+    """Puts the chosen rows of a step's result in their place, in an array with axes `dims`."""
+    axis = dims.index("t")
+    piece = jnp.where(arrange(chosen, ROWS, dims), piece, _rows(whole, start, axis))
+    return lax.dynamic_update_slice_in_dim(whole, piece, start, axis)
+
+
 def _accumulate(total: Array | None, more: Array, axis: int | None, start: Array) -> Array | None:
     """Adds a step's gradient to the total: at its queries, or everywhere if `axis` is None."""
     if total is None:
@@ -223,7 +297,7 @@ def _for_rows(wanted: Array, visit: Callable[[Array, Array, Carry], Carry], carr
         chosen = _rows(pending, start, 3)
         pending = lax.dynamic_update_slice_in_dim(pending, jnp.zeros_like(chosen), start, 3)
         # XLA would move what is the same in each step out of the loop, where it would always run.
-        work = functools.partial(visit, start, arrange(chosen, ROWS, OUTPUT))
+        work = functools.partial(visit, start, chosen)
         return pending, lax.cond(chosen.any(), work, lambda same: same, carry)
 
     return lax.while_loop(lambda state: state[0].any(), step, (wanted, carry))[1]

@@ -17,7 +17,7 @@ from rlx_jax.lowering.common.attention.operands import ROWS, Operands, Options, 
 from rlx_jax.lowering.common.sources.attention import PlainAttention
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.llvm.attention.heads import Head, keys_in_a_tile, work_of
-from rlx_jax.lowering.llvm.attention.source import is_generated, redo_gradients
+from rlx_jax.lowering.llvm.attention.source import is_doubtful, is_generated, is_spoilt
 from rlx_jax.lowering.llvm.language import (
     PADDING,
     Index,
@@ -33,6 +33,7 @@ from rlx_jax.lowering.llvm.language import (
     exp,
     fill,
     fma,
+    lane_any,
     lane_sum,
     loop,
     machine,
@@ -106,6 +107,7 @@ class _Task:
         self.key_rows = private(self.keys, padded)
         # A register tile is at most 8 rows high, so the last one passes the last key by under 8.
         self.dkey, self.dvalue = (private(self.keys + 8, n) for n in (padded, padded_values))
+        self.is_spoilt = Variable(False)
 
     @property
     def _sizes(self) -> tuple[int, int]:
@@ -115,17 +117,20 @@ class _Task:
         """Gathers the head's rows, with `Σ output · cotangent` for each."""
         head, (size, value_size) = self.head, self._sizes
         fill(self.spread, 0.0)
+        zeros = Variable(splat(0.0))  # It turns NaN if any row's operands are not finite.
         for row in loop(head.rows):
             for array in (query, saved.output, saved.cotangent):
                 for start in loop(0, array.shape[-1], 64 // array.dtype.itemsize):
                     head.vector(array, row + _AHEAD).prefetch(start)
             for span in spans(size):
-                self.queries[row, span] = head.vector(query, row)[span] * head.options.scale
+                self.queries[row, span] = own = head.vector(query, row)[span] * head.options.scale
+                zeros.value += own * 0.0
             overlap, total = Variable(splat(0.0)), saved.total[head.place(row)]
             for span in spans(value_size):
                 self.cotangents[row, span] = seed = head.vector(saved.cotangent, row)[span]
                 overlap.value = fma(seed, head.vector(saved.output, row)[span], overlap.value)
-            is_empty = total.equals(0.0)
+            zeros.value += overlap.value * 0.0
+            is_empty = total.equals(0.0) & (head.source is None)
             self.top[row] = saved.top[head.place(row)]
             self.share[row] = where(is_empty, 0.0, 1 / total)
             summed = lane_sum(overlap.value)
@@ -135,6 +140,9 @@ class _Task:
             with when(is_empty):  # Its output was the mean of the values.
                 for span in spans(value_size):
                     self.spread[span] += self.cotangents[row, span] / head.all_keys
+        if head.is_filled:  # The output shows whether the values are finite.
+            self.is_spoilt.value = lane_any(zeros.value.differs(0.0))
+            self.is_spoilt.value |= is_spoilt(head, [head.key], 0, head.rows)
 
     def differentiate(self, start: Index, dqueries: Ref, dkey: Ref, dvalue: Ref) -> None:
         """Writes the gradients of the tile of keys at `start`, and adds to that of the queries."""
@@ -144,6 +152,9 @@ class _Task:
         fill(self.dvalue, 0.0)
         for row, count in blocks(head.rows, self.block):
             low, high = head.live(row, count, start, start + keys)
+            if head.is_filled:
+                is_dense = self.is_spoilt.value | is_doubtful(head, self.top.shifted(row), count)
+                low, high = where(is_dense, start, low), where(is_dense, start + keys, high)
             with when(low < high):
                 # Packing waits for the first live block, so a wholly masked tile is never read.
                 with when(~is_packed.value):
@@ -201,13 +212,17 @@ class _Task:
         """
         top, share, overlap = self.top[row], self.share[row], self.overlap[row]
         dbias = self.dbias and self.dbias.broadcast()[self.head.place(row)]
-        for span, scores, slope in self.head.scores(row, weights, first, keys):
-            whole = Span(span.start)
-            weights[whole] = weight = exp(scores - top) * share
-            gradient = weight * (dscores[whole] - overlap)
+        drop = self.head.dropout(row)
+        is_bias_filled = self.head.source and self.head.source.how == "replaces"
+        for span, scores, slope, seen in self.head.scores(row, weights, first, keys):
+            whole, weight = Span(span.start), exp(scores - top) * share
+            weights[whole] = drop(weight, span + first)
+            gradient = weight * (drop(dscores[whole], span + first) - overlap)
+            # Nothing flows back to what a fill replaced.
+            unfilled = gradient if seen is None else where(seen, gradient, 0.0)
             if dbias:
-                dbias[span + first] += gradient
-            dscores[whole] = gradient if slope is None else gradient * slope
+                dbias[span + first] += unfilled if is_bias_filled else gradient
+            dscores[whole] = unfilled if slope is None else unfilled * slope
         # The keys are the rows of two matmuls, whose last tiles pass the last key.
         for past in range(0, 8, machine().lanes):
             weights[Span(keys + past)] = dscores[Span(keys + past)] = 0.0
@@ -257,7 +272,7 @@ def _differentiate(
         # Each of these two loops runs once, unless the bias is shared along its axis.
         for batch in loop(firsts[0], heads[0], apart[0]):
             for index in loop(firsts[1], heads[1], apart[1]):
-                head = Head(call, options, batch, index)
+                head = Head(call, options, source, batch, index)
                 sums = shared[batch, index] if shared else program.private(*shape)
                 task = _Task(program, head, rows, tile, dbias)
                 task.pack_rows(call.query, saved)
@@ -271,9 +286,8 @@ def _differentiate(
     if shared:
         program.barrier()
         for batch, index in program.tasks(*heads):
-            _write_queries(dquery, Head(call, options, batch, index), shared[batch, index], rows)
-    if source:
-        redo_gradients(program, call, options, source, saved, (dquery, dkey, dvalue))
+            head = Head(call, options, source, batch, index)
+            _write_queries(dquery, head, shared[batch, index], rows)
 
 
 def _gradient_of_a_shift(bias: Array, saved: Saved[Array]) -> Array:

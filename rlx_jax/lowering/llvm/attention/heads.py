@@ -4,9 +4,10 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlx_jax.lowering.common.attention.operands import Operands, Options
+from rlx_jax.lowering.common.sources.attention import PlainAttention, is_masked
 from rlx_jax.lowering.llvm.language import (
     Index,
     Ref,
@@ -40,6 +41,18 @@ def keys_in_a_tile(call: Operands, wanted: int) -> int:
     return round_up(min(wanted // (1 + (sizes["h"] + sizes["e"] > 256)), sizes["s"]), 16)
 
 
+class Scores(NamedTuple):
+    """One vector of a row's scores."""
+
+    span: Span
+    values: Value
+    """They are -inf where a key does not exist. A hidden key's is that too, or the source's."""
+    slope: Value | None
+    """The derivative of the soft cap."""
+    seen: Value | None
+    """The keys whose scores were not replaced by a fill, if any may have been."""
+
+
 class Head:
     """One key head of one sequence, with the queries of its whole group as rows.
 
@@ -47,13 +60,26 @@ class Head:
     fall from one row to the next, and a range of rows sees a range of keys.
     """
 
-    def __init__(self, call: Operands, options: Options, batch: Index, head: Index) -> None:
+    def __init__(
+        self,
+        call: Operands,
+        options: Options,
+        source: PlainAttention | None,
+        batch: Index,
+        head: Index,
+    ) -> None:
+        self.source = source
+        self.is_filled = bool(source) and is_masked(call, options)
+        """Whether it masks as plain code does, so that `source.py` must say what it may skip."""
+        self.bias_limit = source.bias_limit(call, options) if source else None
         self.options, self._batch, self._head, sizes = options, batch, head, call.sizes
         self.group, self.all_keys = sizes["g"], sizes["s"]
         self.key, self.value = self.of_keys(call.key), self.of_keys(call.value)
-        self.bias, self.mask = (ref and ref.broadcast()[batch, head] for ref in call[3:5])
+        self.bias, self.mask, self._kept = (
+            ref and ref.broadcast()[batch, head] for ref in (call.bias, call.mask, call.kept)
+        )
         queries, keys, offset, self._query_segments, self._key_segments = (
-            ref and ref.broadcast()[batch] for ref in call[5:]
+            ref and ref.broadcast()[batch] for ref in call[5:10]
         )
         self.rows: Index = self.group * (sizes["t"] if queries is None else _wide(queries))
         """The number of rows that are not padding. Nothing of the others is read."""
@@ -137,21 +163,33 @@ class Head:
         parts = *self._reach, self.options.softcap, self.bias, self.mask, self._key_segments
         return any(part is not None for part in parts)
 
-    def scores(
-        self, row: Index, products: Ref, first: Index, count: Index
-    ) -> Iterator[tuple[Span, Value, Value | None]]:
-        """Loops over a row's dot products with the keys from `first` on.
-
-        It gives the span of `products`, the scores, which are -inf where a key is hidden or does
-        not exist, and the derivative of the soft cap.
-        """
+    def scores(self, row: Index, products: Ref, first: Index, count: Index) -> Iterator[Scores]:
+        """Loops over a row's scores, given its dot products with the keys from `first` on."""
         bias, sees = self.bias and self.bias[self.place(row)[2:]], self.sees(row)
+        source = self.source if self.is_filled else None
         for span in spans(count):
             scores, slope = soft_cap(products[Span(span.start)], self.options.softcap)
+            seen = sees(span + first)
+            if source and source.how == "before_bias":
+                scores = where(seen, scores, source.fill)
             if bias:
                 scores += bias[span + first]
-            seen = sees(span + first)
-            yield span, scores if seen is None else where(seen, scores, -math.inf), slope
+            if not source:
+                hidden = scores if seen is None else where(seen, scores, -math.inf)
+                yield Scores(span, hidden, slope, None)
+                continue
+            if source.how != "before_bias":
+                filled = scores + source.fill if source.how == "adds" else source.fill
+                scores = where(seen, scores, filled)
+            seen = None if source.how == "adds" else seen
+            yield Scores(span, span.keep(scores, -math.inf), slope, seen)
+
+    def dropout(self, row: Index) -> Callable[[Value, Span], Value]:
+        """Returns a function that applies a row's dropout to its weights for some keys."""
+        if not self._kept:
+            return lambda weights, keys: weights
+        kept = self._kept[self.place(row)[2:]]
+        return lambda weights, keys: weights * where(kept[keys], self.options.dropout_scale, 0.0)
 
     def sees(self, row: Index) -> Callable[[Span], Any]:
         """Returns a function that says which keys of a span exist and are visible to a row.

@@ -18,7 +18,7 @@ from rlx_jax.lowering.common.attention.operands import OUTPUT, ROWS, Operands, O
 from rlx_jax.lowering.common.sources.attention import PlainAttention
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.llvm.attention.heads import Head, keys_in_a_tile, work_of
-from rlx_jax.lowering.llvm.attention.source import is_generated, redo_outputs
+from rlx_jax.lowering.llvm.attention.source import is_doubtful, is_generated, is_spoilt
 from rlx_jax.lowering.llvm.few_rows import inner_products
 from rlx_jax.lowering.llvm.language import (
     LOWEST,
@@ -49,6 +49,7 @@ from rlx_jax.lowering.llvm.language import (
     when,
     where,
 )
+from rlx_jax.lowering.llvm.language.values import as_value
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
 from rlx_jax.lowering.llvm.tiles import ROW_MULTIPLE, Tile, store_to
 from rlx_jax.policy.configs import Config
@@ -61,6 +62,8 @@ _FEW_ROWS = 128  # 16 queries, each in 8 heads.
 # With fewer heads than enough, few rows split their keys into parts of at least `_SPLIT_KEYS`.
 _SPLIT_KEYS, _MOST_SPLITS, _ENOUGH_HEADS = 256, 32, 16
 _AHEAD = 8  # Rows are prefetched this far ahead.
+# In a sweep over the keys, a block of rows visits none, those that it sees, or all of them.
+_DONE, _SPARSE, _DENSE = 0.0, 1.0, 2.0
 
 
 class Softmax(NamedTuple):
@@ -80,6 +83,12 @@ class Softmax(NamedTuple):
     def clear(self) -> None:
         for ref, start in zip(self, (LOWEST, 0.0, 0.0), strict=True):
             fill(ref, start)
+
+    def clear_rows(self, first: Index, count: Index) -> None:
+        for row in loop(first, first + count):
+            self.top[row] = LOWEST
+            fill(self.total[row], 0.0)
+            fill(self.weighted[row], 0.0)
 
     def at(self, *indices: Index) -> "Softmax":
         return Softmax(*(ref[indices] for ref in self))
@@ -116,32 +125,77 @@ class _Task:
     def _sizes(self) -> tuple[int, int]:
         return self.head.key.shape[1], self.head.value.shape[1]
 
-    def attend(self, state: Softmax, query: Ref, top: Index, first: Index, stop: Index) -> None:
-        """Folds a range of keys into the state of the rows from `top` on."""
+    def attend(
+        self, state: Softmax, query: Ref, top: Index, first: Index, stop: Index, *, is_part: bool
+    ) -> None:
+        """Folds a range of keys, which may be only a part, into the rows from `top` on."""
         head, rows = self.head, minimum(self.head.rows - top, self.height)
         state.clear()
         # Scaling the queries once spares a multiplication for every score.
         for row in loop(rows):
             for span in spans(self._sizes[0]):
                 self.queries[row, span] = head.vector(query, top + row)[span] * head.options.scale
-        first, stop = head.allowed(top, rows, first, stop)
-        first -= first % self.keys  # A row meets the same tiles, whichever task has it.
+        if not head.is_filled:
+            first, stop = head.allowed(top, rows, first, stop)
+            first -= first % self.keys  # A row meets the same tiles, whichever task has it.
+            self._sweep(state, top, rows, first, stop, lambda row: _SPARSE)
+        elif is_part or self.height <= _ROWS_IN_PLACE:
+            # For so few rows, checking the keys that could be skipped takes as long as using them.
+            self._sweep(state, top, rows, first, minimum(stop, head.keys), lambda row: _DENSE)
+        else:
+            self._sweep_until_sure(state, top, rows)
+
+    def _sweep_until_sure(self, state: Softmax, top: Index, rows: Index) -> None:
+        """Sweeps once with skipping, and again densely for the blocks that then are in doubt."""
+        head, modes = self.head, self.program.private(ceil_div(self.height, self.block))
+        assert head.source
+        skipped = [head.value] + [head.key] * (head.source.how == "adds")
+        mode = where(is_spoilt(head, skipped, top, rows), _DENSE, _SPARSE)
+        for block in loop(len(modes)):
+            modes[block] = mode
+        for _ in loop(2):
+            self._sweep(state, top, rows, 0, head.keys, lambda row: modes[row // self.block])
+            for row, count in blocks(rows, self.block):
+                again = modes[row // self.block].equals(_SPARSE)
+                again &= is_doubtful(head, state.top.shifted(row), count)
+                modes[row // self.block] = where(again, _DENSE, _DONE)
+                with when(again):
+                    state.clear_rows(row, count)
+
+    def _sweep(
+        self,
+        state: Softmax,
+        top: Index,
+        rows: Index,
+        first: Index,
+        stop: Index,
+        mode_at: Callable[[Index], Value | float],
+    ) -> None:
+        """Takes each block of rows through the tiles of keys, in the mode that it is given."""
+        head = self.head
+        reads_hidden = bool(head.source and head.source.how == "adds")
         for tile, keys in blocks(stop - first, self.keys):
             start, is_packed = first + tile, Variable(False)
             for row, count in blocks(rows, self.block):
-                low, high = head.live(top + row, count, start, start + keys)
-                with when(low < high):
-                    # Packing waits for the first live block, so a masked tile is never read.
-                    with when(~is_packed.value):
-                        self._pack(start, keys)
-                        is_packed.value = True
-                    # Hidden keys at the start are skipped in whole register tiles.
-                    skipped = (low - start) // self.over_keys.width * self.over_keys.width
-                    own = Softmax(*(ref.shifted(row) for ref in state))
-                    live = high - start - skipped
-                    self._multiply(self.queries.shifted(row), count, start, skipped, live)
-                    self._exponentiate(own, top + row, count, start + skipped, live)
-                    self._mix(own, count, start, skipped, live)
+                mode = as_value(mode_at(row))
+                with when(mode > _DONE):
+                    low, high = head.live(top + row, count, start, start + keys)
+                    sees_any, is_dense = as_value(low < high), mode > _SPARSE
+                    with when(sees_any | is_dense):
+                        # Packing waits for the first live block, so a masked tile is never read.
+                        with when(~is_packed.value):
+                            self._pack(start, keys)
+                            is_packed.value = True
+                        # Hidden keys at the start are skipped in whole register tiles.
+                        skipped = (low - start) // self.over_keys.width * self.over_keys.width
+                        live = high - start - skipped
+                        if head.is_filled:
+                            skipped, live = where(is_dense, 0, skipped), where(is_dense, keys, live)
+                        own = Softmax(*(ref.shifted(row) for ref in state))
+                        with when(sees_any | reads_hidden):  # Else the fill replaces every score.
+                            self._multiply(self.queries.shifted(row), count, start, skipped, live)
+                        self._exponentiate(own, top + row, count, start + skipped, live)
+                        self._mix(own, count, start, skipped, live)
 
     def _pack(self, start: Index, keys: Index) -> None:
         if self.packed_keys:
@@ -168,7 +222,7 @@ class _Task:
         """Turns the dot products into weights, relative to each row's new maximum."""
         for row in loop(rows):
             highest = Variable(splat(state.top[row]))
-            for span, scores, _ in self.head.scores(top + row, self.scores[row], first, keys):
+            for span, scores, *_ in self.head.scores(top + row, self.scores[row], first, keys):
                 if self.head.changes_products:
                     self.scores[row, Span(span.start)] = scores
                 highest.value = maximum(scores, highest.value)  # A NaN reaches the total instead.
@@ -179,9 +233,10 @@ class _Task:
             state.top[span] = self.highest[span]
         for row in loop(rows):
             total, highest = Variable(state.total[row, Span(0)] * self.shrink[row]), state.top[row]
+            drop = self.head.dropout(top + row)
             for span in spans(keys):
                 weights = exp(self.scores[row, Span(span.start)] - highest)
-                self.scores[row, Span(span.start)] = weights
+                self.scores[row, Span(span.start)] = drop(weights, span + first)
                 total.value += span.keep(weights, 0.0)
             state.total[row, Span(0)] = total.value
 
@@ -230,7 +285,8 @@ def _write(
     for row in loop(rows):
         is_padding, own = top + row >= head.rows, head.vector(output, top + row)
         total = where(is_padding, 0.0, lane_sum(state.total[row, Span(0)]))
-        is_empty, share = total.equals(0.0), 1 / total
+        # Plain code divides by a total of 0 like any other, which gives NaN.
+        is_empty, share = total.equals(0.0) & (head.source is None), 1 / total
         for span in spans(len(own)):
             own[span] = where(is_empty, 0.0, state.weighted[row, span] * share)
         if tops:
@@ -270,7 +326,8 @@ def _attend(
     splits = ceil_div(keys, length)
 
     def write(head: Head, state: Softmax, top: Index) -> None:
-        mean = program.private(sizes["e"]) if masking.may_see_nothing(call, options) else None
+        averages = not source and masking.may_see_nothing(call, options)
+        mean = program.private(sizes["e"]) if averages else None
         _write(head, state, top, block_length(rows, top, height), results, mean)
 
     parts = (
@@ -278,13 +335,13 @@ def _attend(
     )
     for batch, split, index, piece in program.tasks(heads[0], splits, heads[1], pieces):
         # Under a causal mask the last rows take longest, so they start first.
-        head, top = Head(call, options, batch, index), (pieces - 1 - piece) * height
+        head, top = Head(call, options, source, batch, index), (pieces - 1 - piece) * height
         if parts:
             state = parts.at(batch, index, split)
         else:
             state = Softmax.allocate(program.private, room, size=size)
-        first = split * length
-        _Task(program, head, height, tile).attend(state, call.query, top, first, first + length)
+        first, task = split * length, _Task(program, head, height, tile)
+        task.attend(state, call.query, top, first, first + length, is_part=splits > 1)
         if not parts:
             write(head, state, top)
     if parts:
@@ -292,9 +349,7 @@ def _attend(
         for batch, index in program.tasks(*heads):
             state = Softmax.allocate(program.private, rows, size=size)
             _merge(state, parts.at(batch, index), rows)
-            write(Head(call, options, batch, index), state, 0)
-    if source:
-        redo_outputs(program, call, options, source, results)
+            write(Head(call, options, source, batch, index), state, 0)
 
 
 def forward(launch: Launch, *operands: Array | None, options: Options) -> passes.Results:
@@ -304,7 +359,7 @@ def forward(launch: Launch, *operands: Array | None, options: Options) -> passes
         bare = functools.partial(forward, dataclasses.replace(launch, source=None, training=True))
         return launch.source.forward(bare, *operands, options=options)
     output = like(floats(*(call.sizes[dim] for dim in OUTPUT)), call.query.dtype)
-    is_kept = passes.needs_statistics(launch, options)
+    is_kept = launch.training or options.with_logsumexp
     rows = floats(*(call.sizes[dim] for dim in ROWS)) if is_kept else None
     attended = launch_kernel(
         launch,

@@ -1,8 +1,9 @@
 """Matches attention, from the matmul with the values back to the queries and the keys.
 
 The plain code is `softmax(scores) @ values`, where `scores` describes what may happen between
-`q @ kᵀ` and the softmax. Either matmul may be an `einsum` with its axes in any order, and key heads
-may be shared by `repeat`, by a broadcast or by a group axis.
+`q @ kᵀ` and the softmax, and `weights` what may happen after it. Either matmul may be an `einsum`
+with its axes in any order, and key heads may be shared by `repeat`, by a broadcast or by a group
+axis.
 
 Every term here is in the frame of the weights, the softmax's result. Nothing says which of its axes
 is which, so each gets its role from what varies along it. For weights `[B, N, T, S]`:
@@ -16,6 +17,7 @@ is which, so each gets its role from what varies along it. For weights `[B, N, T
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,39 +31,36 @@ from rlx_jax.passes.matcher.layouts import Digit, Layout
 from rlx_jax.passes.matcher.matmuls import Vectors
 from rlx_jax.passes.matcher.rewrites import Miss, Operand, Rewrite, attempt
 from rlx_jax.passes.matcher.table import pattern
-from rlx_jax.passes.matcher.terms import Term, as_view, is_cast, is_float, term
-from rlx_jax.passes.patterns.attention import masks
+from rlx_jax.passes.matcher.terms import Factor, Term, as_view, is_cast, is_float, term
+from rlx_jax.passes.patterns.attention import masks, resemblance
+from rlx_jax.passes.patterns.attention.conditions import Condition, as_switch, conditions
 from rlx_jax.passes.patterns.attention.replacement import Form, attend
-from rlx_jax.passes.patterns.attention.scores import Scores, readings
+from rlx_jax.passes.patterns.attention.scores import Bias, Scores, readings
+from rlx_jax.passes.patterns.attention.weights import Weights
+from rlx_jax.passes.patterns.attention.weights import readings as weight_readings
 from rlx_jax.passes.patterns.softmax import Softmax, softmax
 
 _KIND = OpKind.ATTENTION
 _RAISED = Mark("raised", _KIND, "raised from a matmul, a softmax and a matmul")
 _LARGEST_HEAD = 256
-_OUT_OF_REACH = -1e30  # No bias outweighs a fill this low, unless that bias is a mask itself.
 
 
 @pattern(starts_from=OpCaps.BLAS | OpCaps.REDUCTION)
 def match(node: Node) -> Iterator[Rewrite | Miss | None]:
     if node.op != "dot_general" or not all(map(is_float, (*node.inputs, *node.outputs))):
         return
+    if not matmuls.roles(node, 0)[1]:  # It sums over nothing, and so is an elementwise product.
+        return
     # `einsum` may put the weights on either side.
     for side, value in enumerate(node.inputs):
-        weights = term(value)
-        if found := softmax(weights):
-            logits = found.logits.along(weights.inner.layout)
-            for scores in readings(Scores(logits)):
-                yield attempt(_rewrite, node, side, found, scores)
-        elif _comes_from_attention(weights):
-            yield Miss(_KIND, node, "the weights change after the softmax, as they do in dropout")
-
-
-def _comes_from_attention(weights: Term, depth: int = 3) -> bool:
-    """Returns whether these are attention weights that were scaled or masked after the softmax."""
-    if found := softmax(weights):
-        return any(readings(Scores(found.logits)))
-    args = weights.args_if("mul", "div", "select_n") if depth else []
-    return any(_comes_from_attention(arg, depth - 1) for arg in args)
+        # The driver reports the last miss, so any of those below takes this one's place.
+        if reason := resemblance.why_unlike(value):
+            yield Miss(_KIND, node, reason)
+        for weights in weight_readings(Weights(term(value))):
+            found = softmax(weights.softmax)
+            assert found, "a reading ends at a softmax"
+            for scores in readings(Scores(found.logits.along(weights.softmax.inner.layout))):
+                yield attempt(_rewrite, node, side, weights, found, scores)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,21 +74,20 @@ class _Axes:
     keys: Digit
 
     @property
-    def others(self) -> list[Digit]:
-        """The digits along which a band must not change."""
-        return self.batch + self.heads + self.group
+    def plane(self) -> masks.Plane:
+        return masks.Plane(self.queries, self.keys, self.batch + self.heads + self.group)
 
 
 def _size(digits: list[Digit]) -> int:
     return math.prod(size for size, _ in digits)
 
 
-def _rewrite(dot: Node, side: int, found: Softmax, scores: Scores) -> Rewrite:
+def _rewrite(dot: Node, side: int, weights: Weights, found: Softmax, scores: Scores) -> Rewrite:
     """Returns the rewrite for one reading of the scores, or raises the `Miss` that rules it out."""
-    weights, frame = term(dot.inputs[side]).inner, layouts.axes_of(dot.inputs[side].aval.shape)
+    frame = layouts.axes_of(dot.inputs[side].aval.shape)
     batch, contracted, free = matmuls.roles(dot, side)
     keys = frame[contracted[0]] if len(contracted) == 1 else None
-    if keys is None or not _is_over(found, keys, weights.layout):
+    if keys is None or not _is_over(found, keys, weights.softmax.inner.layout):
         raise Miss(_KIND, dot, "its softmax is not over the axis of the keys")
     if scores.flaw or not math.isfinite(scores.scale):
         raise Miss(_KIND, dot, scores.flaw or "its scale is not finite")
@@ -114,24 +112,36 @@ def _rewrite(dot: Node, side: int, found: Softmax, scores: Scores) -> Rewrite:
         Operand(v.along(sum(dims, [])), (*map(_size, dims), v.size), dtype)  # noqa: RUF017
         for v, dims in ((query, rows), (key, columns), (value, columns))
     ]
-    operands += [_compact(factor, [*rows, []]) for factor, _ in scores.factors]
-    band, biases, conditions, source = _masking(dot, found, scores, axes)
+    masking, dropout = _masking(dot, found, scores, axes.plane), _dropout(dot, weights, keys)
     planes = [axes.batch, axes.heads + axes.group, [axes.queries], [keys]]
-    operands += [_compact(t, planes) for t, _ in biases + conditions]
+    operands += [_compact(t, [*rows, []]) for t, _ in (*scores.factors, *dropout.factors)]
+    operands += [_compact(t, planes) for t, *_ in masking.biases + masking.rest + dropout.kept]
     form = Form(
         scale=scores.scale,
         softcap=scores.softcap,
         signs=tuple(sign for _, sign in scores.factors),
-        weights=tuple(weight for _, weight in biases),
-        keeps=tuple(keeps for _, keeps in conditions),
-        band=band,
-        source=source,
+        output_signs=tuple(sign for _, sign in dropout.factors),
+        weights=tuple(weight for _, weight in masking.biases),
+        mask=tuple(condition.test for condition in masking.rest),
+        kept=tuple(condition.test for condition in dropout.kept),
+        output_scale=dropout.scale,
+        band=masking.band,
+        source=masking.source,
         precision=matmuls.matmul_precision(dot, scores.matmul.node),
         layout=_result_layout(dot, side, sum(rows, []), value.size),  # noqa: RUF017
         shape=dot.outputs[0].aval.shape,
     )
-    options = {"form": form}
-    return Rewrite(dot, attend, operands, options, _RAISED, shifts=found.shifts, data=3, anchor=dot)
+    return Rewrite(
+        dot,
+        attend,
+        operands,
+        {"form": form},
+        _RAISED,
+        shifts=found.shifts,
+        borrowed=masking.borrowed + dropout.borrowed,
+        data=3,
+        anchor=dot,
+    )
 
 
 def _is_over(found: Softmax, keys: Digit, weights: Layout) -> bool:
@@ -192,62 +202,67 @@ def _axes(
     return _Axes(own[:split], queries, own[split:], group, keys)
 
 
-def _masking(
-    dot: Node, found: Softmax, scores: Scores, axes: _Axes
-) -> tuple[masks.Band | None, list[tuple[Term, float]], list[masks.Condition], PlainAttention]:
-    """Returns the band, the biases and conditions beside it, and what becomes of a masked score.
+class _Masking(NamedTuple):
+    band: masks.Band | None
+    rest: list[Condition]
+    biases: list[Bias]
+    source: PlainAttention
+    borrowed: list[Value]
+
+
+def _masking(dot: Node, found: Softmax, scores: Scores, plane: masks.Plane) -> _Masking:
+    """Returns the band, the conditions and biases beside it, and what becomes of a masked score.
 
     The kernel has one mask, one bias and one fill. The checks refuse code that those cannot
     express.
     """
-    queries, keys = axes.queries, axes.keys
-    bands, biases, conditions, added = [], [], [], None
-    for mask in scores.masks:
-        for t, keeps in masks.conditions(mask.term, mask.keeps):
-            if band := masks.band(t, keeps, queries, keys, axes.others):
-                bands.append(band)
-            else:
-                conditions.append((t, keeps))
-    for t, weight in scores.biases:
-        # An additive mask can be a band only if nothing shrinks it, and no other bias or mask could
-        # bring a hidden score back.
-        is_alone = weight >= 1 and len(scores.biases) == 1 and not scores.masks
-        if is_alone and (band := masks.band(t, True, queries, keys, axes.others)):
-            bands.append(band)
-            added = weight * masks.lowest(t)
-        else:
-            biases.append((t, weight))
-    # A score must lie in every band, so they intersect.
-    band = (max(b[0] for b in bands), min(b[1] for b in bands)) if bands else None
-    if band and not masks.fills_every_row(band, queries[0], keys[0]):
-        raise Miss(_KIND, dot, "its masks leave some queries no key")
-
+    biases, borrowed = list(scores.biases), [mask.term.value for mask in scores.masks]
+    parts = (part for mask in scores.masks for part in conditions(mask.term, mask.keeps))
+    split = masks.split(parts, plane)
     # A variable mask or bias may leave a row no key, and its weights then depend on the fills.
-    if len({mask.fill for mask in scores.masks}) > 1 and (conditions or biases):
+    if len({mask.fill for mask in scores.masks}) > 1 and (split.rest or biases):
         raise Miss(_KIND, dot, "its masks fill with different values")
-    if conditions and any(mask.later_biases and mask.fill > -math.inf for mask in scores.masks):
-        raise Miss(_KIND, dot, "a bias is added to the scores that its mask has filled")
-    highest = max((mask.fill for mask in scores.masks), default=-math.inf)
-    # The kernel skips masked keys, which is right only while the visible scores stay far above the
-    # fill.
-    if highest > _OUT_OF_REACH and sum(_reach(*bias) for bias in biases) > -highest / 4:
-        raise Miss(_KIND, dot, f"its bias could outweigh a fill of {highest:g}; fill with -inf")
     # The biases are summed into one, so they must all come before every mask, or all after.
     later = {mask.later_biases for mask in scores.masks}
     if len(later) > 1 or later - {0, len(biases)}:
         raise Miss(_KIND, dot, "its masks and its biases take turns")
 
+    fill = max((mask.fill for mask in scores.masks), default=-math.inf)
     how = "softmax_where" if found.where else "before_bias" if any(later) else "replaces"
-    fill, how = (highest, how) if added is None else (added, "adds")
+    if not scores.masks and (added := masks.find_added(biases, plane)):
+        borrowed += [t.value for t, _ in biases]
+        split, fill, how, biases = added.split, added.fill, "adds", added.others
     # With no largest score subtracted, the exponential of any fill is 0.
     shifts = found.shift is not None
-    return band, biases, conditions, PlainAttention(fill if shifts else -math.inf, how, shifts)
+    source = PlainAttention(fill if shifts else -math.inf, how, shifts)
+    return _Masking(split.band, split.rest, biases, source, borrowed)
 
 
-def _reach(bias: Term, weight: float) -> float:
-    """Returns the most by which a bias can move a score, which is unbounded for a variable one."""
-    table = bias.value.known.table if bias.value.known else None
-    return math.inf if table is None else abs(weight) * float(abs(table.values).max())
+class _Dropout(NamedTuple):
+    """The steps after the softmax, as dropout and as factors of the output."""
+
+    kept: list[Condition]
+    scale: float
+    factors: list[Factor]
+    borrowed: list[Value]
+
+
+def _dropout(dot: Node, weights: Weights, keys: Digit) -> _Dropout:
+    """Sorts the steps after the softmax. A factor that all keys share can wait for the output."""
+    kept = [Condition(*pair) for pair in weights.kept]
+    scale, factors, borrowed = weights.scale, [], []
+    for t, sign in weights.factors:
+        if not t.varies(keys):
+            factors.append((t, sign))
+        elif sign == 1 and (found := as_switch(t)) and 0 in (found.off, found.on):
+            kept.append(Condition(found.term, found.on != 0))
+            scale *= found.off + found.on
+            borrowed.append(t.value)
+        else:
+            raise Miss(_KIND, dot, "its weights have a factor for each key, which is not dropout")
+    if not math.isfinite(scale):
+        raise Miss(_KIND, dot, "its weights have a factor that is not finite")
+    return _Dropout(kept, scale, factors, borrowed)
 
 
 def _compact(t: Term, dims: list[list[Digit]]) -> Operand:

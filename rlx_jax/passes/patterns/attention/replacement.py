@@ -4,16 +4,19 @@ import dataclasses
 import functools
 import itertools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.common.sources.attention import PlainAttention
 from rlx_jax.passes.matcher import layouts
+from rlx_jax.passes.patterns.attention.conditions import Test, conjunction
 from rlx_jax.passes.patterns.attention.masks import Band
-from rlx_jax.primitives.attention import attention_for
+from rlx_jax.primitives.attention import Dropout, attention_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +27,15 @@ class Form:
     softcap: float | None
     signs: tuple[int, ...]
     """For each factor of the queries, whether it multiplies or divides."""
+    output_signs: tuple[int, ...]
+    """The same for each factor of the output."""
     weights: tuple[float, ...]
     """The multiplier of each bias."""
-    keeps: tuple[bool, ...]
-    """For each mask, the value under which a score counts."""
+    mask: tuple[Test, ...]
+    """The tests that a score must pass to count."""
+    kept: tuple[Test, ...]
+    """The tests that a weight must pass to survive dropout."""
+    output_scale: float
     band: Band | None
     source: PlainAttention
     precision: str | None
@@ -37,33 +45,47 @@ class Form:
 
 
 def attend(query: Array, key: Array, value: Array, *others: Array, form: Form) -> Array:
-    """Calls the attention kernel. `others` are the factors, then the biases, then the masks."""
+    """Calls the attention kernel. `others` go with the tuples of `form`, in their order."""
     rest, wide = iter(others), accumulator(query)
-    factors, biases, masks = (
-        list(zip(itertools.islice(rest, len(part)), part, strict=True))
-        for part in (form.signs, form.weights, form.keeps)
+    factors, output_factors, biases, masks, kept = (
+        list(itertools.islice(rest, len(part)))
+        for part in (form.signs, form.output_signs, form.weights, form.mask, form.kept)
     )
     if factors:  # A scaled query could overflow or lose bits where the scores did not.
         query, key, value = (array.astype(wide) for array in (query, key, value))
-    for factor, sign in factors:
-        query = query * factor.astype(wide) if sign == 1 else query / factor.astype(wide)
-    # A lone bias keeps its dtype, so that no wide copy of it is stored.
-    addends = [
-        b if (weight, len(biases)) == (1, 1) else b.astype(wide) * weight for b, weight in biases
-    ]
-    bias = functools.reduce(operator.add, addends) if addends else None
-    seen = [mask if keeps else ~mask for mask, keeps in masks]
-    mask = functools.reduce(operator.and_, seen) if seen else None
-
-    queries, keys = query.shape[1], key.shape[1]
+    survivors = conjunction(kept, form.kept)
     with jax.default_matmul_precision(form.precision):
-        options = {
-            "scale": form.scale,
-            "logit_softcap": form.softcap,
-            **_window(form.band, queries, keys),
-        }
-        output = attention_for(form.source, query, key, value, bias, mask, **options)
+        output = attention_for(
+            form.source,
+            _multiply(query, factors, form.signs),
+            key,
+            value,
+            sum_biases(biases, form.weights, wide),
+            conjunction(masks, form.mask),
+            scale=form.scale,
+            logit_softcap=form.softcap,
+            dropout=None if survivors is None else Dropout(survivors, form.output_scale),
+            **_window(form.band, query.shape[1], key.shape[1]),
+        )
+    if survivors is None and form.output_scale != 1:
+        output = output.astype(wide) * form.output_scale
+    output = _multiply(output, output_factors, form.output_signs)
     return layouts.arrange(output, form.layout, form.shape)
+
+
+def _multiply(array: Array, factors: Sequence[Array], signs: Sequence[int]) -> Array:
+    for factor, sign in zip(factors, signs, strict=True):
+        array, factor = (each.astype(accumulator(array)) for each in (array, factor))
+        array = array * factor if sign == 1 else array / factor
+    return array
+
+
+def sum_biases(biases: Sequence[Array], weights: Sequence[float], wide: np.dtype) -> Array | None:
+    """Returns the weighted sum of the biases, or None if there are none."""
+    if tuple(weights) == (1,):  # A lone bias keeps its dtype, so that no wide copy is stored.
+        return biases[0]
+    addends = [bias.astype(wide) * weight for bias, weight in zip(biases, weights, strict=True)]
+    return functools.reduce(operator.add, addends) if addends else None
 
 
 def _window(band: Band | None, queries: int, keys: int) -> dict[str, Any]:

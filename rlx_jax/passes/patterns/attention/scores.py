@@ -17,6 +17,10 @@ HIDDEN = -9984.0
 """-10,000 in bfloat16. A score this low has a weight of exactly 0 beside any ordinary one."""
 
 
+Bias = tuple[Term, float]
+"""An addend of the scores, with the constant that multiplies it."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Mask:
     """One `where` that replaces some scores by `fill`."""
@@ -40,8 +44,7 @@ class Scores:
     factors: tuple[tuple[Term, int], ...] = ()
     """The variable scales, each with 1 if it multiplies or -1 if it divides."""
     softcap: float | None = None
-    biases: tuple[tuple[Term, float], ...] = ()
-    """The biases, each with the constant that multiplies it."""
+    biases: tuple[Bias, ...] = ()
     masks: tuple[Mask, ...] = ()
     flaw: str | None = None
     """Why the kernel cannot compute them, if it cannot. Peeling goes on regardless, so that a near
