@@ -19,6 +19,7 @@ from rlx_jax.lowering.common.sources.losses import (
     PlainProjectedLoss,
     without_ends,
 )
+from rlx_jax.passes.costs import why_not_trade
 from rlx_jax.passes.marks import Mark
 from rlx_jax.passes.matcher import layouts, matmuls
 from rlx_jax.passes.matcher.graph import Node
@@ -66,6 +67,10 @@ def _rewrite(node: Node) -> Rewrite | None:
     hidden, kernel = sorted(matmuls.operands(logits), key=lambda v: v.varies(across))
     if hidden.varies(across) or kernel.varies(tokens):
         return None
+    # The plain code stores the logits and their gradient, and the kernel a piece of one of them.
+    stored = 2 * logits.size * node.inputs[0].aval.dtype.itemsize
+    if reason := why_not_trade(stored, "a fourth matmul in training"):
+        raise Miss(OpKind.LINEAR_CROSS_ENTROPY, logits.node, reason)
     # This reads it as `[classes, depth]`, and then transposes that.
     columns = kernel.along([across]).along([(kernel.size, 1), (classes, kernel.size)])
     operands = [

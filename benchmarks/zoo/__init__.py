@@ -1,0 +1,1 @@
+"""Other people's models, unmodified, under `rlx.fuse` and against stock JAX and PyTorch."""
