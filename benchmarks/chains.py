@@ -13,7 +13,7 @@ from jax import Array
 
 import rlx_jax as rlx
 from rlx_jax.bench.workload import PASSES, Function, Workload, layer_workload
-from rlx_jax.tuning.timing import keep_freed_memory, race, runner, speedup
+from rlx_jax.timing import keep_freed_memory, race, runner, speedup
 
 SECONDS = 4
 

@@ -13,7 +13,7 @@ from flax import nnx
 from jax import Array
 
 import rlx_jax as rlx
-from rlx_jax.tuning.timing import cold_seconds
+from rlx_jax.timing import cold_seconds
 
 LAYERS, WIDTH, ROUNDS = 32, 512, 3
 

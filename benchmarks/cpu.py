@@ -20,7 +20,7 @@ import rlx_jax as rlx
 from rlx_jax.bench import measure
 from rlx_jax.bench.specs import BENCHMARKS
 from rlx_jax.bench.workload import Workload, layer_workload, training_pass
-from rlx_jax.tuning.timing import Runner, cold_seconds, keep_freed_memory, race, runner, speedup
+from rlx_jax.timing import Runner, cold_seconds, keep_freed_memory, race, runner, speedup
 
 SECONDS = 6
 

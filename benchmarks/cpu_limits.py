@@ -11,7 +11,7 @@ from rlx_jax.lowering.llvm import machine
 from rlx_jax.lowering.llvm.language import Program, Ref, Span, Variable, fma, loop, splat
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel
 from rlx_jax.policy.targets import named_target
-from rlx_jax.tuning.timing import Runner, runner
+from rlx_jax.timing import Runner, runner
 
 _LAUNCH = Launch(named_target("cpu"))
 _TASKS = 16 * _LAUNCH.target.cores

@@ -19,7 +19,7 @@ from flax import nnx
 
 import rlx_jax as rlx
 from rlx_jax.passes.pipeline import fuse_program
-from rlx_jax.tuning.timing import cold_seconds, keep_freed_memory, race, runner, speedup
+from rlx_jax.timing import cold_seconds, keep_freed_memory, race, runner, speedup
 
 SMOLLM2 = llama.Config(49152, 576, 1536, 30, 9, 3, 1e-5, 100000.0, tie_word_embeddings=True)
 ROUNDS = 3

@@ -14,7 +14,7 @@ from rlx_jax.bench.specs import BENCHMARKS
 from rlx_jax.bench.specs.splats.workloads import View
 from rlx_jax.bench.workload import PASSES, PassName, Workload
 from rlx_jax.splat import Scene
-from rlx_jax.tuning.timing import keep_freed_memory, race, runner, speedup
+from rlx_jax.timing import keep_freed_memory, race, runner, speedup
 
 SECONDS = 20
 SIZE: dict[str, Any] = {"width": 512, "height": 512}

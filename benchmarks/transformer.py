@@ -15,7 +15,7 @@ from flax import nnx
 from rlx_jax.bench.specs import BENCHMARKS
 from rlx_jax.bench.workload import Function, forward_pass, training_dtype, training_pass
 from rlx_jax.policy.targets import default_device, device_target
-from rlx_jax.tuning.timing import keep_freed_memory, race, runner, speedup
+from rlx_jax.timing import keep_freed_memory, race, runner, speedup
 
 SECONDS = 10
 ATTENTION = BENCHMARKS["dot_product_attention"]

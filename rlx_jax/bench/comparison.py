@@ -12,7 +12,7 @@ from rlx_jax.bench.measure import Measurement, measure
 from rlx_jax.bench.specs import BENCHMARKS
 from rlx_jax.bench.workload import training_dtype
 from rlx_jax.policy.targets import default_device, device_target
-from rlx_jax.tuning.timing import keep_freed_memory
+from rlx_jax.timing import keep_freed_memory
 
 _TIMING_SECONDS = 70  # By default, all the ops together are timed for this long.
 

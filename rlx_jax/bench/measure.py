@@ -24,7 +24,7 @@ from rlx_jax.bench.workload import (
 )
 from rlx_jax.policy.config import Policy
 from rlx_jax.policy.targets import default_device
-from rlx_jax.tuning.timing import Runner, race, runner, speedup
+from rlx_jax.timing import Runner, race, runner, speedup
 
 _POLICIES: dict[str, Policy] = {"native": "force_native", "common": "force_common"}
 

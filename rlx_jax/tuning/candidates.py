@@ -16,7 +16,7 @@ from rlx_jax.policy.choice import COMMON, Choice, choose
 from rlx_jax.policy.configs import DEFAULT_CONFIG, Config
 from rlx_jax.policy.targets import Target
 from rlx_jax.policy.tuning_file import Measurement
-from rlx_jax.tuning.timing import race, runner, speedup
+from rlx_jax.timing import race, runner, speedup
 
 _LEAST_GAIN = 1.03  # A smaller gain over the untuned choice could be noise.
 
