@@ -3,8 +3,9 @@
 A pickle of an accelerated model names the functions that rebuild its class, and any function of
 ours that the model holds as an attribute. `tests/test_released_pickles.py` opens such pickles.
 
-The functions `_subclass`, `_unfused_subclass` and `_replacement` in `nnx` and `linen`, and the
-layer classes there, are named too. If one of them moves, add its module here.
+The functions `_subclass`, `_memory_saving_subclass`, `_unfused_subclass` and `_replacement` in
+`nnx`, `linen` and `third_party`, and the layer classes, are named too. If one of them moves, add
+its module here.
 """
 
 import functools

@@ -256,7 +256,7 @@ def test_accelerated_models_pickle():
 
 @pytest.mark.parametrize("thing", [nn.LayerNorm, {"params": {}}, jnp.sin])
 def test_accelerate_takes_only_models(thing):
-    with pytest.raises(TypeError, match="Build the model first"):
+    with pytest.raises(TypeError, match=r"but got .*rlx\.(accelerate|fuse)\("):
         rlx.accelerate(thing)
 
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, overload
 
@@ -18,6 +19,10 @@ from rlx_jax.passes.tracing import check_callable
 from rlx_jax.policy.options import flag
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# This has the option of each function that `fuse` has made. An attribute could not mark them, since
+# `functools.wraps` would copy it to a user's wrapper.
+_saves_memory: weakref.WeakKeyDictionary[Callable[..., object], bool] = weakref.WeakKeyDictionary()
 
 
 def fuse(f: Function, *, save_memory: bool = False) -> Function:
@@ -61,26 +66,44 @@ def fuse(f: Function, *, save_memory: bool = False) -> Function:
             return f(*args, **kwargs)
         return stage_if_possible(call, change, *arguments, stage=stage)
 
+    _saves_memory[fused] = save_memory
     return cast(Function, fused)
 
 
+def unfuse(f: Any) -> tuple[Any, bool]:
+    """Returns what `fuse` or `jit` made `f` from, or else `f`, and whether it saves memory."""
+    inner = getattr(f, "__wrapped__", None) if isinstance(f, Wrapped) else f
+    if not inspect.isfunction(inner) or inner not in _saves_memory:
+        return f, False
+    plain, save_memory = unfuse(vars(inner)["__wrapped__"])
+    return plain, save_memory or _saves_memory[inner]
+
+
 @overload
-def jit(f: Callable[..., object], /, **options: object) -> Wrapped: ...
-@overload
-def jit(f: None = None, /, **options: object) -> Callable[[Callable[..., object]], Wrapped]: ...
 def jit(
-    f: Callable[..., object] | None = None, /, **options: Any
+    f: Callable[..., object], /, *, save_memory: bool = False, **options: object
+) -> Wrapped: ...
+@overload
+def jit(
+    f: None = None, /, *, save_memory: bool = False, **options: object
+) -> Callable[[Callable[..., object]], Wrapped]: ...
+def jit(
+    f: Callable[..., object] | None = None, /, *, save_memory: bool = False, **options: Any
 ) -> Wrapped | Callable[[Callable[..., object]], Wrapped]:
     """Fuses a function and compiles it: `jax.jit(rlx.fuse(f), **options)`.
 
     Args:
         f: The function. Leave it out to get a decorator, as in `@rlx.jit(static_argnums=1)`.
+        save_memory: Whether to take every trade of time for memory, as in `fuse`.
         **options: The keyword arguments of `jax.jit`.
 
     Returns:
         The jitted function, or without `f` a decorator that makes one.
     """
-    return functools.partial(jit, **options) if f is None else jax.jit(fuse(f), **options)
+    save_memory = flag("jit", "save_memory", save_memory)
+    if f is None:
+        return functools.partial(jit, save_memory=save_memory, **options)
+    return jax.jit(fuse(f, save_memory=save_memory), **options)
 
 
 def rewrite_for_backend(f: Function, supported: KindNames) -> Function:

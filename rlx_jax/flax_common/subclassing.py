@@ -43,3 +43,23 @@ def quiet_subclass(
 def original_of(cls: type, mixin: type) -> type:
     """Returns the class that `cls` is a `quiet_subclass` of with this mixin, or else `cls`."""
     return cls.__bases__[0] if mixin in cls.__bases__ else cls
+
+
+def public_methods(cls: type, ignoring: tuple[str, ...]) -> dict[str, Any]:
+    """Returns `__call__` and the public instance methods of a class, by name.
+
+    A method other than `__call__` is left out if its module's name starts with one of `ignoring`.
+    """
+    methods = {}
+    # Going from the base down, each name ends with the member that Python would find.
+    for base in reversed(cls.__mro__):
+        is_users = not base.__module__.startswith((*ignoring, "builtins"))
+        for name, member in vars(base).items():
+            is_method = callable(member) and hasattr(type(member), "__get__")
+            is_wanted = name == "__call__" or (is_users and not name.startswith("_"))
+            methods[name] = member if is_method and is_wanted else None
+    return {
+        name: method
+        for name, method in methods.items()
+        if method is not None and not isinstance(method, staticmethod)
+    }

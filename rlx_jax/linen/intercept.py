@@ -14,7 +14,7 @@ from rlx_jax.flax_common.pickling import pickling_members
 from rlx_jax.flax_common.subclassing import original_of, quiet_subclass
 from rlx_jax.linen import attention, norms
 from rlx_jax.passes.nesting import Pass
-from rlx_jax.passes.pipeline import fuse_program
+from rlx_jax.passes.pipeline import fusion_pass
 from rlx_jax.passes.staging import (
     Untraceable,
     check_sealed,
@@ -34,11 +34,22 @@ class _Accelerated:
     """Marks the classes made here."""
 
 
-def with_interception(model: nn.Module, fuse: bool) -> nn.Module:
+def with_interception(model: nn.Module, fuse: bool, save_memory: bool = False) -> nn.Module:
     """Returns a copy of `model` whose methods run with Flax's layers intercepted."""
-    clone = model.clone() if model.scope is None else copy.copy(model)  # Cloning would unbind it.
+    fusing = _memory_saving_subclass if save_memory else _subclass
     cls = original_of(type(model), _Accelerated)
-    object.__setattr__(clone, "__class__", (_subclass if fuse else _unfused_subclass)(cls))
+    return _copy_as(model, (fusing if fuse else _unfused_subclass)(cls))
+
+
+def restore(model: nn.Module) -> nn.Module:
+    """Returns the stock form of an accelerated model, and any other model itself."""
+    cls = original_of(type(model), _Accelerated)
+    return model if cls is type(model) else _copy_as(model, cls)
+
+
+def _copy_as(model: nn.Module, cls: type) -> nn.Module:
+    clone = model.clone() if model.scope is None else copy.copy(model)  # Cloning would unbind it.
+    object.__setattr__(clone, "__class__", cls)
     return clone
 
 
@@ -72,7 +83,7 @@ def _intercept(method: Callable[..., object]) -> Callable[..., object]:
     return nn.nowrap(wrapper)
 
 
-def _fuse_method(apply: Callable[..., object]) -> Callable[..., object]:
+def _fuse_method(apply: Callable[..., object], change: Pass) -> Callable[..., object]:
     """Wraps `apply` so that it is fused when it is called under a JAX transform."""
 
     @functools.wraps(apply)
@@ -80,36 +91,48 @@ def _fuse_method(apply: Callable[..., object]) -> Callable[..., object]:
         if not has_tracer((args, kwargs)):  # An eager call would gain less than tracing costs.
             return apply(self, *args, **kwargs)
         return stage_if_possible(
-            lambda a, k: apply(self, *a, **k), fuse_program, args, kwargs, stage=_stage_sealed
+            lambda a, k: apply(self, *a, **k), change, args, kwargs, stage=_stage_sealed
         )
 
     return wrapper
 
 
-def _stage_sealed(f: Callable[..., object], change: Pass, *args: object) -> object:
-    """Stages a call, unless an interceptor or an argument could carry a traced array out."""
+def check_not_intercepted() -> None:
+    """Raises `Untraceable` if a user's interceptor is active."""
     # Flax has no public way to ask this, and an interceptor often keeps what it sees.
     if any(
         each is not _interceptor for each in getattr(nn.module, "_global_interceptor_stack", ())
     ):
         raise Untraceable("an interceptor is active")
+
+
+def _stage_sealed(f: Callable[..., object], change: Pass, *args: object) -> object:
+    """Stages a call, unless an interceptor or an argument could carry a traced array out."""
+    check_not_intercepted()
     check_sealed(args, lambda leaf: isinstance(getattr(leaf, "__self__", leaf), nn.Module))
     return stage_call(f, change, *args)
 
 
-# Released pickles name these two functions, which is why they are not one with a flag.
+# Released pickles name these functions, which is why they are not one with flags.
 @functools.cache
 def _subclass(cls: type[nn.Module]) -> type:
-    return _make_subclass(cls, _subclass)
+    return _make_subclass(cls, _subclass, fusion_pass(save_memory=False))
+
+
+@functools.cache
+def _memory_saving_subclass(cls: type[nn.Module]) -> type:
+    return _make_subclass(cls, _memory_saving_subclass, fusion_pass(save_memory=True))
 
 
 @functools.cache
 def _unfused_subclass(cls: type[nn.Module]) -> type:
-    return _make_subclass(cls, _unfused_subclass)
+    return _make_subclass(cls, _unfused_subclass, None)
 
 
-def _make_subclass(cls: type[nn.Module], maker: Callable[[type], type]) -> type:
-    """Returns the subclass of `cls` that intercepts its layers, and fuses if `maker` says so.
+def _make_subclass(
+    cls: type[nn.Module], maker: Callable[[type], type], change: Pass | None
+) -> type:
+    """Returns the subclass of `cls` that intercepts its layers, and fuses with `change` if given.
 
     It keeps the name of `cls`, from which a parent module names its parameters.
     """
@@ -120,7 +143,7 @@ def _make_subclass(cls: type[nn.Module], maker: Callable[[type], type]) -> type:
         for name in (own | {"__call__", *_ENTRY_POINTS}) - fields
         if inspect.isfunction(method := inspect.getattr_static(cls, name, None))
     }
-    if maker is _subclass:
-        methods["apply"] = _fuse_method(methods["apply"])
+    if change is not None:
+        methods["apply"] = _fuse_method(methods["apply"], change)
     members = methods | pickling_members(maker, cls)
     return quiet_subclass(cls, _Accelerated, members)

@@ -10,10 +10,10 @@ import jax
 from flax import nnx
 
 from rlx_jax.flax_common.pickling import pickling_members
-from rlx_jax.flax_common.subclassing import original_of, quiet_subclass
+from rlx_jax.flax_common.subclassing import original_of, public_methods, quiet_subclass
 from rlx_jax.nnx.staging import is_object, stage_with_state
 from rlx_jax.passes.nesting import Pass
-from rlx_jax.passes.pipeline import fuse_program
+from rlx_jax.passes.pipeline import fusion_pass
 from rlx_jax.passes.staging import check_sealed, has_tracer, stage_if_possible
 
 # The copies that are being traced. What they call on themselves is fused with the rest.
@@ -26,36 +26,41 @@ class _Fusing:
     """Marks the classes made here."""
 
 
-def set_fusion(model: nnx.Module, fuse: bool) -> nnx.Module:
+def set_fusion(model: nnx.Module, fuse: bool, save_memory: bool = False) -> nnx.Module:
     """Makes `model` fuse its `__call__` and its public methods, or stop doing so."""
     cls = original_of(type(model), _Fusing)
-    is_our_layer = cls.__module__ in ("rlx_jax.nnx.norms", "rlx_jax.nnx.attention")
-    object.__setattr__(model, "__class__", _subclass(cls) if fuse and not is_our_layer else cls)
+    if fuse and cls.__module__ not in ("rlx_jax.nnx.norms", "rlx_jax.nnx.attention"):
+        cls = (_memory_saving_subclass if save_memory else _subclass)(cls)
+    object.__setattr__(model, "__class__", cls)
     return model
 
 
+def is_fusing(model: object) -> bool:
+    """Returns whether `set_fusion` has made a model fuse its methods."""
+    return _Fusing in type(model).__bases__
+
+
+# Released pickles name these functions, which is why they are not one with a flag.
 @functools.cache
 def _subclass(cls: type) -> type:
-    """Returns the subclass of `cls` whose methods are fused. Released pickles name this."""
-    methods = {}
-    # Going from the base down, each name ends with the member that Python would find.
-    for base in reversed(cls.__mro__):
-        is_users = not base.__module__.startswith(("flax.", "rlx_jax.", "builtins"))
-        for name, member in vars(base).items():
-            is_method = callable(member) and hasattr(type(member), "__get__")
-            is_wanted = name == "__call__" or (is_users and not name.startswith("_"))
-            methods[name] = member if is_method and is_wanted else None
-    members = {
-        name: _fuse_method(method)
-        for name, method in methods.items()
-        if method is not None and not isinstance(method, staticmethod)
-    }
-    members |= pickling_members(_subclass, cls)
+    return _make_subclass(cls, _subclass, fusion_pass(save_memory=False))
+
+
+@functools.cache
+def _memory_saving_subclass(cls: type) -> type:
+    return _make_subclass(cls, _memory_saving_subclass, fusion_pass(save_memory=True))
+
+
+def _make_subclass(cls: type, maker: Callable[[type], type], change: Pass) -> type:
+    """Returns the subclass of `cls` whose methods are fused with `change`."""
+    methods = public_methods(cls, ignoring=("flax.", "rlx_jax."))
+    members = {name: _fuse_method(method, change) for name, method in methods.items()}
+    members |= pickling_members(maker, cls)
     is_pytree = jax.tree_util.is_tree_node(cls)
     return quiet_subclass(cls, _Fusing, members, nnx.Module, pytree=is_pytree)
 
 
-def _fuse_method(method: Any) -> Callable[..., object]:
+def _fuse_method(method: Any, change: Pass) -> Callable[..., object]:
     """Wraps a method so that it is fused when it is called under a JAX transform."""
     if inspect.isgeneratorfunction(method):
         return method
@@ -71,7 +76,7 @@ def _fuse_method(method: Any) -> Callable[..., object]:
 
         if any(self is copy for copy in _in_trace.get()) or not _is_transformed(self, args, kwargs):
             return call(self, args, kwargs)
-        return stage_if_possible(call, fuse_program, self, args, kwargs, stage=_stage_sealed)
+        return stage_if_possible(call, change, self, args, kwargs, stage=_stage_sealed)
 
     return wrapper
 
