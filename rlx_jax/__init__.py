@@ -10,6 +10,7 @@ import typing
 
 from rlx_jax import released_paths
 from rlx_jax.api.accelerate import accelerate
+from rlx_jax.api.compare import compare
 from rlx_jax.api.fuse import fuse, jit, rewrite_for_backend
 from rlx_jax.ir.kinds import OpCaps, OpKind, fused_kinds
 from rlx_jax.passes.explanation import explain
@@ -69,6 +70,7 @@ __all__ = [
     "OpKind",
     "accelerate",
     "ada_layer_norm",
+    "compare",
     "custom_op",
     "custom_op_packed",
     "dispatch",

@@ -1,1 +1,1 @@
-"""The functions that take a user's own function or model: `fuse`, `jit` and `accelerate`."""
+"""The functions that take a user's own function or model: `fuse`, `accelerate` and `compare`."""
