@@ -3,6 +3,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from flax import nnx
 from jax import ShapeDtypeStruct, lax
@@ -114,7 +115,9 @@ def test_a_module_that_updates_its_state_is_left_as_it_was():
 
 def test_table_and_html():
     report = rlx.explain(lambda x: [loss(x) for _ in range(3)], X, device="t4")
-    title, header, row = str(report).splitlines()
+    summary, title, header, row = str(report).splitlines()
+    assert summary == "norms 3 of 3"
+    assert report._repr_html_().startswith("<p><b>norms 3 of 3</b></p>")
     assert title == "3 kernel call(s) on Tesla T4, 0 native"
     assert header.split()[:3] == ["calls", "kind", "role"]
     assert row.split()[:5] == ["3", "rms_norm", "forward", "bf16[64,1024]", "common"]
@@ -174,3 +177,74 @@ def test_export_for_a_gpu_avoids_triton():
     with jax.sharding.use_abstract_mesh(mesh):
         exported = jax.export.export(jax.jit(jax.grad(loss)), platforms=["cuda"])(X)
     assert "xla.gpu.triton" not in exported.mlir_module()
+
+
+def _missed_norm(x):
+    return x / (jnp.sqrt((x * x).mean(-1, keepdims=True)) + 0.1)
+
+
+def _block(x):
+    x = _missed_norm(_missed_norm(jax.nn.standardize(x)))
+    return rlx.rms_norm(jax.nn.dot_product_attention(x, x, x))
+
+
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit, jax.checkpoint], ids=["", "jit", "remat"])
+@pytest.mark.parametrize(
+    "outer",
+    [
+        lambda f: f,
+        jax.grad,
+        lambda f: jax.jit(jax.grad(jax.checkpoint(f))),
+        lambda f: lambda x: jax.jvp(f, (x,), (x,)),
+    ],
+    ids=["forward", "grad", "grad of remat", "jvp"],
+)
+def test_the_summary_counts_each_forward_call_once(inner, outer):
+    block = inner(_block)
+    report = rlx.explain(outer(rlx.fuse(lambda x: block(block(x)).sum())), normal(2, 6, 4, 8))
+    assert report.summary == {"attention": (2, 2), "norms": (4, 8)}
+    assert str(report).startswith("attention 2 of 2, norms 4 of 8\n")
+
+
+def test_the_summary_counts_misses_that_reach_into_one_call():
+    @jax.jit
+    def divide(x, a, b):
+        return x / (jnp.sqrt(a) + 0.1), x / (jnp.sqrt(b) + 0.1)
+
+    def f(x):
+        return divide(x, (x * x).mean(-1, keepdims=True), (x**2).mean(-1, keepdims=True))
+
+    assert rlx.explain(rlx.fuse(f), normal(4, 8)).summary == {"norms": (0, 2)}
+
+
+def test_a_loss_that_keeps_its_logits_is_counted_once():
+    def f(x, w):
+        logits = x @ w
+        return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.arange(4)), logits
+
+    report = rlx.explain(rlx.fuse(f), normal(4, 8), normal(8, 9))
+    assert report.near_misses
+    assert report.summary == {"losses": (1, 1)}
+
+
+def test_a_layer_that_is_left_to_flax_is_counted_once():
+    layer = rlx.nnx.LayerNorm(8, reduction_axes=(1, 2), rngs=nnx.Rngs(0))
+
+    def f(x):
+        return layer(layer(x, mask=x > 0).cumsum(1))
+
+    assert rlx.explain(f, normal(2, 4, 8)).summary == {"norms": (0, 2)}
+    assert rlx.explain(rlx.fuse(f), normal(2, 4, 8)).summary == {"norms": (1, 2)}
+
+
+@pytest.mark.parametrize("device", ["cpu", "v5e"])
+def test_the_summary_counts_differentiated_convolutions(device):
+    def f(x, w):
+        for _ in range(2):
+            x = lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+        return x.sum()
+
+    args = normal(2, 6, 6, 8), normal(3, 3, 8, 8)
+    forward = rlx.explain(rlx.fuse(f), *args, device=device).summary
+    assert forward["convolutions"][1] == 2
+    assert rlx.explain(jax.grad(rlx.fuse(f), (0, 1)), *args, device=device).summary == forward

@@ -20,6 +20,7 @@ from rlx_jax.ir.shapes import aval_of
 from rlx_jax.ir.walk import Visit, is_library, walk
 from rlx_jax.passes.marks import Mark, marks_in, marks_of
 from rlx_jax.passes.report import Entry, Fusion, NearMiss, Report
+from rlx_jax.passes.summary import summarize
 from rlx_jax.passes.tracing import trace
 from rlx_jax.policy.choice import Unsupported
 from rlx_jax.policy.targets import Target, default_device, device_target, named_target, tracing_for
@@ -104,7 +105,7 @@ def _report(
             fusions.append(Fusion(kind, "; ".join(steps), source))
     if refused:
         raise unsupported_error(refused)
-    return Report(target.device_kind, entries, _near_misses(visits), fusions)
+    return Report(target.device_kind, entries, _near_misses(visits), fusions, summarize(visits))
 
 
 def _with_parts(jaxpr: AnyJaxpr, parents: tuple[JaxprEqn, ...] = ()) -> Iterator[Visit]:
@@ -124,7 +125,7 @@ def _near_misses(visits: Sequence[Visit]) -> list[NearMiss]:
     misses: dict[tuple[Mark, str | None], None] = {}
     raised_after_all, unfused = set(), set()
     for visit in visits:
-        marks = marks_of(visit.eqn)
+        marks = [mark._replace(place=None) for mark in marks_of(visit.eqn)]
         for mark in marks:
             if mark.is_fusion or mark in unfused:
                 continue

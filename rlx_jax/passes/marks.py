@@ -19,7 +19,7 @@ Sort = Literal["left_to_flax", "near_miss", "unfused", "raised", "fused"]
 function is not fused, that plain code became a kernel, or that a kernel took in its neighbours.
 """
 
-_MARK = re.compile(r"rlx_(left_to_flax|near_miss|unfused|raised|fused)<(\w*): ([^>]*)>")
+_MARK = re.compile(r"rlx_(left_to_flax|near_miss|unfused|raised|fused)<(\w*): ([^>]*)>(\d*)")
 
 
 class Mark(NamedTuple):
@@ -28,9 +28,12 @@ class Mark(NamedTuple):
     sort: Sort
     kind: OpKind | None
     reason: str
+    place: int | None = None
+    """For code that missed being a kernel, a number that tells it from its neighbours."""
 
     def __str__(self) -> str:
-        return f"rlx_{self.sort}<{self.kind or ''}: {self.reason.replace('>', '')}>"
+        place = "" if self.place is None else self.place
+        return f"rlx_{self.sort}<{self.kind or ''}: {self.reason.replace('>', '')}>{place}"
 
     @property
     def is_fusion(self) -> bool:
@@ -45,7 +48,8 @@ def leave_to_flax(kind: OpKind, reason: str) -> AbstractContextManager[object]:
 def marks_in(text: str) -> list[Mark]:
     """Returns the marks that a text holds, in order."""
     return [
-        Mark(sort, OpKind(kind) if kind else None, why) for sort, kind, why in _MARK.findall(text)
+        Mark(sort, OpKind(kind) if kind else None, why, int(place) if place else None)
+        for sort, kind, why, place in _MARK.findall(text)
     ]
 
 
@@ -64,7 +68,16 @@ def add_mark(eqn: JaxprEqn, mark: Mark) -> JaxprEqn:
 
 def is_differentiated(eqn: JaxprEqn) -> bool:
     """Returns whether autodiff made the equation. JAX notes that among the name scopes."""
+    return _is_under(eqn, "jvp", "transpose")
+
+
+def is_transposed(eqn: JaxprEqn) -> bool:
+    """Returns whether the equation is part of a backward pass."""
+    return _is_under(eqn, "transpose")
+
+
+def _is_under(eqn: JaxprEqn, *transforms: str) -> bool:
     return any(
-        type(item).__name__ == "Transform" and item.name in ("jvp", "transpose")
+        type(item).__name__ == "Transform" and item.name in transforms
         for item in eqn.source_info.name_stack.stack
     )

@@ -66,7 +66,7 @@ class NearMiss:
 class Report(Sequence[Entry]):
     """The result of `explain`: a sequence of one `Entry` for each kernel call, in program order.
 
-    It prints as a table, in which equal entries share a row.
+    It prints as its summary and a table, in which equal entries share a row.
     """
 
     device: str
@@ -77,6 +77,10 @@ class Report(Sequence[Entry]):
     """The code that resembles a kernel and was left as it is."""
     fusions: list[Fusion] = dataclasses.field(default_factory=list)
     """The kernel calls that `fuse` made or extended."""
+    summary: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
+    """How many forward calls are kernels, and how many there are with the near misses, as in
+    `{"norms": (24, 25)}`. The keys are those of `"attention"`, `"norms"`, `"rotary"`,
+    `"convolutions"` and `"losses"` that occur."""
 
     @overload
     def __getitem__(self, index: int) -> Entry: ...
@@ -92,7 +96,7 @@ class Report(Sequence[Entry]):
         rows = [_COLUMNS, *self._rows()] if self.entries else []
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([self._title(), *lines, *self._notes()])
+        return "\n".join([*self._opening(), self._title(), *lines, *self._notes()])
 
     def _repr_html_(self) -> str:
         def row(cells: Sequence[str], tag: str) -> str:
@@ -102,7 +106,12 @@ class Report(Sequence[Entry]):
         body = "".join(row(cells, "td") for cells in self._rows())
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
         caption = f"<caption>{html.escape(self._title())}</caption>"
-        return f"<table>{caption}{row(_COLUMNS, 'th')}{body}</table>{notes}"
+        opening = "".join(f"<p><b>{line}</b></p>" for line in self._opening())
+        return f"{opening}<table>{caption}{row(_COLUMNS, 'th')}{body}</table>{notes}"
+
+    def _opening(self) -> list[str]:
+        counts = [f"{name} {kernels} of {total}" for name, (kernels, total) in self.summary.items()]
+        return [", ".join(counts)] if counts else []
 
     def _title(self) -> str:
         native = sum(entry.path == "native" for entry in self.entries)

@@ -54,6 +54,8 @@ def apply_patterns(jaxpr: AnyJaxpr, patterns: Sequence[Pattern]) -> AnyJaxpr:
             taken.update(node for node in cone if node is candidate.root or not as_view(node))
         elif candidate.anchor and candidate.mark:
             misses[candidate.anchor] = Mark("near_miss", candidate.mark.kind, outcome)
+    # A boundary only cuts a kernel's chain short, so it gets no place among the missed calls.
+    misses = {node: mark._replace(place=node.position) for node, mark in misses.items()}
     misses |= {node: miss.mark for node, miss in flags.boundaries.items()}
     # A near miss is not reported for a node that another candidate took after all.
     left = {n: mark for n, mark in misses.items() if n not in taken and not _is_in_derivative(n)}

@@ -3,6 +3,7 @@
 Only a rewrite's root is replaced. The rest of the matched code is copied, and then dropped as dead.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -27,15 +28,15 @@ def write_jaxpr(
     graph: Graph, rewrites: Sequence[tuple[Rewrite, AnyJaxpr]], misses: dict[Node, Mark]
 ) -> AnyJaxpr:
     """Returns the graph's jaxpr, with each rewrite's root replaced and the misses marked."""
-    # A call's body is shared by all its callers, so a miss inside one is marked on the call.
-    misses = {
-        (node.ancestors or [node])[0]: mark
-        for node, mark in misses.items()
-        if not any(_is_explained(each) for each in (*node.ancestors, node))
-    }
-    if not rewrites and not misses:
+    writer = _Writer(rewrites)
+    for node, mark in misses.items():
+        if not any(_is_explained(each) for each in (*node.ancestors, node)):
+            # A call's body is shared by all its callers, so a miss inside one is marked on the
+            # call, unless that is inlined.
+            bearer = next((call for call in node.ancestors if call not in writer.inlined), node)
+            writer.misses.setdefault(bearer, []).append(mark)
+    if not rewrites and not writer.misses:
         return graph.jaxpr
-    writer = _Writer(rewrites, misses)
     writer.write(graph.top)
     return drop_dead_code(with_equations(graph.jaxpr, writer.eqns, map(writer.name, graph.results)))
 
@@ -48,14 +49,12 @@ def _is_explained(node: Node) -> bool:
 class _Writer:
     """Collects the new equations. It inlines only the calls that a rewrite reaches into."""
 
-    def __init__(
-        self, rewrites: Sequence[tuple[Rewrite, AnyJaxpr]], misses: dict[Node, Mark]
-    ) -> None:
+    def __init__(self, rewrites: Sequence[tuple[Rewrite, AnyJaxpr]]) -> None:
         self.rewrites = {rewrite.root: (rewrite, jaxpr) for rewrite, jaxpr in rewrites}
         self.inlined = {call for root in self.rewrites for call in root.ancestors}
         for rewrite, _ in rewrites:
             self.inlined.update(*map(calls_around, leaves(rewrite.operands)))
-        self.misses = misses
+        self.misses: dict[Node, list[Mark]] = {}
         self.names: dict[Value, Atom] = {}
         self.eqns: list[JaxprEqn] = []
 
@@ -83,7 +82,7 @@ class _Writer:
         # A call that returns its own input gives a value that already has a name.
         for value, var in zip(node.outputs, eqn.outvars, strict=True):
             self.names.setdefault(value, var)
-        self.eqns.append(add_mark(eqn, self.misses[node]) if node in self.misses else eqn)
+        self.eqns.append(functools.reduce(add_mark, self.misses.get(node, ()), eqn))
 
     def _replace(self, rewrite: Rewrite, replacement: AnyJaxpr) -> None:
         inputs = map(self.name, leaves(rewrite.operands))
