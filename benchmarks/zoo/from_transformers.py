@@ -77,9 +77,7 @@ def _tokens(options: dict[str, Any], batch: int, length: int) -> Inputs:
 Options = Callable[[bool], dict[str, Any]]
 
 
-def _text(
-    name: str, options: Options, batch: int, length: int, tiny: bool, **how: bool
-) -> Work:
+def _text(name: str, options: Options, batch: int, length: int, tiny: bool, **how: bool) -> Work:
     config, length = {"vocab_size": VOCABULARY} | options(tiny), 24 if tiny else length
     inputs = _tokens(config, batch, length)
     if name.endswith("ForConditionalGeneration"):
@@ -96,7 +94,10 @@ def _images(name: str, options: Options, batch: int, tiny: bool, **how: bool) ->
 
 def _whisper(tiny: bool) -> Work:
     frames, length = (48, 8) if tiny else (3000, 128)
-    config = _seq2seq(tiny, 384, 6) | {"vocab_size": VOCABULARY, "max_source_positions": frames // 2}
+    config = _seq2seq(tiny, 384, 6) | {
+        "vocab_size": VOCABULARY,
+        "max_source_positions": frames // 2,
+    }
     config |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 1)
     inputs = {"input_features": normal(1, 80, frames)}
     inputs["decoder_input_ids"] = integers(VOCABULARY, 1, length)
@@ -178,9 +179,10 @@ def _bloom(tiny: bool) -> dict[str, Any]:
     return {"hidden_size": 32 if tiny else 1024, "n_head": 2 if tiny else 16, "n_layer": 2 - tiny}
 
 
-def _t5(tiny: bool) -> dict[str, Any]:
-    small = {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_heads": 2}
-    return (small if tiny else {}) | {"num_layers": 2 - tiny}
+def _neo(tiny: bool) -> dict[str, Any]:
+    """Returns the sizes of GPT-Neo 125M, whose layers take turns to have a window."""
+    sizes = {"hidden_size": 32 if tiny else 768, "num_heads": 2 if tiny else 12, "num_layers": 2}
+    return sizes | {"attention_types": [[["global", "local"], 1]], "window_size": 8 if tiny else 256}
 
 
 def _distilbert(tiny: bool) -> dict[str, Any]:
@@ -217,7 +219,7 @@ ENTRIES = [
     _entry("Mistral", _text, "MistralForCausalLM", _mistral, 1, 2048, raised=_CAUSAL),
     _entry("Gemma", _text, "GemmaForCausalLM", _gemma, 1, 1024, raised=_CAUSAL),
     _entry("BLOOM", _text, "BloomForCausalLM", _bloom, 1, 1024, raised=_MASKED),
-    _entry("T5", _text, "T5ForConditionalGeneration", _t5, 2, 512, raised="3 attention, 7 norms"),
+    _entry("GPT-Neo", _text, "GPTNeoForCausalLM", _neo, 1, 1024, raised="2 attention, 5 norms"),
     _entry(
         "BART, dropout",
         _text,

@@ -87,7 +87,9 @@ def main() -> int:
     # A timed model gets a new process, or it would find kernels that the last one compiled.
     workers, tasks = (2, None) if options.check else (1, 1)
     context, rows = multiprocessing.get_context("spawn"), {}
-    with concurrent.futures.ProcessPoolExecutor(workers, context, max_tasks_per_child=tasks) as pool:
+    with concurrent.futures.ProcessPoolExecutor(
+        workers, context, max_tasks_per_child=tasks
+    ) as pool:
         for name, row in zip(names, pool.map(measure, names, [options] * len(names)), strict=True):
             rows[name] = row
             _print(row.cells)

@@ -52,7 +52,8 @@ class CallSite:
             return Choice(COMMON, "its parts are dispatched as kernels of their own", target)
         # The natives that may lack this pass are this device's, or if it has none, the others'.
         here = {name for name in kernel.backends() if self._runs_on(name, target)}
-        lacks_role = not (here or set(kernel.backends())).issubset(self.backends)
+        natives = here or set(kernel.backends())
+        lacks_role = bool(natives) and natives.isdisjoint(self.backends)
         if lacks_role and kernel.kind != OpKind.CUSTOM:
             return Choice(COMMON, f"it has no native {call.role}, as XLA's is as fast", target)
         kinds, policy = self._kinds, policy_for(call.scope.config, *self._kinds)
@@ -66,7 +67,7 @@ class CallSite:
             # Plain code would have run, so a call that a pass made is refused only if the user
             # forced its kind by name.
             unasked = call.scope.implicit and call.scope.config.force_native.isdisjoint(kinds)
-            left_out = self.backends != kernel.backends()  # A native has no backward.
+            left_out = self.backends != kernel.backends()  # A native lacks this pass.
             return Choice(COMMON, choice.reason, target) if unasked or left_out else choice
         return choice if choice.backend == COMMON or self.is_empty else self._with_note(choice)
 

@@ -14,7 +14,7 @@ from rlx_jax.core.sizes import Sizes
 from rlx_jax.ir.kinds import OpCaps, OpKind
 from rlx_jax.lowering.common import affine
 from rlx_jax.lowering.common import partitioned_conv as overlap_save
-from rlx_jax.lowering.natives import xla_cpu
+from rlx_jax.lowering.natives import llvm, xla_cpu
 from rlx_jax.policy.options import checked_options, integer
 
 _LARGEST_BLOCK = 8192
@@ -47,7 +47,7 @@ _conv = Kernel(
     _signature,
     forward=affine.forward,
     autodiff=WithResiduals(affine.backward),
-    natives=(xla_cpu.convolution,),
+    natives=(llvm.convolution, xla_cpu.convolution),
     absorbs=OpCaps.ELEMENTWISE,
     public_options=_public_options,
     backward_kinds=(OpKind.CONV_2D_BACKWARD_INPUT, OpKind.CONV_2D_BACKWARD_WEIGHT),

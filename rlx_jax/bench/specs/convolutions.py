@@ -71,6 +71,10 @@ def _random_conv(d: Draw) -> Case:
     window, dilation, strides = (
         (d.one_of(sizes), d.one_of(sizes)) for sizes in ([1, 2, 3, 3], [1, 1, 2], [1, 1, 2])
     )
+    # Not every native takes both along one axis.
+    dilation = tuple(
+        gap if stride == 1 else 1 for gap, stride in zip(dilation, strides, strict=True)
+    )
     padding = tuple((d.one_of([-1, 0, 1, 2]), d.one_of([0, 1, 3])) for _ in range(2))
     image = (2, 8 + d.few(), 12 + d.few(), groups * channels)
     kernel = (*window, channels, groups * channels)
@@ -83,11 +87,14 @@ _CONV_CASES = {
     "small": _conv_case((4, 5, 6, 3), (3, 2, 3, 4), activation="silu"),
     "ragged": _conv_case((2, 61, 51, 48), (3, 3, 48, 50), ((1, 0), (3, 1))),
     "small images": _conv_case((6, 7, 7, 48), (3, 3, 48, 48), _UNPADDED, activation="relu"),
-    "strides": _conv_case((2, 9, 12, 3), (3, 5, 3, 4), strides=(2, 3), kernel_dilation=(2, 1)),
+    "strides": _conv_case((2, 9, 12, 3), (3, 5, 3, 4), strides=(2, 3)),
+    "dilation": _conv_case((2, 9, 12, 5), (3, 2, 5, 4), ((-1, 2), (3, 0)), kernel_dilation=(2, 3)),
+    "stride past the kernel": _conv_case((2, 7, 8, 20), (1, 2, 20, 18), _UNPADDED, strides=(2, 3)),
+    "deep": _conv_case((1, 5, 4, 130), (3, 3, 130, 140), strides=(1, 2)),
     "groups": _conv_case(
         (2, 6, 5, 6), (3, 3, 2, 9), feature_group_count=3, activation="gelu_exact"
     ),
-    "depthwise": _conv_case((2, 6, 5, 6), (3, 3, 1, 6), feature_group_count=6),
+    "depthwise": _conv_case((2, 6, 5, 6), (3, 3, 1, 6), feature_group_count=6, strides=(2, 1)),
     "residual": layer_case(
         [(2, 4, 4, 3), (2, 4, 4, 5)],
         [(1, 1, 3, 5)],

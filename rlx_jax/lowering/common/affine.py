@@ -74,6 +74,14 @@ class Convolution:
             feature_group_count=self.groups,
         )
 
+    def result_size(self, image: Sequence[int], window: Sequence[int]) -> tuple[int, ...]:
+        """Returns the result's height and width, given the image's and the kernel's."""
+        axes = zip(image, window, self.padding, self.strides, self.dilation, strict=True)
+        return tuple(
+            max((size + sum(pad) - (taps - 1) * gap - 1) // stride + 1, 0)
+            for size, taps, pad, stride, gap in axes
+        )
+
 
 def forward(
     x: Array,

@@ -5,7 +5,8 @@ panels, which stay in the second-level cache while strips of the left matrix pas
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -46,6 +47,26 @@ _AHEAD = 8  # Rows of the right matrix are prefetched this far ahead.
 _LARGEST_COPY = 2**22  # A left matrix of up to this many elements is transposed once for all tasks.
 
 
+PackLeft = Callable[[Index, Index, Index, Index], Ref]
+"""Takes the first row and step of a block and how many of each it has, and gives it as float32."""
+
+
+class Left(Protocol):
+    """A left matrix that is not in memory as such, like the patches of an image."""
+
+    def packer(self, program: Program, rows: int, depth: int) -> PackLeft:
+        """Returns the function that forms blocks of at most this size."""
+        ...
+
+
+class Right(Protocol):
+    """A right matrix that is not in memory as such."""
+
+    def pack(self, panels: Ref, start: Index, first: Index, depth: Index, columns: Index) -> None:
+        """Forms the slab at a step and a column, as `pack_panels` would."""
+        ...
+
+
 @dataclasses.dataclass(frozen=True)
 class Blocking:
     """The most rows and columns of a task, and the depth of a slab.
@@ -60,13 +81,29 @@ class Blocking:
 
     @classmethod
     def of(cls, left: Ref, right: Ref, cores: int, config: Config) -> "Blocking":
+        """Chooses the blocks for two matrices, by their sizes and by how they are stored."""
+        (rows, depth), is_short = left.shape, len(left) <= _SHORT and right.strides[1] == 1
+        how = {"is_transposed": left.strides[1] != 1, "is_short": is_short}
+        return cls.fit(rows, depth, right.shape[1], cores, config, **how)
+
+    @classmethod
+    def fit(
+        cls,
+        rows: int,
+        depth: int,
+        columns: int,
+        cores: int,
+        config: Config,
+        *,
+        is_transposed: bool = False,
+        is_short: bool = False,
+    ) -> "Blocking":
         """Chooses blocks that fit the caches, and are numerous enough to keep `cores` busy."""
-        (rows, depth), columns = left.shape, right.shape[1]
         tile, deepest = Tile.fit(rows, columns), _DEEPEST
         per_lane = config.size("slab_per_lane", _SLAB_PER_LANE)
-        if left.strides[1] != 1:
+        if is_transposed:
             deepest, per_lane = _DEEPEST_TRANSPOSED, 2 * per_lane
-        elif rows <= _SHORT and right.strides[1] == 1:
+        elif is_short:
             deepest = _DEEPEST_SHORT
         slab = round_up(ceil_div(depth, ceil_div(depth, deepest)), machine().lanes)
         widest = max(per_lane * machine().lanes // max(slab, 128), tile.width)
@@ -84,6 +121,10 @@ class Blocking:
                 down += 1
             else:
                 across += 1
+
+    def grid(self, rows: int, columns: int) -> tuple[int, int]:
+        """Returns how many blocks a result of this size has across, and down."""
+        return ceil_div(columns, self.columns), ceil_div(rows, self.rows)
 
 
 def with_adjacent_rows(program: Program, left: Ref, columns: int) -> Ref:
@@ -106,7 +147,7 @@ def with_adjacent_rows(program: Program, left: Ref, columns: int) -> Ref:
     return copied.corner(rows, depth)
 
 
-def _pack_right(panels: Ref, right: Ref, depth: Index, columns: Index) -> None:
+def pack_panels(panels: Ref, right: Ref, depth: Index, columns: Index) -> None:
     """Copies a slab of the right matrix into `[panels, depth, tile width]`, as float32.
 
     A register tile then reads its panel from start to end.
@@ -122,17 +163,19 @@ def _pack_right(panels: Ref, right: Ref, depth: Index, columns: Index) -> None:
             panels[span.start // width, step, Span(span.start % width)] = right[step, span]
 
 
-def _left_packer(program: Program, left: Ref, slab: int) -> Callable[[Ref, Index, Index], Ref]:
-    """Returns a function that gives some rows of the left matrix as contiguous float32."""
+def _left_packer(program: Program, left: "Ref | Left", slab: int) -> PackLeft:
+    """Returns a function that gives some rows of the left matrix as float32."""
+    if not isinstance(left, Ref):
+        return left.packer(program, _PACKED_ROWS, slab)
     if left.strides[1] == 1 and left.dtype == np.float32:
-        return lambda source, rows, depth: source
+        return lambda top, start, rows, depth: left.shifted(top, start)
     packed = program.private(_PACKED_ROWS, slab + PADDING)
 
-    def pack(source: Ref, rows: Index, depth: Index) -> Ref:
+    def pack(top: Index, start: Index, rows: Index, depth: Index) -> Ref:
         if left.strides[1] == 1:
-            copy(packed, source, rows, depth)
+            copy(packed, left.shifted(top, start), rows, depth)
         else:
-            copy_transposed(packed, source.T, depth, rows, prefetch=True)
+            copy_transposed(packed, left.shifted(top, start).T, depth, rows, prefetch=True)
         return packed
 
     return pack
@@ -153,34 +196,55 @@ def gemm(
     Each piece of a row is finished once, straight from the first-level cache. `live_depth` and
     `live_columns` cut the matrices shorter than their shapes.
     """
-    (height, depth), width, tile = left.shape, right.shape[1], blocking.tile
-    grid = ceil_div(width, blocking.columns), ceil_div(height, blocking.rows)
-    has_slabs = depth > blocking.depth
-    depth = depth if live_depth is None else live_depth
-    width = width if live_columns is None else live_columns
+    (height, depth), width = left.shape, right.shape[1]
+    sizes = height, depth if live_depth is None else live_depth
+    sizes += (width if live_columns is None else live_columns,)
+    for place in program.tasks(*blocking.grid(height, width)):
+        multiply_block(program, left, right, finish, blocking, place, sizes, depth)
 
-    for across, down in program.tasks(*grid):
-        top, first = down * blocking.rows, across * blocking.columns
-        rows = block_length(height, top, blocking.rows)
-        columns = block_length(width, first, blocking.columns)
-        panels = program.private(blocking.columns // tile.width, blocking.depth, tile.width)
-        # With one slab, a strip is finished as soon as it is formed, so one strip of sums will do.
-        sums = program.private(blocking.rows if has_slabs else tile.height, blocking.columns)
-        pack_left = _left_packer(program, left, blocking.depth)
-        with when(columns > 0):
-            for start, steps in blocks(depth, blocking.depth):
-                _pack_right(panels, right.shifted(start, first), steps, columns)
-                for group, count in blocks(rows, _PACKED_ROWS):
-                    source = pack_left(left.shifted(top + group, start), count, steps)
-                    for row, live in blocks(count, tile.height):
-                        strip = sums.shifted(group + row) if has_slabs else sums
-                        # A strip that passes the last row repeats that row.
-                        lefts = [source[row + minimum(i, live - 1)] for i in range(tile.height)]
-                        is_later = as_value(start > 0) if has_slabs else None
-                        _strip(tile, lefts, panels, steps, columns, strip, is_later)
-                        with when(start + steps >= depth):
-                            for i in loop(live):
-                                finish(top + group + row + i, first, columns, strip[i])
+
+def multiply_block(
+    program: Program,
+    left: "Ref | Left",
+    right: "Ref | Right",
+    finish: FinishRow,
+    blocking: Blocking,
+    place: Sequence[Index],
+    sizes: Sequence[Index],
+    deepest: int,
+) -> None:
+    """Finishes the block of `left @ right` at a place in `blocking.grid`, in the open task.
+
+    `sizes` are the rows, the depth and the columns of the matmul. The depth is at least 1, and at
+    most `deepest`.
+    """
+    (height, depth, width), tile, has_slabs = sizes, blocking.tile, deepest > blocking.depth
+    first, top = place[0] * blocking.columns, place[1] * blocking.rows
+    rows = block_length(height, top, blocking.rows)
+    columns = block_length(width, first, blocking.columns)
+    # A `Right` may write a vector's length of steps past its last.
+    room = blocking.depth + PADDING * (not isinstance(right, Ref))
+    panels = program.private(blocking.columns // tile.width, room, tile.width)
+    # With one slab, a strip is finished as soon as it is formed, so one strip of sums will do.
+    sums = program.private(blocking.rows if has_slabs else tile.height, blocking.columns)
+    pack_left = _left_packer(program, left, blocking.depth)
+    with when(columns > 0):
+        for start, steps in blocks(depth, blocking.depth):
+            if isinstance(right, Ref):
+                pack_panels(panels, right.shifted(start, first), steps, columns)
+            else:
+                right.pack(panels, start, first, steps, columns)
+            for group, count in blocks(rows, _PACKED_ROWS):
+                source = pack_left(top + group, start, count, steps)
+                for row, live in blocks(count, tile.height):
+                    strip = sums.shifted(group + row) if has_slabs else sums
+                    # A strip that passes the last row repeats that row.
+                    lefts = [source[row + minimum(i, live - 1)] for i in range(tile.height)]
+                    is_later = as_value(start > 0) if has_slabs else None
+                    _strip(tile, lefts, panels, steps, columns, strip, is_later)
+                    with when(start + steps >= depth):
+                        for i in loop(live):
+                            finish(top + group + row + i, first, columns, strip[i])
 
 
 def _strip(

@@ -13,6 +13,7 @@ from jax import Array
 from rlx_jax.lowering.common import linear_cross_entropy as common
 from rlx_jax.lowering.common.linear_cross_entropy import Summary, Tokens
 from rlx_jax.lowering.contract import Launch, Lowering
+from rlx_jax.lowering.llvm.affine import cast_weights
 from rlx_jax.lowering.llvm.cross_entropy import highest
 from rlx_jax.lowering.llvm.gemm import Blocking, FinishRow, gemm
 from rlx_jax.lowering.llvm.language import (
@@ -39,7 +40,6 @@ from rlx_jax.lowering.llvm.language import (
     when,
     where,
 )
-from rlx_jax.lowering.llvm.matmul import cast_weights
 from rlx_jax.lowering.llvm.row_loops import as_rows
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
 from rlx_jax.policy.configs import Config, grid

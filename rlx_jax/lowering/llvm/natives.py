@@ -18,6 +18,13 @@ def attention() -> Lowering:
 
 
 @lazy("llvm")
+def convolution() -> Lowering:
+    from rlx_jax.lowering.llvm.convolution import LOWERING
+
+    return LOWERING
+
+
+@lazy("llvm")
 def cross_entropy() -> Lowering:
     from rlx_jax.lowering.llvm.cross_entropy import LOWERING
 

@@ -88,3 +88,15 @@ def each_row_with_sums(
                     total.value += partial[part, place, Span(span.start)]
             for target, total in zip(filter(None, totals), sums, strict=True):
                 target[span] = total.value
+
+
+def add_parts(program: Program, parts: Ref, total: Ref) -> None:
+    """Adds a stage that sums the rows of `parts`, in order."""
+    program.barrier()
+    for block in program.tasks(ceil_div(len(total), 8 * _COLUMNS)):
+        first = block * 8 * _COLUMNS
+        for span in spans(block_length(len(total), first, 8 * _COLUMNS), first):
+            running = Variable(splat(0.0))
+            for part in loop(len(parts)):
+                running.value += parts[part, span]
+            total[span] = running.value

@@ -21,7 +21,7 @@ from rlx_jax.ir.walk import walk
 from rlx_jax.lowering.common import affine
 from rlx_jax.lowering.common.chained import Parts
 from rlx_jax.lowering.common.numerics import ACTIVATIONS
-from rlx_jax.passes.fusions import activations, epilogues, matmul_operands
+from rlx_jax.passes.fusions import activations, convolution_operands, epilogues, matmul_operands
 from rlx_jax.passes.marks import Mark
 from rlx_jax.passes.matcher import layouts, matmuls
 from rlx_jax.passes.matcher.driver import apply_rewrites
@@ -32,9 +32,6 @@ from rlx_jax.passes.matcher.terms import is_float, scalar, term
 from rlx_jax.passes.nesting import in_bodies
 from rlx_jax.primitives.convolutions import fused_conv_bias_act
 from rlx_jax.primitives.matmuls import MATMULS
-
-# These are the dimension numbers of NHWC images, HWIO kernels and NHWC results.
-_CHANNELS_LAST = (0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2)
 
 
 def dissolve_matmuls(jaxpr: AnyJaxpr) -> AnyJaxpr:
@@ -166,32 +163,39 @@ def _multiply(
 
 
 def _convolution(node: Node, neighbours: Neighbours) -> Iterator[Rewrite | Miss]:
-    """Yields a convolution's rewrite, even with no epilogue, for its faster weight gradient."""
-    params, values = node.eqn.params, (*node.inputs, *node.outputs)
+    """Yields a convolution's rewrite, even with no epilogue, since a CPU's kernel pays alone."""
+    values = *node.inputs, *node.outputs
     if not all(is_float(v) and v.aval.dtype == values[0].aval.dtype for v in values):
         return
-    is_plain = set(params["lhs_dilation"]) == {1} and params["batch_group_count"] == 1
-    if tuple(params["dimension_numbers"]) != _CHANNELS_LAST or not is_plain:
-        why = "it is not a plain convolution of images with channels last"
-        yield Miss(OpKind.FUSED_CONV_BIAS_ACT, node, why)
+    if reason := convolution_operands.why_not(node):
+        yield Miss(OpKind.FUSED_CONV_BIAS_ACT, node, reason)
         return
-    root, bias, activation = _tail(node, node.outputs[0].aval.shape, neighbours)
+    found = convolution_operands.read(node)
+    root, bias, activation = node, None, None
+    # A result with its channels elsewhere is transposed, so what follows is not its epilogue.
+    if found.order is None:
+        root, bias, activation = _tail(node, node.outputs[0].aval.shape, neighbours)
     parts = " and ".join(filter(None, (bias and "its bias", activation)))
     reason = "raised from a convolution" + f" with {parts}" * bool(parts)
     options = {
+        **found.options,
         "activation": activation,
-        "strides": params["window_strides"],
-        "padding": params["padding"],
-        "kernel_dilation": params["rhs_dilation"],
-        "feature_group_count": params["feature_group_count"],
+        "order": found.order,
         "precision": matmuls.matmul_precision(node),
     }
     mark = Mark("fused", OpKind.FUSED_CONV_BIAS_ACT, reason)
-    yield Rewrite(root, _convolve, [*node.inputs, bias], options, mark, source=node)
+    yield Rewrite(root, _convolve, [found.x, found.kernel, bias], options, mark, source=node)
 
 
 def _convolve(
-    x: Array, kernel: Array, bias: Array | None, *, precision: str | None, **options: Any
+    x: Array,
+    kernel: Array,
+    bias: Array | None,
+    *,
+    order: tuple[int, ...] | None,
+    precision: str | None,
+    **options: Any,
 ) -> Array:
     with jax.default_matmul_precision(precision):
-        return fused_conv_bias_act(x, kernel, bias, **options)
+        y = fused_conv_bias_act(x, kernel, bias, **options)
+    return y if order is None else y.transpose(order)
