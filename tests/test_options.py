@@ -31,12 +31,10 @@ def options_of(*types):
 
 def call(f, **options):
     """Options are checked first, so the arrays need not be right."""
-    required = {
-        name: 1
-        for name, parameter in inspect.signature(f).parameters.items()
-        if parameter.default is parameter.empty
-    }
-    return f(**required | options)
+    required = [p for p in inspect.signature(f).parameters.values() if p.default is p.empty]
+    positional = [1 for p in required if p.kind is p.POSITIONAL_ONLY]
+    named = {p.name: 1 for p in required if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    return f(*positional, **named | options)
 
 
 @pytest.mark.parametrize("value", ["no", "False", "", 2, 0.5, [False], np.array([True])])

@@ -3,7 +3,6 @@
 import dataclasses
 import html
 import math
-import numbers
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from rlx_jax.api.agreement import judge
 from rlx_jax.api.contenders import compile_both
 from rlx_jax.passes.report import Report
-from rlx_jax.policy.options import flag
+from rlx_jax.policy.options import flag, real
 from rlx_jax.timing import race, speedup
 
 
@@ -126,7 +125,8 @@ def compare(
         True
     """
     grad, save_memory = flag("compare", "grad", grad), flag("compare", "save_memory", save_memory)
-    if not isinstance(seconds, numbers.Real) or not 0 <= float(seconds) < math.inf:
+    seconds = real("compare", "seconds", seconds)
+    if not 0 <= seconds < math.inf:
         raise ValueError(
             f"compare times for a finite number of seconds, 0 or more, but got {seconds!r}. Pass "
             "one such as seconds=2."
@@ -134,7 +134,7 @@ def compare(
     contenders = compile_both(f, args, kwargs, grad=grad, save_memory=save_memory)
     verdict = judge(contenders)
     sides = {"stock": contenders.stock, "fused": contenders.fused}
-    times = race({name: side.run for name, side in sides.items()}, float(seconds))
+    times = race({name: side.run for name, side in sides.items()}, seconds)
     stock, fused = (
         _Costs(float(np.median(times[name])), side.temporaries, side.compile_seconds)
         for name, side in sides.items()

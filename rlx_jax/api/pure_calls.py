@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -102,12 +103,15 @@ def _model_call(
             params,
             (others, args[1:], kwargs),
         )
-    if library == "transformers" and kwargs.get("params") is not None:
+    if library == "transformers" and "params" in inspect.signature(getattr(model, name)).parameters:
         others = dict(kwargs)
+        params = dict(cast(Any, others.pop("params", None)) or model.params)
+        # A model with batch norms keeps their statistics among its parameters.
+        statistics = {"batch_stats": params.pop("batch_stats")} if "batch_stats" in params else {}
         return _purify(
-            lambda params, rest: getattr(model, name)(*rest[0], params=params, **rest[1]),
-            others.pop("params"),
-            (args, others),
+            lambda params, rest: getattr(model, name)(*rest[1], params=params | rest[0], **rest[2]),
+            params,
+            (statistics, args, others),
         )
     return _purify(
         lambda model, rest: getattr(model, name)(*rest[0], **rest[1]), model, (args, kwargs)
