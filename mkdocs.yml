@@ -28,6 +28,7 @@ nav:
   - Using it:
       - Flax: flax.md
       - Fusion: fusion.md
+      - Checking your model: compare.md
       - Dispatch and tuning: dispatch.md
       - Sharding and export: sharding.md
       - Custom kernels: custom-kernels.md
