@@ -54,8 +54,9 @@ def fuse(f: Function, *, save_memory: bool = False) -> Function:
         >>> [entry.kind.value for entry in rlx.explain(f, jnp.ones((2, 8)))]
         ['rms_norm']
     """
+    save_memory = flag("fuse", "save_memory", save_memory)
     check_callable(f)
-    fuse_program = fusion_pass(flag("fuse", "save_memory", save_memory))
+    fuse_program = fusion_pass(save_memory)
 
     @functools.wraps(f, updated=())
     def fused(*args: object, **kwargs: object) -> object:
