@@ -114,7 +114,8 @@ def _wav2vec2(tiny: bool) -> Work:
 
 
 def _generation(name: str, options: Options, tiny: bool) -> Work:
-    config = options(tiny) | {"pad_token_id": 0, "eos_token_id": None}
+    # No token has this id, so every side generates the same number of them.
+    config = options(tiny) | {"pad_token_id": 0, "eos_token_id": 10**6}
     model, params = _load(name, config | ({"vocab_size": VOCABULARY} if tiny else {}))
     inputs = _tokens({"vocab_size": VOCABULARY}, 1, 8 if tiny else 64)
     how = {"max_new_tokens": 4 if tiny else _NEW_TOKENS, "do_sample": False}

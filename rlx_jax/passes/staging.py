@@ -80,11 +80,14 @@ def stage_call(f: Callable[..., T], change: Pass, *args: object) -> T:
         stand_ins = dict(zip(arrays, tracers, strict=True))
         copies = unflatten(structure, (stand_ins.get(id(leaf), leaf) for leaf in leaves))
         before = flatten(copies)
-        traced.extend(flatten(f(*copies)))
+        result = f(*copies)
         check_unchanged(flatten(copies), before)
-        for leaf in traced[0]:
-            if not isinstance(leaf, _INERT):
+        records = [leaf for leaf in flatten(result)[0] if _is_record(leaf)]
+        outputs, outline = flatten((result, [vars(record) for record in records]))
+        for leaf in outputs:
+            if not isinstance(leaf, _INERT) and not any(leaf is record for record in records):
                 raise Untraceable(f"it returns a {type(leaf).__name__}, which is not a pytree")
+        traced.extend((outputs, outline, records))
         return [leaf for leaf in traced[0] if isinstance(leaf, Tracer)]
 
     try:
@@ -100,9 +103,24 @@ def stage_call(f: Callable[..., T], change: Pass, *args: object) -> T:
     results = (
         jnp.copy(r) if is_merged else r for r, is_merged in zip(results, merged, strict=True)
     )
-    outputs, outline = traced
+    outputs, outline, records = traced
     traced.clear()
-    return unflatten(outline, (next(results) if isinstance(o, Tracer) else o for o in outputs))
+    outputs = (next(results) if isinstance(o, Tracer) else o for o in outputs)
+    result, attributes = unflatten(outline, outputs)
+    for record, own in zip(records, attributes, strict=True):
+        vars(record).update(own)
+    return result
+
+
+def _is_record(leaf: object) -> bool:
+    """Returns whether a result is a plain object that keeps all that it holds in its attributes.
+
+    diffusers returns its latent distributions so. Their traced arrays are replaced in place.
+    """
+    cls = type(leaf)
+    has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
+    is_plain = cls.__new__ is object.__new__ and hasattr(leaf, "__dict__") and not has_slots
+    return is_plain and not isinstance(leaf, _INERT) and has_tracer(vars(leaf))
 
 
 def _newly_shared(before: Jaxpr, after: Jaxpr) -> Iterator[bool]:
