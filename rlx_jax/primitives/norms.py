@@ -67,17 +67,19 @@ LAYER_NORM = _row_norm_kernel(
 def _group_norm_signature(*, spec: common_group_norm.GroupNorm) -> str:
     # The statistics span pixels and channels, so only the batch may be sharded.
     image = " ".join(["...", *(f"pixels{axis}" for axis in range(spec.spatial_rank)), "channels"])
-    return f"{image}, channels, channels -> {image} | ... groups, ... groups"
+    moments = ", ... groups, ... groups" * spec.returns_moments
+    return f"{image}, channels, channels -> {image}{moments} | ... groups, ... groups"
 
 
 def _group_norm_options(*, spec: common_group_norm.GroupNorm) -> dict[str, object]:
-    return {
+    options: dict[str, object] = {
         "num_groups": spec.groups,
         "spatial_axes": spec.spatial_rank,
         "activation": spec.activation,
         "epsilon": spec.epsilon,
         "dtype": spec.dtype,
     }
+    return {**options, "moments": True} if spec.returns_moments else options
 
 
 GROUP_NORM = Kernel(

@@ -23,6 +23,7 @@ from rlx_jax.lowering.common.numerics import (
     activation_gradient,
     moments,
     shifted_statistics,
+    shifted_variance,
 )
 from rlx_jax.lowering.common.row_norm import Gradients, Stats
 from rlx_jax.lowering.contract import Inlining
@@ -30,6 +31,8 @@ from rlx_jax.lowering.contract import Inlining
 Terms = Callable[..., tuple[Array, Array]]
 """An elementwise function with two results, both of which `Passes.sum` adds up."""
 Formula = Callable[..., Array]
+Outputs = Array | tuple[Array, Array, Array]
+"""The result, and with `returns_moments` the means and the variances too."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +44,8 @@ class GroupNorm:
     activation: str | None
     epsilon: float
     dtype: np.dtype
+    returns_moments: bool = False
+    """Whether each group's mean and variance are further outputs, as a batch norm needs."""
 
 
 class Passes(Protocol):
@@ -113,8 +118,8 @@ class _Groups:
         return per_channel.reshape(*batch, groups * self.shape[1])
 
 
-def _statistics(passes: Passes, x: Array, wide: np.dtype, spec: GroupNorm) -> Stats:
-    """Returns each group's rstd and mean, from one pass over the image."""
+def _moments(passes: Passes, x: Array, wide: np.dtype, spec: GroupNorm) -> tuple[Array, ...]:
+    """Returns a shift for each group, and the means of the `moments` about it, from one pass."""
     groups = _Groups(x, spec)
     # The moments are taken about the mean of a sample. `SAMPLED_FRACTION` says why.
     sample = x
@@ -122,8 +127,9 @@ def _statistics(passes: Passes, x: Array, wide: np.dtype, spec: GroupNorm) -> St
         sample = lax.slice_in_dim(x, None, None, SAMPLED_FRACTION, groups.pixel_axes[0])
     sample = sample.astype(wide).reshape(*sample.shape[:-1], *groups.shape)
     shift = lax.stop_gradient(sample.mean((*groups.pixel_axes, -1)))
-    drift, square = groups.mean(passes.sum(moments, [x], [groups.spread(shift)]))
-    return shifted_statistics(shift, drift, square, spec.epsilon)
+    if spec.returns_moments:  # An infinite shift would turn an infinite mean into NaN.
+        shift = jnp.where(jnp.isfinite(shift), shift, 0)
+    return shift, *groups.mean(passes.sum(moments, [x], [groups.spread(shift)]))
 
 
 def coefficients(
@@ -152,10 +158,12 @@ def forward_with(
     *,
     spec: GroupNorm,
     epilogue: Attached | None = None,
-) -> tuple[Array, Stats]:
-    """Returns the output and the statistics, using a backend's passes."""
-    stats = _statistics(passes, x, accumulator(x, scale, bias, spec.dtype), spec)
-    return _output(passes, x, coefficients(x, stats, scale, bias, spec), spec, epilogue), stats
+) -> tuple[Outputs, Stats]:
+    """Returns the outputs and the statistics, using a backend's passes."""
+    shift, drift, square = _moments(passes, x, accumulator(x, scale, bias, spec.dtype), spec)
+    stats = shifted_statistics(shift, drift, square, spec.epsilon)
+    y = _output(passes, x, coefficients(x, stats, scale, bias, spec), spec, epilogue)
+    return ((y, stats[1], shifted_variance(drift, square)) if spec.returns_moments else y), stats
 
 
 def _output(
@@ -201,7 +209,7 @@ def backward_with(
     bias: Array | None,
     stats: Stats,
     dy: Array,
-    *,
+    *dmoments: Array,
     spec: GroupNorm,
     epilogue: Attached | None = None,
 ) -> Gradients:
@@ -229,7 +237,13 @@ def backward_with(
     # Every element moves its group's mean and variance. `level` and `slope` take those two effects
     # out of `dx`, and come from the same sums, so they cost no further pass.
     level, slope = groups.spread(groups.mean(sums * gain[..., None, :]))
-    dx = passes.map(result, [x, dy], [*vectors, slope * rstd, level], x.dtype)
+    slope *= rstd
+    if dmoments:
+        # An element moves the mean by `1 / n`, and the variance by `2 (x - mean) / n`.
+        count = groups.pixels * groups.shape[1]
+        dmean, dvariance = (groups.spread(d) / float(count) for d in dmoments)
+        level, slope = level - dmean, slope - 2 * dvariance
+    dx = passes.map(result, [x, dy], [*vectors, slope, level], x.dtype)
     if groups.pixels == 0:  # The statistics of no pixels are NaN.
         sums = jnp.zeros_like(sums)
     dbias, dscale = sums.sum(tuple(range(1, sums.ndim - 1)))

@@ -116,7 +116,11 @@ def shifted_statistics(
     shift: Array, drift: Array, square: Array, epsilon: float
 ) -> tuple[Array, Array]:
     """Returns `1 / sqrt(variance + epsilon)` and the mean, from the means of the `moments`."""
+    return lax.rsqrt(shifted_variance(drift, square) + epsilon), shift + drift
+
+
+def shifted_variance(drift: Array, square: Array) -> Array:
+    """Returns the variance, from the means of the `moments`."""
     variance = square - drift * drift
     # Rounding can leave the variance below 0. Unlike a maximum, this clamp keeps the gradient.
-    variance -= lax.stop_gradient(jnp.minimum(variance, 0))
-    return lax.rsqrt(variance + epsilon), shift + drift
+    return variance - lax.stop_gradient(jnp.minimum(variance, 0))

@@ -17,6 +17,7 @@ from rlx_jax.lowering.common.attention.operands import (
 from rlx_jax.lowering.common.attention.passes import Outputs, forward_results
 from rlx_jax.lowering.common.cross_entropy import ELSEWHERE, finite_top, mask_loss
 from rlx_jax.lowering.common.group_norm import GroupNorm
+from rlx_jax.lowering.common.group_norm import Outputs as NormOutputs
 from rlx_jax.lowering.common.numerics import accumulator, activate, apply_cap
 
 
@@ -26,13 +27,19 @@ def row_norm(x: Array, scale: Array | None, bias: Array | None, *, spec: rows.Ro
     return rows.output(wide, stats, scale, bias, spec).astype(spec.dtype)
 
 
-def group_norm(x: Array, scale: Array | None, bias: Array | None, *, spec: GroupNorm) -> Array:
+def group_norm(
+    x: Array, scale: Array | None, bias: Array | None, *, spec: GroupNorm
+) -> NormOutputs:
     wide = accumulator(x, scale, bias, spec.dtype)
     grouped = x.astype(wide).reshape(*x.shape[:-1], spec.groups, x.shape[-1] // spec.groups)
     axes, norm = (*range(-2 - spec.spatial_rank, -2), -1), rows.RowNorm(True, spec.epsilon, wide)
     stats = rows.statistics(lambda f: f(grouped).mean(axes, keepdims=True), norm)
     y = rows.apply_scale(rows.standardize(grouped, stats).reshape(x.shape), scale, norm)
-    return activate(spec.activation, y if bias is None else y + bias).astype(spec.dtype)
+    y = activate(spec.activation, y if bias is None else y + bias).astype(spec.dtype)
+    if not spec.returns_moments:
+        return y
+    mean = grouped.mean(axes, keepdims=True)
+    return y, mean.squeeze(axes), jnp.square(grouped - mean).mean(axes)
 
 
 def _subtract_top(scores: Array) -> tuple[Array, Array, Array]:

@@ -116,7 +116,7 @@ class _Passes:
         return launch_kernel(self.launch, body, operands, [result], work=work, f=formula)[0]
 
 
-def forward(launch: Launch, *operands: Any, **attrs: Any) -> tuple[Array, Stats]:
+def forward(launch: Launch, *operands: Any, **attrs: Any) -> tuple[group_norm.Outputs, Stats]:
     return group_norm.forward_with(_Passes(launch), *operands, **attrs)
 
 

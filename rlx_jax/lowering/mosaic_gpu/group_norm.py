@@ -127,7 +127,7 @@ class _Passes:
         return result.reshape(cut.samples, -1)[:, : cut.size].reshape(images[0].shape)
 
 
-def forward(launch: Launch, *operands: Any, **attrs: Any) -> tuple[Array, Stats]:
+def forward(launch: Launch, *operands: Any, **attrs: Any) -> tuple[group_norm.Outputs, Stats]:
     return group_norm.forward_with(_Passes(launch), *operands, **attrs)
 
 

@@ -93,7 +93,7 @@ def slower_reason(
     return blocks.dtype_slower_reason(x) or blocks.size_slower_reason("an image width", width, 8)
 
 
-def forward(launch: Launch, *operands: Any, **attrs: Any) -> tuple[Array, Stats]:
+def forward(launch: Launch, *operands: Any, **attrs: Any) -> tuple[group_norm.Outputs, Stats]:
     return group_norm.forward_with(_Passes(launch), *operands, **attrs)
 
 

@@ -104,7 +104,7 @@ def _load_vectors(refs: Sequence[Ref], sample: Array, columns: Array) -> list[Ar
     return [tiles.load_line(ref, sample, jnp.int32(0), columns)[None, :] for ref in refs]
 
 
-def forward(launch: Launch, *operands: Any, **attrs: Any) -> tuple[Array, Stats]:
+def forward(launch: Launch, *operands: Any, **attrs: Any) -> tuple[group_norm.Outputs, Stats]:
     return group_norm.forward_with(_Passes(launch), *operands, **attrs)
 
 

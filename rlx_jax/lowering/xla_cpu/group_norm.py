@@ -37,7 +37,7 @@ class _Passes(PlainPasses):
 
 def forward(
     launch: Launch, x: Array, scale: Array | None, bias: Array | None, *, spec: GroupNorm
-) -> tuple[Array, Stats]:
+) -> tuple[group_norm.Outputs, Stats]:
     return group_norm.forward_with(_Passes(), x, scale, bias, spec=spec)
 
 
@@ -48,7 +48,7 @@ def backward(
     bias: Array | None,
     stats: Stats,
     dy: Array,
-    *,
+    *dmoments: Array,
     spec: GroupNorm,
 ) -> Gradients:
     if spec.activation:  # Three passes need this, and on a CPU it is cheaper to store than to redo.
@@ -56,7 +56,7 @@ def backward(
         formula = functools.partial(group_norm.before_activation, spec)
         dy = lax.optimization_barrier(_Passes().map(formula, [x, dy], vectors, stats[0].dtype))
     plain = dataclasses.replace(spec, activation=None)
-    return group_norm.backward_with(_Passes(), x, scale, bias, stats, dy, spec=plain)
+    return group_norm.backward_with(_Passes(), x, scale, bias, stats, dy, *dmoments, spec=plain)
 
 
 LOWERING = Lowering(forward, backward)
