@@ -158,7 +158,7 @@ FAULTS = [
     ),
     Fault(
         "matcher: an unbiased variance passes for a mean",
-        "passes/patterns/norms.py",
+        "passes/patterns/norms/pattern.py",
         "not is_near(factor * reduction.count, 1, mean.inner.dtype)",
         "not 0.9 < factor * reduction.count < 1.1",
         "test_patterns.py -k 'left_alone and unbiased'",

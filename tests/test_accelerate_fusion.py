@@ -65,7 +65,7 @@ def test_a_fused_module_or_method_updates_itself():
 def test_methods_are_fused_unless_that_is_turned_off():
     model = rlx.accelerate(Stateful(nnx.Rngs(0)))
     assert isinstance(model, Stateful)
-    assert kinds_of(model, X) == ["rms_norm", "fused_residual_ln"]
+    assert kinds_of(model, X) == ["rms_norm", "group_norm", "fused_residual_ln"]
     assert kinds_of(model.embed, X) == ["rms_norm"]
     assert kinds_of(pickle.loads(pickle.dumps(model)).embed, X) == ["rms_norm"]
     assert kinds_of(rlx.accelerate(model, fuse=False), X) == ["layer_norm"]
@@ -141,7 +141,7 @@ def test_linen():
         return lambda variables, x, key: model.apply(variables, x, True, rngs=key, mutable=True)
 
     args, model = (variables, X, jax.random.key(1)), rlx.accelerate(stock)
-    assert kinds_of(step(model), *args) == ["rms_norm", "fused_residual_ln"]
+    assert kinds_of(step(model), *args) == ["rms_norm", "group_norm", "fused_residual_ln"]
     assert kinds_of(step(rlx.accelerate(model, fuse=False)), *args) == ["layer_norm"]
     assert_close(run_once(step(model), *args), run_once(step(stock), *args), 1e-4)
 

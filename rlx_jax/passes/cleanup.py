@@ -15,6 +15,9 @@ from rlx_jax.passes.matcher.graph import is_plain_call
 
 def is_pure(eqn: JaxprEqn) -> bool:
     """Returns whether the table vouches that an equation depends only on its operands."""
+    # `vmap` leaves a `psum` over its own axis as one over positional axes, which is a plain sum.
+    if eqn.primitive.name == "psum" and all(type(axis) is int for axis in eqn.params["axes"]):
+        return True
     # Nothing is known of a primitive that is neither in the table nor a registered custom op.
     is_unknown = kind_of(eqn) == OpKind.CUSTOM and not isinstance(eqn.primitive, KernelPrimitive)
     if eqn.effects or is_unknown or OpCaps.NONDETERMINISTIC in caps_of(eqn):

@@ -19,6 +19,7 @@ from rlx_jax.passes.matcher.graph import workspace
 from rlx_jax.passes.matcher.table import Pattern
 from rlx_jax.passes.nesting import Pass, in_bodies
 from rlx_jax.passes.notes import note_derivatives, note_symbolic_shapes
+from rlx_jax.passes.ordering import postpone_bookkeeping
 from rlx_jax.passes.patterns import attention, gating, losses, norms, resize, scans
 
 Sweep = tuple[Pattern, ...]
@@ -51,7 +52,7 @@ inside a kernel would be hidden from a formula that spans a call."""
 def _raise(jaxpr: AnyJaxpr) -> AnyJaxpr:
     jaxpr = drop_dead_code(in_bodies(jaxpr, _raise))
     for sweep in RAISING:
-        jaxpr = apply_patterns(jaxpr, sweep)
+        jaxpr = apply_patterns(postpone_bookkeeping(jaxpr), sweep)
     return note_derivatives(fold_constants(merge_duplicates(jaxpr)))
 
 

@@ -18,12 +18,13 @@ from rlx_jax.lowering.common.numerics import NORM_ACTIVATIONS
 from rlx_jax.passes.fusions import activations, chains
 from rlx_jax.passes.fusions.chain_steps import chain_of, prepend
 from rlx_jax.passes.marks import Mark
+from rlx_jax.passes.matcher import storage
 from rlx_jax.passes.matcher.graph import Node, Value
 from rlx_jax.passes.matcher.layouts import Shape
 from rlx_jax.passes.matcher.rewrites import Operand, Rewrite
 from rlx_jax.passes.matcher.table import Neighbours, chain_pattern
 from rlx_jax.passes.matcher.terms import is_float, is_widening
-from rlx_jax.primitives.norms import GROUP_NORM
+from rlx_jax.primitives.norms import GROUP_NORM, LAYER_NORM, RMS_NORM
 
 
 class Epilogue(NamedTuple):
@@ -62,7 +63,13 @@ def match(node: Node, neighbours: Neighbours) -> Iterator[Rewrite]:
     if not is_float(y):
         return
     attrs, activation = _without_activation(call.attrs)
-    found = find(y, y.aval.shape, neighbours)
+    found, layout = find(y, y.aval.shape, neighbours), ()
+    if call.kernel in (GROUP_NORM, LAYER_NORM, RMS_NORM):
+        # A channels-first norm ends in a transpose. Steps that read nothing else can go before it.
+        moved, order = storage.after_transposes(y)
+        if len(order) > 1:
+            found = (each for each in find(moved, y.aval.shape, neighbours) if not each.sides)
+            y, layout = moved, order
     named = None
     if call.kernel is GROUP_NORM:
         # Its backward inlines only a chain with no side inputs, so it prefers a shorter such chain.
@@ -82,14 +89,17 @@ def match(node: Node, neighbours: Neighbours) -> Iterator[Rewrite]:
         if named and named[0] is root:
             options = {"spec": dataclasses.replace(attrs["spec"], activation=named[1])}
             mark = Mark("fused", call.kernel.kind, f"fused with {named[1]}")
-            yield Rewrite(root, GROUP_NORM, operands, options, mark, host=node)
+            build, options = storage.transposing(GROUP_NORM, options, layout, y.aval.shape)
+            yield Rewrite(root, build, operands, options, mark, host=node, also=others)
             continue
         chain = prepend(activations.as_step(activation), chain) if activation else chain
+        options = {"kernel": call.kernel, **attrs, "epilogue": chain}
+        build, options = storage.transposing(call_with_chains, options, layout, y.aval.shape)
         yield Rewrite(
             root,
-            call_with_chains,
+            build,
             [*operands, *sides],
-            {"kernel": call.kernel, **attrs, "epilogue": chain},
+            options,
             Mark(
                 "fused", call.kernel.kind, f"fused with an epilogue of {chains.describe(members)}"
             ),

@@ -4,7 +4,6 @@ A matmul that makes `a` or `b` has taken the gate as its epilogue by now. This p
 others, such as the two halves of one matmul's result.
 """
 
-import math
 from collections.abc import Iterator
 
 from rlx_jax.ir.kinds import OpCaps, OpKind
@@ -26,7 +25,8 @@ def match(node: Node, neighbours: Neighbours) -> Iterator[Rewrite]:
     if not y or not is_float(y) or y.known or not chains.may_join(node, neighbours):
         return
     # A single row is most likely arithmetic on weights, such as BatchNorm's `rsqrt(var) * scale`.
-    if math.prod(y.aval.shape[:-1]) == 1:
+    # With channels first, that row lies along another axis.
+    if y.aval.size == max(y.aval.shape, default=1):
         return
     before = {n for value in node.inputs for n in chains.run_before(node, value, neighbours)}
     gate = [*sorted(before, key=lambda member: member.position), node]

@@ -1,8 +1,8 @@
 """A norm takes in the scales, biases, modulation and rounding that follow it.
 
-This matches any run of `* w`, `+ w`, casts and reshapes after a norm kernel. A `w` with one entry
-for each feature joins the norm's scale or bias. One that also differs between samples, as in
-`norm(x) * (1 + scale[:, None]) + shift[:, None]`, makes the call an `ada_layer_norm`.
+This matches any run of `* w`, `+ w`, casts, reshapes and transposes after a norm kernel. A `w` with
+one entry for each feature joins the norm's scale or bias. One that also differs between samples,
+as in `norm(x) * (1 + scale[:, None]) + shift[:, None]`, makes the call an `ada_layer_norm`.
 """
 
 import dataclasses
@@ -17,8 +17,9 @@ from rlx_jax.core.kernel import Kernel
 from rlx_jax.ir.kinds import OpCaps, OpKind
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.passes.marks import Mark, marks_of
-from rlx_jax.passes.matcher import layouts
+from rlx_jax.passes.matcher import layouts, storage
 from rlx_jax.passes.matcher.graph import Node, Value
+from rlx_jax.passes.matcher.layouts import Layout, Shape
 from rlx_jax.passes.matcher.rewrites import Operand, Rewrite, is_pinned
 from rlx_jax.passes.matcher.table import pattern
 from rlx_jax.passes.matcher.terms import as_view, is_cast, is_float, is_widening, scalar, term
@@ -34,7 +35,7 @@ def match(node: Node) -> Iterator[Rewrite]:
     call = node.call
     if not call or call.kernel not in (RMS_NORM, LAYER_NORM, GROUP_NORM):
         return
-    spec, value = call.attrs["spec"], node.outputs[0]
+    spec, (value, *moments) = call.attrs["spec"], node.outputs
     # The scale and the bias come before an activation, so nothing after one can join them.
     if not is_float(value) or getattr(spec, "activation", None):
         return
@@ -43,16 +44,24 @@ def match(node: Node) -> Iterator[Rewrite]:
     # Weights are part of any plain norm, so a raised one gets no second line in `explain`.
     plain = None if is_raised else Mark("fused", call.kernel.kind, "fused with its weights or cast")
     shape, steps, candidates = value.aval.shape, [], []
+    layout = layouts.whole(value.aval.size)  # This is how `value` reads the kernel's result.
     for _ in range(_LONGEST):
         if not ((user := value.sole_user) and user.outputs and is_float(user.outputs[0])):
             break
         if user.outputs[0].aval.size != value.aval.size:
             break
-        # A reshape keeps each element in its place, and a transpose does not.
-        if (view := as_view(user)) and view != (value, layouts.whole(value.aval.size)):
+        # The new call would stand where the steps end, which is too late for these readers.
+        if any(reader.position <= user.position for each in moments for reader in each.users):
             break
-        if not view and not is_cast(user):
-            weight = _weight(user, value, shape)
+        if view := as_view(user):
+            if view[0] is not value:
+                break
+            try:
+                layout = layouts.compose(view[1], layout)
+            except layouts.Unaligned:
+                break
+        elif not is_cast(user):
+            weight = _weight(user, value, shape, layout)
             if weight is None or (len(weight.shape) > 1 and not may_modulate):
                 break
             steps.append((user.op, weight))
@@ -69,12 +78,13 @@ def match(node: Node) -> Iterator[Rewrite]:
             }
             operands = [*call.operands(node.inputs), *(weight for _, weight in steps)]
             mark = _MODULATED if per_sample else plain
-            candidates.append(Rewrite(user, _build, operands, options, mark, host=node))
+            build, options = storage.transposing(_build, options, layout, value.aval.shape)
+            candidates.append(Rewrite(user, build, operands, options, mark, node, also=moments))
     # The longest comes first, and the driver takes the first that it can.
     yield from reversed(candidates)
 
 
-def _weight(user: Node, value: Value, shape: tuple[int, ...]) -> Operand | None:
+def _weight(user: Node, value: Value, shape: Shape, layout: Layout) -> Operand | None:
     """Returns the other operand of a product or sum, if it is the same for many rows."""
     if user.op not in ("mul", "add"):
         return None
@@ -84,6 +94,7 @@ def _weight(user: Node, value: Value, shape: tuple[int, ...]) -> Operand | None:
     t = term(other, layouts.broadcast(other.aval.shape, user.outputs[0].aval.shape))
     axes = layouts.axes_of(shape)
     try:
+        t = t.along(layouts.inverse(layout))
         # Samples end at the last leading axis on which it varies. The axes after that are rows.
         samples = max((a + 1 for a, axis in enumerate(axes[:-1]) if t.varies(axis)), default=0)
         rows = len(shape) - 1 - samples
@@ -104,7 +115,7 @@ def _build(
     kernel: Kernel,
     spec: Any,
     ops: tuple[str, ...],
-) -> Array:
+) -> Array | tuple[Array, ...]:
     """Calls the norm with the steps applied to its small scale and bias, and not to its result."""
     wide = accumulator(x, *weights)
     if getattr(spec, "scale_offset", 0) and "mul" in ops:

@@ -40,7 +40,7 @@ def apply_patterns(jaxpr: AnyJaxpr, patterns: Sequence[Pattern]) -> AnyJaxpr:
         if isinstance(candidate, Miss):
             misses[candidate.anchor] = candidate.mark
             continue
-        cone = _cone(candidate.root, leaves(candidate.operands))
+        cone = cone_of(candidate.root, leaves(candidate.operands))
         # A node belongs to one rewrite at most, and differentiated code is never rewritten.
         if not taken.isdisjoint(cone) or any(map(_is_in_derivative, cone)):
             continue
@@ -94,7 +94,7 @@ def _is_in_derivative(node: Node) -> bool:
     return any(is_differentiated(each.eqn) for each in (*node.ancestors, node))
 
 
-def _cone(root: Node, stops: Iterable[Value]) -> set[Node]:
+def cone_of(root: Node, stops: Iterable[Value]) -> set[Node]:
     """Returns the nodes between a root and its leaves, with the root.
 
     Uniform constants, and constant masks and indices, are left out, since matches may share them.
@@ -137,7 +137,7 @@ def _objection(rewrite: Rewrite, cone: set[Node]) -> str | None:
                 return "one of its intermediate results is used elsewhere"
     if not rewrite.keeps_steps:
         # A softmax's shift cancels, so the `stop_gradient` that JAX puts on it does not count.
-        essential = _cone(rewrite.root, [*inputs, *rewrite.shifts])
+        essential = cone_of(rewrite.root, [*inputs, *rewrite.shifts])
         if any(node.op == "stop_gradient" for node in essential) or _hides_stop(inputs, cone):
             return "a stop_gradient changes its derivative"
     return None

@@ -115,6 +115,13 @@ def _run(count: int, step: int, layout: Layout) -> list[Digit]:
     raise Unaligned
 
 
+def inverse(digits: Iterable[Digit]) -> Layout:
+    """Returns the layout that undoes a transpose, which reads each element of its array once."""
+    digits = list(digits)
+    own = axes_of([size for size, _ in digits])
+    return canonical(own[i] for i in sorted(range(len(own)), key=lambda i: -digits[i][1]))
+
+
 def is_constant(layout: Layout) -> bool:
     """Returns whether every position reads the same element."""
     return not any(stride for _, stride in layout)

@@ -1,0 +1,5 @@
+"""The pattern for norms. `pattern` has the formula, `sums` its sums, and `plans` the kernel."""
+
+from rlx_jax.passes.patterns.norms.pattern import match
+
+__all__ = ["match"]
