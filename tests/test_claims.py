@@ -50,7 +50,7 @@ def test_the_counts_follow_the_kernels(monkeypatch):
     names = ["rms_norm", "swiglu", "fused_conv_bias_act", "rope", "fft", "lstm"]
     monkeypatch.setattr(claims, "KERNELS", {name: KERNELS[name] for name in names})
     counts = [int(word) for word in claims.natives_sentence().split() if word.isdigit()]
-    assert counts == [6, 3, 3, 1, 1, 2]
+    assert counts == [6, 4, 3, 1, 1, 2]
 
 
 def test_the_record_names_only_lowerings_that_exist():

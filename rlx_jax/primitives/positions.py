@@ -12,8 +12,9 @@ from rlx_jax.core.kernel import Kernel
 from rlx_jax.core.sharding import broadcast_over_batch
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import rope as common
+from rlx_jax.lowering.common import rotation
 from rlx_jax.lowering.common.numerics import accumulator
-from rlx_jax.lowering.natives import triton
+from rlx_jax.lowering.natives import llvm, triton
 from rlx_jax.policy.options import checked_options
 
 # The kernel takes the angles' cosines and sines. JAX differentiates those, so frequencies can be
@@ -23,9 +24,32 @@ _rope = Kernel(
     "... heads* size, ... pairs, ... pairs -> ... heads* size",
     forward=common.forward,
     autodiff=WithResiduals(common.backward),
-    natives=(triton.rope,),
+    natives=(llvm.rope, triton.rope),
     backward_kinds=(OpKind.ROPE_BACKWARD,),
 )
+
+
+def _rotation_signature(*, spec: rotation.Rotation) -> str:
+    # Every axis has a name, so that the tables may have size 1 along any of them.
+    rows = " ".join(f"rows{axis}*" for axis in range(spec.rank - 1))
+    return f"{rows} size, {rows} width, {rows} width -> {rows} size"
+
+
+def _rotation_options(*, spec: rotation.Rotation) -> dict[str, object]:
+    return {"interleaved": spec.interleaved, "rotary_dim": spec.rotary_dim, "dtype": spec.dtype}
+
+
+ROTATION = Kernel(
+    OpKind.ROPE,
+    _rotation_signature,
+    forward=rotation.forward,
+    autodiff=WithResiduals(rotation.backward),
+    natives=(llvm.rotation,),
+    public_options=_rotation_options,
+    is_public=False,
+    backward_kinds=(OpKind.ROPE_BACKWARD,),
+)
+"""The form of `rope` that `fuse` raises plain code to, which takes that code's own tables."""
 
 
 @checked_options

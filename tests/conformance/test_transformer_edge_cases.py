@@ -86,7 +86,7 @@ def test_the_sum_that_is_returned_is_the_one_normalised(stream):
 
 
 def test_rope_far_into_a_sequence(backend):
-    if backend in ("llvm", "mosaic_tpu"):
+    if backend == "mosaic_tpu":
         pytest.skip(f"rope has no {backend} kernel")
     x, positions = normal(1, 1, 2, 64, dtype="bfloat16"), np.array([131071])
     assert_close(rlx.rope(x, positions), references.rope(widen(x), positions))

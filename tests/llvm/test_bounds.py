@@ -49,6 +49,8 @@ RAGGED = [
     ("residual_layer_norm", "75 wide", residual_case((1801, 75))),
     ("ada_layer_norm", "19 wide", Case(((3, 5, 19), (3, 1, 19), (3, 1, 19)))),
     ("group_norm", "75 channels", norm_case((2, 37, 31, 75), num_groups=5, activation="gelu")),
+    ("rope", "19 pairs", Case(((2, 7, 3, 43),), {"rotary_dim": 38})),
+    ("rope", "19 interleaved", Case(((2, 7, 3, 38),), {"interleaved": True})),
     ("softmax_cross_entropy", "83 classes", Case(((7, 83), (7, 83)))),
     ("softmax_cross_entropy_with_integer_labels", "83 classes", integer_labels_case((7, 83))),
     ("linear_cross_entropy", "three rounds", linear_loss_case((4099, 19), 1101, logit_softcap=3.0)),

@@ -60,6 +60,20 @@ def residual_norm() -> Lowering:
 
 
 @lazy("llvm")
+def rope() -> Lowering:
+    from rlx_jax.lowering.llvm.rope import LOWERING
+
+    return LOWERING
+
+
+@lazy("llvm")
+def rotation() -> Lowering:
+    from rlx_jax.lowering.llvm.rope import ROTATION
+
+    return ROTATION
+
+
+@lazy("llvm")
 def row_norm() -> Lowering:
     from rlx_jax.lowering.llvm.row_norm import LOWERING
 

@@ -19,6 +19,7 @@ from rlx_jax.lowering.llvm.language.lanes import (
     lane_sum,
     lane_sums,
     splat,
+    swap_pairs,
     transpose,
 )
 from rlx_jax.lowering.llvm.language.maths import exp, log, rsqrt, soft_cap, sqrt, tanh
@@ -81,6 +82,7 @@ __all__ = [
     "splat",
     "sqrt",
     "sums_over",
+    "swap_pairs",
     "tanh",
     "transpose",
     "when",

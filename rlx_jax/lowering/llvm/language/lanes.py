@@ -38,6 +38,11 @@ def _shuffle(a: Value, b: Value, picks: Iterable[int]) -> Value:
     return instruction(a.kind, order.lanes, f"shufflevector {a}, {b}, {order}")
 
 
+def swap_pairs(x: Value) -> Value:
+    """Exchanges each even lane with the odd lane after it."""
+    return _shuffle(x, x, (lane ^ 1 for lane in range(x.lanes)))
+
+
 def _reduce(combine: Callable[[Value, Value], Value], x: Value) -> Value:
     """Combines all the lanes into a scalar, by halving the vector in a fixed order."""
     while (half := x.lanes // 2) > 1:
