@@ -28,7 +28,7 @@ def test_the_accelerated_model_is_the_same_model():
     block = ["attention", "fused_residual_rms_norm", "fused_swiglu", "fused_residual_rms_norm"]
     assert [fusion.kind for fusion in report.fusions] == block * 2
     assert [entry.kind for entry in report if entry.role == "forward"] == ["rms_norm", *block * 2]
-    assert not report.near_misses
+    assert {miss.kind for miss in report.near_misses} == {"rope"}  # These heads are too small.
     assert {entry.backend for entry in rlx.explain(step, fast, TOKENS, device="t4")} == {"common"}
 
 

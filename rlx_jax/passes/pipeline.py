@@ -20,7 +20,7 @@ from rlx_jax.passes.matcher.table import Pattern
 from rlx_jax.passes.nesting import Pass, in_bodies
 from rlx_jax.passes.notes import note_derivatives, note_symbolic_shapes
 from rlx_jax.passes.ordering import postpone_bookkeeping
-from rlx_jax.passes.patterns import attention, gating, losses, norms, resize, scans
+from rlx_jax.passes.patterns import attention, gating, losses, norms, resize, rotary, scans
 
 Sweep = tuple[Pattern, ...]
 """Patterns that share one walk over the graph. A node goes to the first match that holds it."""
@@ -30,7 +30,7 @@ RAISING: tuple[Sweep, ...] = (
     (resize.match,),
     # SwiGLU would take a scan's `dt * silu(x)` for its own.
     (scans.match,),
-    (norms.match, attention.match, losses.match, gating.match),
+    (norms.match, rotary.match, attention.match, losses.match, gating.match),
     # Norms take their weights, modulation and casts, and losses their matmul.
     (weights.match, projection.match),
     (residuals.match,),
