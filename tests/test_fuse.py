@@ -163,9 +163,29 @@ def test_what_cannot_be_traced_runs_unfused(monkeypatch, capsys):
 
     cache = {}
     rlx.fuse(storing)(x, cache)
-    assert_close([cache["last"], rlx.fuse(lambda x: Box(rms(x)))(x).x], [rms(X)] * 2)
+    assert_close(cache["last"], rms(X))
     (miss,) = rlx.explain(lambda x: rlx.fuse(storing)(x, {}), x).near_misses
     assert "in place" in miss.reason
+
+
+def test_a_plain_object_of_arrays_may_be_returned():
+    kept = Box(None)
+
+    def refilling(x):
+        kept.x = {"y": rms(x)}
+        return kept
+
+    for f, opened, is_fused in [
+        (lambda x: Box(rms(x)), lambda box: box.x, True),
+        (refilling, lambda box: kept.x["y"], True),
+        (lambda x: Box(Box(rms(x))), lambda box: box.x.x, False),
+    ]:
+
+        def run(x, f=f, opened=opened):
+            return opened(rlx.fuse(f)(x))
+
+        assert len(rlx.explain(run, X)) == is_fused
+        assert_close(run_once(run, X), rms(X))
 
 
 def test_an_error_in_the_function_is_its_own():

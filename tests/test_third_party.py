@@ -221,6 +221,12 @@ def test_a_model_of_diffusers(tmp_path):
         assert rlx.explain(
             fast.apply, {"params": params}, normal(1, 4, 4, 4), method=method
         ).fusions
+    image = normal(1, 3, 4, 4)
+
+    def encode(model, params):
+        return model.apply({"params": params}, image, method="encode").latent_dist.sample(key)
+
+    assert rlx.explain(encode, fast, params).summary["attention"] == (1, 1)
     c = rlx.compare(fast, {"params": params}, normal(1, 4, 4, 4), method="decode", seconds=0)
     assert c.matches
 
