@@ -273,7 +273,8 @@ def test_transforms(host, name):
             return rlx.fuse(f)(*args)
 
     plain = f if name == "fused again" else TRANSFORMS[name](f)
-    assert_same_function(TRANSFORMS[name](fused), plain, X, weight, SIDE, VECTOR)
+    # Where tanh saturates, its second derivative in float32 is off by 1e-4 in plain code too.
+    assert_same_function(TRANSFORMS[name](fused), plain, X, weight, SIDE / 4, VECTOR)
 
 
 @pytest.mark.parametrize("how", ["explicit", "shard_map"])

@@ -183,7 +183,10 @@ def _bloom(tiny: bool) -> dict[str, Any]:
 def _neo(tiny: bool) -> dict[str, Any]:
     """Returns the sizes of GPT-Neo 125M, whose layers take turns to have a window."""
     sizes = {"hidden_size": 32 if tiny else 768, "num_heads": 2 if tiny else 12, "num_layers": 2}
-    return sizes | {"attention_types": [[["global", "local"], 1]], "window_size": 8 if tiny else 256}
+    return sizes | {
+        "attention_types": [[["global", "local"], 1]],
+        "window_size": 8 if tiny else 256,
+    }
 
 
 def _distilbert(tiny: bool) -> dict[str, Any]:

@@ -13,10 +13,9 @@ from jax import Array, ShapeDtypeStruct
 
 from rlx_jax.lowering.common import affine
 from rlx_jax.lowering.common.chains import Attached
-from rlx_jax.lowering.common.numerics import ACTIVATIONS, activation_gradient
 from rlx_jax.lowering.contract import FLOAT8, Launch
 from rlx_jax.lowering.llvm import chains
-from rlx_jax.lowering.llvm.elementwise import Formula, on_floats
+from rlx_jax.lowering.llvm.elementwise import Formula
 from rlx_jax.lowering.llvm.gemm import FinishRow
 from rlx_jax.lowering.llvm.language import Index, Program, Ref, spans
 from rlx_jax.lowering.llvm.row_loops import as_rows, each_row_with_sums
@@ -62,7 +61,7 @@ def launch_with_tail(
             sums if launch.training and is_saved else None,
         ),
         work=work + sums.size,
-        activation=chains.formula(epilogue) or _activation(tail.activation),
+        activation=chains.formula(epilogue) or chains.named_activation(tail.activation),
         config=launch.config,
         **options,
     )
@@ -108,11 +107,6 @@ def as_outputs(results: tuple[Array, Array | None], rows: Sequence[int], tail: T
     return (y, (z,)) if affine.has_residual(tail.activation, tail.epilogue) else y
 
 
-@functools.cache
-def _activation(name: str | None) -> Formula | None:
-    return on_floats(ACTIVATIONS[name], 1) if name else None
-
-
 def _before_activation(
     program: Program,
     dy: Ref,
@@ -138,11 +132,6 @@ def _before_activation(
             add(span, [value, *others])
 
 
-@functools.cache
-def _activation_gradient(name: str | None) -> Formula | None:
-    return on_floats(lambda dy, z: activation_gradient(name, z, dy), 2) if name else None
-
-
 def tail_gradients(
     launch: Launch, inputs: Sequence[Any], activation: str | None, epilogue: Attached | None
 ) -> tuple[Array, list[Array | None]]:
@@ -152,7 +141,9 @@ def tail_gradients(
     """
     dz = as_rows(inputs[-1])
     dbias, dsides = floats(dz.shape[1]) if launch.wanted[2] else None, []
-    pull_back = chains.formula(epilogue, gradient=True) or _activation_gradient(activation)
+    pull_back = chains.formula(epilogue, gradient=True) or chains.named_activation(
+        activation, gradient=True
+    )
     if pull_back or dbias is not None:
         z = as_rows(inputs[-2][0]) if pull_back else None
         own, dbias, dsides = launch_kernel(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from rlx_jax.lowering.common.chains import Attached, Chain
+from rlx_jax.lowering.common.numerics import activate, activation_gradient
 from rlx_jax.lowering.llvm.elementwise import Formula, on_floats
 from rlx_jax.lowering.llvm.language import Index, Ref, Span, Value
 from rlx_jax.lowering.llvm.row_loops import as_rows
@@ -22,6 +23,14 @@ def formula(attached: Attached | None, *, gradient: bool = False) -> Formula | N
 def _formula(chain: Chain, gradient: bool) -> Formula:
     function = chain.tile_function(gradient=gradient)
     return on_floats(function.__call__, len(function.jaxpr.invars))
+
+
+@functools.cache
+def named_activation(name: str | None, *, gradient: bool = False) -> Formula | None:
+    """Does what `formula` does, for an activation that a public op names."""
+    if name and gradient:
+        return on_floats(lambda dy, z: activation_gradient(name, z, dy), 2)
+    return on_floats(functools.partial(activate, name), 1) if name else None
 
 
 def side_operands(attached: Attached | None) -> list[Array]:

@@ -111,6 +111,12 @@ def spans(count: Index, first: Index = 0) -> Iterator[Span]:
         yield Span.of(stop, rest)
 
 
+def _masked_spans(count: Index) -> Iterator[Span]:
+    """Loops like `spans`, but masks every vector, so that the body is written once."""
+    for start in loop(0, count, machine().lanes):
+        yield Span.of(start, count - start)
+
+
 @dataclasses.dataclass(frozen=True)
 class Ref:
     """A strided view of memory. An index for every axis loads or stores, and fewer give a view.
@@ -249,11 +255,13 @@ def copy_transposed(
     """
     lanes = machine().lanes
     is_whole = isinstance(rows, int) and rows % lanes == 0
+    # A transpose is long to compile, so it is written only once where masked loads cost nothing.
+    is_masked = isinstance(columns, Value) and lanes == 16
     for first in loop(0, rows, lanes):
         lines = [
             source[first + i if is_whole else minimum(first + i, rows - 1)] for i in range(lanes)
         ]
-        for span in spans(columns):
+        for span in _masked_spans(columns) if is_masked else spans(columns):
             for i in range(lanes * prefetch):
                 source.prefetch(first + lanes + i, span.start, level=2)
             for i, column in enumerate(transpose([line[span] for line in lines])):
