@@ -32,7 +32,7 @@ def test_ops(monkeypatch, capsys):
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert "kernel common llvm xla_cpu cudnn triton mosaic_gpu mosaic_tpu".split() in rows  # noqa: SIM905
     assert ["group_norm", "yes", "yes", "yes", "-", "yes", "yes", "yes"] in rows
-    assert ["fused_conv_bias_act", "yes", "-", "backward", "-", "-", "-", "-"] in rows
+    assert ["fused_conv_bias_act", "yes", "yes", "backward", "-", "-", "-", "-"] in rows
 
 
 def test_every_kind_has_a_status(capsys):

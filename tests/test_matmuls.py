@@ -12,6 +12,7 @@ from flax import linen as nn
 from flax import nnx
 from programs import HEAD, IMAGE, LABELS, B, X, integer_loss, linen
 from support import (
+    CPU_NATIVE,
     assert_close,
     assert_same_function,
     backends_used,
@@ -51,6 +52,29 @@ def test_flax_convolutions(options, is_raised):
         assert_same_function(rlx.fuse(f), f, *args)
 
 
+@pytest.mark.parametrize(
+    ("numbers", "x", "kernel", "groups"),
+    [
+        (("NWC", "WIO", "NWC"), (2, 21, 6), (4, 6, 5), 1),
+        (("NCW", "OIW", "NCW"), (2, 6, 21), (6, 1, 3), 6),
+        (("NCHW", "OIHW", "NCHW"), (2, 4, 7, 9), (6, 2, 3, 2), 2),
+        (("CNWH", "WHOI", "HWCN"), (3, 2, 9, 7), (2, 3, 5, 3), 1),
+    ],
+)
+def test_signals_and_other_orders_of_axes(numbers, x, kernel, groups):
+    def f(x, kernel):
+        strides = (2, 1)[: x.ndim - 2]
+        y = jax.lax.conv_general_dilated(x, kernel, strides, "SAME", None, None, numbers, groups)
+        return jnp.tanh(y)
+
+    args = normal(*x), normal(*kernel) / 4
+    with rlx.dispatch("force_native"):
+        assert rlx.explain(rlx.fuse(f), *args).summary == {"convolutions": (1, 1)}
+        assert_same_function(rlx.fuse(f), f, *args)
+    (miss,) = rlx.explain(rlx.fuse(f), *args, device="h100").near_misses
+    assert "only a CPU" in miss.reason
+
+
 @pytest.mark.parametrize("padding", ["SAME", "same_lower", "VALID", 2, (1, (0, 2))])
 def test_padding_is_as_in_flax(padding):
     stock, (x, bias, kernel) = linen(nn.Conv(3, (2, 3), 2, padding=padding), IMAGE)
@@ -65,7 +89,10 @@ def test_accelerate_gives_a_convolution_its_backward():
         )
         return backends_used(jax.grad(lambda m, x: m(x).sum()), model, normal(1, 16, 16, channels))
 
-    assert backends(64) == [("forward", "common"), ("backward", "xla_cpu")]
+    assert backends(64) == [
+        ("forward", CPU_NATIVE if CPU_NATIVE == "llvm" else "common"),
+        ("backward", CPU_NATIVE),
+    ]
     assert backends(3) == [("forward", "common"), ("backward", "common")]
 
 
@@ -108,7 +135,7 @@ def test_what_is_read_again_stays():
 
 def test_a_formed_product_can_still_join_a_loss():
     head = rlx.fuse(lambda x, w, b: x @ w + b)
-    loss = rlx.fuse(lambda *args: integer_loss(head(*args), LABELS))
+    loss = rlx.fuse(lambda *args: integer_loss(head(*args), LABELS), save_memory=True)
     assert kinds_of(loss, X, HEAD, B[:10]) == ["linear_cross_entropy"]
 
 

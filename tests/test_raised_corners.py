@@ -83,7 +83,8 @@ ATTENTION = {
 def compare(f, args, rounds=15):
     """Unlike `assert_same_function`, it takes a function that has NaNs for any input."""
     arrays = [like(jax.eval_shape(f, *args)), *args]
-    run = quick_jit(lambda *a: [with_gradients(g)(*a) for g in (rlx.fuse(f), f)])
+    fused = rlx.fuse(f, save_memory=True)
+    run = quick_jit(lambda *a: [with_gradients(g)(*a) for g in (fused, f)])
     assert_same_even_if_not_finite(*run(*arrays), 1e-4)
     for seed in range(rounds * len(arrays)):
         assert_same_even_if_not_finite(*run(*spoilt(arrays, seed)), 1e-4, f"with seed {seed}")
@@ -184,7 +185,7 @@ def test_labels_out_of_range(loss, read, backend, projects):
 
     args = (normal(6, 9), normal(9, 9), normal(9))[: 3 if projects else 1]
     with on_backend(backend):
-        assert kinds_of(rlx.fuse(f), *args) == [
+        assert kinds_of(rlx.fuse(f, save_memory=True), *args) == [
             "linear_cross_entropy" if projects else "softmax_cross_entropy_with_logits"
         ]
         compare(f, args, 25)
@@ -238,8 +239,8 @@ def mamba(x, dt, a, b, c):
 IMAGE, FILTERS = normal(1, 16, 16, 48), normal(3, 3, 48, 48) / 20
 RATES, STEPS = -abs(normal(5, 4)), abs(normal(T, 5))
 OTHERS = {
-    "winograd": (lambda x, w: jax.nn.relu(convolve(x, w)), IMAGE, FILTERS),
-    "by taps": (lambda x, w: convolve(x, w, 2), IMAGE, FILTERS),
+    "convolution": (lambda x, w: jax.nn.relu(convolve(x, w)), IMAGE, FILTERS),
+    "strides": (lambda x, w: convolve(x, w, 2), IMAGE, FILTERS),
     "matmul": (lambda x, w: jax.nn.gelu(x @ w + w[0]), normal(19, 200), normal(200, 170) / 14),
     "few rows": (lambda x, w: jnp.tanh(x @ w.T), normal(3, 200), normal(170, 200) / 14),
     "scan": (
@@ -254,3 +255,10 @@ def test_products_and_scans(name):
     f, *args = OTHERS[name]
     assert len(rlx.explain(rlx.fuse(f), *args).fusions) == 1
     compare(f, args, 10)
+
+
+@pytest.mark.parametrize("name", ["convolution", "strides"])
+def test_convolutions_where_no_code_is_generated(name):
+    f, *args = OTHERS[name]
+    with on_backend("xla_cpu"):
+        compare(f, args, 10)

@@ -110,7 +110,8 @@ def edit_table(monkeypatch):
 
 def is_fused(name):
     _, words, f, args = FUSIONS[name]
-    return any(words in fusion.reason for fusion in rlx.explain(rlx.fuse(f), *args).fusions)
+    report = rlx.explain(rlx.fuse(f, save_memory=True), *args)
+    return any(words in fusion.reason for fusion in report.fusions)
 
 
 @pytest.mark.parametrize("flag", [OpCaps.NONE, *OpCaps], ids=lambda flag: flag.name)

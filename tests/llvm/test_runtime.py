@@ -31,6 +31,7 @@ import rlx_jax as rlx
 from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS
 from rlx_jax.lowering.llvm import machine
 from rlx_jax.lowering.llvm.language import Span
+from rlx_jax.lowering.llvm.language.subroutines import subroutines_in
 from rlx_jax.lowering.llvm.runtime import abi, compiler, launch, scheduler
 from rlx_jax.policy import llvm_support
 
@@ -243,7 +244,10 @@ def test_kernels_compile_for_arm_and_call_no_library(kind):
         kernels = kernels_of(with_gradients(ours), like(jax.eval_shape(ours, *operands)), *operands)
     assert len(kernels) >= 1 + ("llvm" in SPECS[kind].kernel.backends("backward"))
     allowed = {scheduler.RUN, "rlx_wait", "malloc", "free", "sched_yield", "work"}
-    for text in (scheduler.module_text(NEON), *(launch.generate(k)[0] for k in kernels)):
+    texts = [launch.generate(kernel)[0] for kernel in kernels]
+    shared = subroutines_in("\n".join(texts))
+    allowed |= shared.keys()
+    for text in (scheduler.module_text(NEON), *texts, *shared.values()):
         with compiler.optimize(text, NEON) as (module, target):
             assembly = target.emit_assembly(module)
         called = re.findall(r"\bbl\s+(\w+)|:got:(\w+)|:abs_g0_nc:([a-z_]\w+)", assembly)

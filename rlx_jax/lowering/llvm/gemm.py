@@ -27,6 +27,7 @@ from rlx_jax.lowering.llvm.language import (
     minimum,
     round_up,
     spans,
+    subroutine,
     when,
 )
 from rlx_jax.lowering.llvm.language.values import as_value
@@ -46,6 +47,7 @@ _TASKS_PER_CORE = 4  # With several each, a core that falls behind holds the oth
 _AHEAD = 8  # Rows of the right matrix are prefetched this far ahead.
 _LARGEST_COPY = 2**22  # A left matrix of up to this many elements is transposed once for all tasks.
 
+_copy_transposed = subroutine(copy_transposed)
 
 PackLeft = Callable[[Index, Index, Index, Index], Ref]
 """Takes the first row and step of a block and how many of each it has, and gives it as float32."""
@@ -140,7 +142,7 @@ def with_adjacent_rows(program: Program, left: Ref, columns: int) -> Ref:
     for down, across in program.tasks(ceil_div(rows, 256), ceil_div(depth, 256)):
         top, start = down * 256, across * 256
         sizes = block_length(depth, start, 256), block_length(rows, top, 256)
-        copy_transposed(
+        _copy_transposed(
             copied.shifted(top, start), left.shifted(top, start).T, *sizes, prefetch=True
         )
     program.barrier()
@@ -155,8 +157,14 @@ def pack_panels(panels: Ref, right: Ref, depth: Index, columns: Index) -> None:
     width = panels.shape[2]
     if right.strides[1] != 1:
         for first, count in blocks(columns, width):
-            copy_transposed(panels[first // width], right.T.shifted(first), count, depth)
-        return
+            _copy_transposed(panels[first // width], right.T.shifted(first), count, depth)
+    else:
+        _copy_to_panels(panels, right, depth, columns)
+
+
+@subroutine
+def _copy_to_panels(panels: Ref, right: Ref, depth: Index, columns: Index) -> None:
+    width = panels.strides[1]
     for step in loop(depth):
         for span in spans(columns):
             right.prefetch(step + _AHEAD, span.start)
@@ -175,7 +183,7 @@ def _left_packer(program: Program, left: "Ref | Left", slab: int) -> PackLeft:
         if left.strides[1] == 1:
             copy(packed, left.shifted(top, start), rows, depth)
         else:
-            copy_transposed(packed, left.shifted(top, start).T, depth, rows, prefetch=True)
+            _copy_transposed(packed, left.shifted(top, start).T, depth, rows, prefetch=True)
         return packed
 
     return pack
@@ -240,13 +248,14 @@ def multiply_block(
                     strip = sums.shifted(group + row) if has_slabs else sums
                     # A strip that passes the last row repeats that row.
                     lefts = [source[row + minimum(i, live - 1)] for i in range(tile.height)]
-                    is_later = as_value(start > 0) if has_slabs else None
+                    is_later = as_value(start > 0)
                     _strip(tile, lefts, panels, steps, columns, strip, is_later)
                     with when(start + steps >= depth):
                         for i in loop(live):
                             finish(top + group + row + i, first, columns, strip[i])
 
 
+@subroutine
 def _strip(
     tile: Tile,
     lefts: list[Ref],
@@ -254,19 +263,18 @@ def _strip(
     depth: Index,
     columns: Index,
     sums: Ref,
-    is_later: Value | None,
+    is_later: Value,
 ) -> None:
     """Multiplies a few rows by every panel. After the first slab, it adds to the sums so far."""
     for column in loop(0, columns, tile.width):
-        places = tile.spans(column)
-        if is_later is not None:
+        with when(is_later):
             for i in range(tile.height):
                 # One prefetch for each cache line of 16 floats fetches the sums during the matmul.
-                for span in places[:: max(16 // machine().lanes, 1)]:
+                for span in tile.spans(column)[:: max(16 // machine().lanes, 1)]:
                     sums.prefetch(i, span.start, level=2)
-        products = tile.multiply(lefts, panels[column // tile.width], depth)
-        if is_later is not None:
-            with when(is_later):
-                tile.finish(products, 0, column, add_to(sums))
-        with when(is_later is None or ~is_later):
+        own = panels[column // tile.width]
+        products = tile.multiply(lefts, own, depth)
+        with when(is_later):
+            tile.finish(products, 0, column, add_to(sums))
+        with when(~is_later):
             tile.finish(products, 0, column, store_to(sums))

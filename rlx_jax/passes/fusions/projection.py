@@ -67,10 +67,6 @@ def _rewrite(node: Node) -> Rewrite | None:
     hidden, kernel = sorted(matmuls.operands(logits), key=lambda v: v.varies(across))
     if hidden.varies(across) or kernel.varies(tokens):
         return None
-    # The plain code stores the logits and their gradient, and the kernel a piece of one of them.
-    stored = 2 * logits.size * node.inputs[0].aval.dtype.itemsize
-    if reason := why_not_trade(stored, "a fourth matmul in training"):
-        raise Miss(OpKind.LINEAR_CROSS_ENTROPY, logits.node, reason)
     # This reads it as `[classes, depth]`, and then transposes that.
     columns = kernel.along([across]).along([(kernel.size, 1), (classes, kernel.size)])
     operands = [
@@ -81,7 +77,19 @@ def _rewrite(node: Node) -> Rewrite | None:
     ]
     precision, source = matmuls.matmul_precision(logits.node), node.eqn.params["call"].source
     options = {"softcap": softcap, "window": window, "precision": precision, "source": source}
-    return Rewrite(node, _build, operands, options, _FUSED, host=node, data=2, anchor=logits.node)
+    # The plain code stores the logits and their gradient, and the kernel a piece of one of them.
+    stored = 2 * logits.size * node.inputs[0].aval.dtype.itemsize
+    return Rewrite(
+        node,
+        _build,
+        operands,
+        options,
+        _FUSED,
+        host=node,
+        data=2,
+        too_costly=why_not_trade(stored, "a fourth matmul in training"),
+        anchor=logits.node,
+    )
 
 
 def _split_softcap(logits: Term) -> tuple[Term, float | None]:

@@ -47,7 +47,7 @@ def apply_patterns(jaxpr: AnyJaxpr, patterns: Sequence[Pattern]) -> AnyJaxpr:
         if not flags.permits(pattern, candidate, cone):
             continue
         objection = flags.boundary_in(pattern, candidate, cone) or _objection(candidate, cone)
-        outcome = objection or _replacement(candidate, traces)
+        outcome = objection or candidate.too_costly or _replacement(candidate, traces)
         if not isinstance(outcome, str):
             accepted.append((candidate, outcome))
             # Views cost nothing to repeat, so several rewrites may read through the same ones.

@@ -60,6 +60,8 @@ class Rewrite:
     """How many of the first operands are data, and not weights or masks. The driver refuses a match
     that rounds more coarsely on the way than those operands and the result do.
     """
+    too_costly: str | None = None
+    """Why it is not worth making, if it is not. That is said only if nothing else forbids it."""
     anchor: Node | None = None
     """The node at which to report a near miss if the driver refuses it. With None, it is silent."""
 

@@ -76,7 +76,14 @@ class _FlippedKernel:
 
 
 def input_gradient(
-    program: Program, dz: Ref, kernel: Ref, dx: Ref, *, conv: Convolution, config: Config
+    program: Program,
+    dz: Ref,
+    kernel: Ref,
+    holes: Ref | None,
+    dx: Ref,
+    *,
+    conv: Convolution,
+    config: Config,
 ) -> None:
     """Generates the gradient of the image, as a matmul for each phase and group."""
     groups, (*window, channels, outputs) = conv.groups, kernel.shape
@@ -84,17 +91,23 @@ def input_gradient(
     deepest = math.prod(map(ceil_div, window, conv.strides)) * outputs // groups
     cores = _cores(program, groups * math.prod(conv.strides))
     blocking = Blocking.fit(rows, deepest, channels, cores, config)
-    grid = blocking.grid(rows, channels)
+    grid, target = blocking.grid(rows, channels), dx.reshape(-1, dx.shape[3])
     for across, down, group, *offsets in program.tasks(*grid, groups, *conv.strides):
         phase = Phase.of(_group(dz, group, groups), offsets, dx.shape[1:3], window, conv)
-        own, depth = _group(dx.reshape(-1, dx.shape[3]), group, groups), phase.patches.columns
+        depth = phase.patches.columns
 
         def store(
-            row: Index, first: Index, count: Index, sums: Ref, phase: Phase = phase, own: Ref = own
+            row: Index,
+            first: Index,
+            count: Index,
+            sums: Ref,
+            phase: Phase = phase,
+            group: Index = group,
         ) -> None:
             for pixel in phase.pixel(row):
                 for span in spans(count):
-                    own[pixel, span + first] = sums[span]
+                    own = span + (group * channels + first)
+                    target[pixel, own] = sums[span] + holes[own] if holes else sums[span]
 
         with when(depth > 0):
             weights = _FlippedKernel(_group(kernel, group, groups), phase)

@@ -35,6 +35,7 @@ from rlx_jax.lowering.llvm.language.memory import (
     sums_over,
 )
 from rlx_jax.lowering.llvm.language.program import Program
+from rlx_jax.lowering.llvm.language.subroutines import subroutine
 from rlx_jax.lowering.llvm.language.values import (
     LOWEST,
     Index,
@@ -81,6 +82,7 @@ __all__ = [
     "spans",
     "splat",
     "sqrt",
+    "subroutine",
     "sums_over",
     "swap_pairs",
     "tanh",

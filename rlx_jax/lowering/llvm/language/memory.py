@@ -183,6 +183,8 @@ class Ref:
                         f"A span needs adjacent elements, but they are {stride} apart."
                     )
                 index = index.start
+            if isinstance(stride, Value):  # A subroutine is given its first stride.
+                index, stride = index * stride, 1
             if stride and not (isinstance(index, int) and index == 0):
                 step = f"[{stride} x {element}], {pointer}, {convert(index, INT64, 1)}"
                 pointer = instruction(POINTER, 1, f"getelementptr {step}")
@@ -198,7 +200,7 @@ class Ref:
         pointer, kind, rank = self.address(*key), _STORED[self.dtype.name], len(key)
         if rank < len(self.shape):
             return Ref(pointer, self.dtype, self.shape[rank:], self.strides[rank:])
-        span = next((i for i, n in zip(key, self.strides, strict=True) if n and _is_span(i)), None)
+        span = next((i for i, n in zip(key, self.strides, strict=True) if _is_span(i) and n), None)
         lanes = 1 if span is None else machine().lanes
         if span is None or span.mask is None:
             text = f"load {type_name(kind, lanes)}, {pointer}, align {self.dtype.itemsize}"

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import jax
 import llvmlite.binding as llvm
 
+from rlx_jax.lowering.llvm.language.subroutines import subroutines_in
 from rlx_jax.lowering.llvm.machine import Machine, host
 from rlx_jax.lowering.llvm.runtime import scheduler
 
@@ -19,6 +20,7 @@ HANDLER = "rlx_handler"
 _lock = threading.Lock()
 handlers: dict[str, int] = {}
 """Maps each registered target to its address. Code is never unloaded: an executable may call it."""
+_subroutines: set[str] = set()
 
 
 def _target_machine(machine: Machine) -> llvm.TargetMachine:
@@ -71,6 +73,10 @@ def register(label: str, text: str, machine: Machine) -> str:
             # Every kernel calls the scheduler, so that is loaded once, before the first of them.
             if not handlers:
                 _load(_engine(), scheduler.module_text(host()), host())
+            for shared, module in subroutines_in(text).items():
+                if shared not in _subroutines:
+                    _load(_engine(), module, machine)
+                    _subroutines.add(shared)
             _load(_engine(), text.replace(f"@{HANDLER}", f"@{name}"), machine)
             address = _engine().get_function_address(name)
             capsule = jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(address))
