@@ -1,6 +1,8 @@
 """Small and awkward layers under `fuse`, against stock. The kernels' cost rules rest on these.
 
-python benchmarks/floors.py [WORD ...]
+python benchmarks/floors.py [--exportable] [WORD ...]
+
+With --exportable no code is generated, as where the llvm backend cannot run.
 """
 
 import functools
@@ -12,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+import rlx_jax as rlx
 from rlx_jax.api.contenders import compile_both
 from rlx_jax.timing import keep_freed_memory, race, speedup
 
@@ -83,6 +86,9 @@ def layers() -> Iterator[Layer]:
         ((8, 32, 32, 16), (3, 3, 16, 16)),
         ((8, 32, 32, 16), (1, 1, 16, 16)),
         ((2, 64, 64, 64), (3, 3, 64, 3)),
+        ((2, 64, 64, 64), (3, 3, 64, 6)),
+        ((2, 64, 64, 3), (3, 3, 3, 64)),
+        ((1, 96, 96, 128), (3, 3, 128, 128)),
         ((4, 32, 32, 64), (3, 3, 64, 64)),
         ((1, 4, 4, 512), (3, 3, 512, 512)),
         ((4, 32, 32, 32), (3, 3, 1, 32)),
@@ -106,20 +112,23 @@ def measure(f: Callable[..., Array], arrays: list[Array], grad: bool) -> str:
     stock, fused, _ = compile_both(f, (arrays,), {}, grad=grad)
     times = race({"stock": stock.run, "rlx": fused.run}, SECONDS)
     backends = "+".join(sorted({entry.backend for entry in fused.explain()})) or "left alone"
+    speed = speedup(times["stock"], times["rlx"])
     return (
-        f"{speedup(times['stock'], times['rlx']):.2f}× of {np.median(times['stock']) * 1e6:.0f} µs, "
+        f"{speed:.2f}× of {np.median(times['stock']) * 1e6:.0f} µs, "
         f"{fused.temporaries / 1024:.0f} / {stock.temporaries / 1024:.0f} KiB, {backends}"
     )
 
 
 def main() -> None:
     keep_freed_memory()
+    words = [word for word in sys.argv[1:] if not word.startswith("--")]
     random = np.random.default_rng(0)
     print("Layer | Forward | Forward + backward")
     for name, f, shapes in layers():
-        if not sys.argv[1:] or any(word in name for word in sys.argv[1:]):
+        if not words or any(word in name for word in words):
             arrays = [jnp.asarray(random.standard_normal(shape, np.float32)) for shape in shapes]
-            figures = " | ".join(measure(f, arrays, grad) for grad in (False, True))
+            with rlx.dispatch(exportable="--exportable" in sys.argv):
+                figures = " | ".join(measure(f, arrays, grad) for grad in (False, True))
             print(name, *map(list, shapes[:2]), "|", figures, flush=True)
 
 

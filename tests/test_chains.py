@@ -73,12 +73,12 @@ HOSTS = {
     ),
     "swiglu": ("fused_swiglu", rlx.swiglu, SIDE * 2),
 }
-# The backends that run a host's epilogue inside their kernel. A convolution's forward is XLA's.
+# The backends that run a host's epilogue inside their kernel.
 INLINING = dict.fromkeys(HOSTS, ("llvm", "triton", "mosaic_tpu")) | {
     "matmul": ("llvm", "triton"),
     "matmul with tanh": ("llvm", "triton"),
     "swiglu": ("llvm", "triton"),
-    "convolution": (),
+    "convolution": ("llvm",),
 }
 AROUND = {"convolution": "xla_cpu", "group_norm": "xla_cpu"}
 
@@ -269,7 +269,7 @@ def test_transforms(host, name):
         return jnp.tanh(g(x, w) * side) * vector
 
     def fused(*args):
-        with on_backend("xla_cpu" if host == "convolution" else "llvm"):
+        with on_backend("llvm"):
             return rlx.fuse(f)(*args)
 
     plain = f if name == "fused again" else TRANSFORMS[name](f)

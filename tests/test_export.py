@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import pytest
 from support import assert_close, in_float64, like, normal, param, with_gradients
 
@@ -86,3 +87,16 @@ print(events.count("cache_hits"), events.count("cache_misses"))
     }
     runs = [subprocess.check_output([sys.executable, "-c", script], env=settings) for _ in range(2)]
     assert [run.split() for run in runs] == [[b"0", b"1"], [b"1", b"0"]]
+
+
+def test_without_generated_code_only_what_pays_is_raised():
+    def f(q, k):
+        scores = jnp.einsum("qd,kd->qk", q, k)
+        return jax.nn.softmax(jnp.where(jnp.tri(*scores.shape, dtype=bool), scores, -1e9)) @ k
+
+    short, long = (jax.ShapeDtypeStruct((length, 8), "float32") for length in (64, 1024))
+    with rlx.dispatch(exportable=True):
+        assert rlx.explain(rlx.fuse(f), long, long).summary == {"attention": (1, 1)}
+        report = rlx.explain(rlx.fuse(f), short, short)
+    assert report.summary == {"attention": (0, 1)}
+    assert "without the llvm backend" in report.near_misses[0].reason

@@ -12,7 +12,6 @@ from flax import linen as nn
 from flax import nnx
 from programs import HEAD, IMAGE, LABELS, B, X, integer_loss, linen
 from support import (
-    CPU_NATIVE,
     assert_close,
     assert_same_function,
     backends_used,
@@ -89,10 +88,7 @@ def test_accelerate_gives_a_convolution_its_backward():
         )
         return backends_used(jax.grad(lambda m, x: m(x).sum()), model, normal(1, 16, 16, channels))
 
-    assert backends(64) == [
-        ("forward", CPU_NATIVE if CPU_NATIVE == "llvm" else "common"),
-        ("backward", CPU_NATIVE),
-    ]
+    assert backends(64) == [("forward", "llvm"), ("backward", "llvm")]
     assert backends(3) == [("forward", "common"), ("backward", "common")]
 
 

@@ -10,6 +10,7 @@ import multiprocessing
 import statistics
 import sys
 
+import jax
 import numpy as np
 
 from rlx_jax.api.agreement import judge
@@ -34,6 +35,8 @@ class Row:
 def measure(name: str, options: argparse.Namespace) -> Row:
     """Compiles a model both ways, checks that they agree, and races them."""
     keep_freed_memory()
+    if options.check:  # Tiny models take longer to optimise than to run.
+        jax.config.update("jax_disable_most_optimizations", True)
     work = ENTRIES[name].build(options.check)
     sides = compile_both(work.function, work.args, {}, grad=work.is_training)
     verdict, report = judge(sides), sides.fused.explain()
@@ -85,18 +88,18 @@ def main() -> int:
         _print(_COLUMNS)
         _print(("---",) * len(_COLUMNS))
     # A timed model gets a new process, or it would find kernels that the last one compiled.
-    workers, tasks = (2, None) if options.check else (1, 1)
+    tasks = None if options.check else 1
     context, rows = multiprocessing.get_context("spawn"), {}
-    with concurrent.futures.ProcessPoolExecutor(
-        workers, context, max_tasks_per_child=tasks
-    ) as pool:
+    with concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=tasks) as pool:
         for name, row in zip(names, pool.map(measure, names, [options] * len(names)), strict=True):
             rows[name] = row
             _print(row.cells)
     if not options.check:
         mean = statistics.geometric_mean(row.speed for row in rows.values())
         worst = min(rows, key=lambda name: rows[name].speed)
-        print(f"\nGeometric mean {mean:.2f}×; the worst is {worst}, at {rows[worst].speed:.2f}×.")
+        median = statistics.median(row.speed for row in rows.values())
+        print(f"\nGeometric mean {mean:.2f}×, median {median:.2f}×.")
+        print(f"The worst is {worst}, at {rows[worst].speed:.2f}×.")
     faults = [f"{name}: {fault}" for name, row in rows.items() for fault in row.faults]
     print(*faults, sep="\n", file=sys.stderr, end="\n" if faults else "")
     return bool(faults)

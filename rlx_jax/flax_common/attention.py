@@ -16,6 +16,7 @@ from rlx_jax.core.checks import can_broadcast
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common.attention.passes import JAX_FILL
 from rlx_jax.lowering.common.sources.attention import PlainAttention
+from rlx_jax.passes.costs import why_not_attention
 from rlx_jax.passes.marks import leave_to_flax
 from rlx_jax.policy.options import is_static_number
 from rlx_jax.primitives.attention import Dropout, attention_for
@@ -107,7 +108,8 @@ def _unsupported_arrays(given: Arguments, query: Array, key: Array, value: Array
     for name in ("bias", "mask"):
         if given[name] is not None and not can_broadcast(jnp.shape(given[name]), scores):
             return f"the {name} does not broadcast to the scores"
-    return None
+    is_masked = given["mask"] is not None or bool(given.get("is_causal"))
+    return why_not_attention(math.prod(scores[:-2]), *scores[-2:], is_masked=is_masked)
 
 
 def _attend(given: Arguments, query: Array, key: Array, value: Array) -> Array:

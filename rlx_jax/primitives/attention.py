@@ -435,7 +435,7 @@ def attention_for(
         # Without a window, positions do not matter.
         None if before is None and after is None else offset,
         *_segments(segment_ids, q, k),
-        _per_score("the dropout mask", dropout.kept, scores, key_heads) if dropout else None,
+        kept=_per_score("the dropout mask", dropout.kept, scores, key_heads) if dropout else None,
     )
     softcap = checks.softcap(_OP, logit_softcap)
     options = Options(

@@ -1,6 +1,7 @@
 """`activation(linear_map(x, kernel) + bias + residual)`, for a matmul or a convolution."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
 
@@ -99,7 +100,9 @@ def forward(
     wide = accumulator(x, *addends)
     for addend in addends:
         z = z.astype(wide) + jnp.broadcast_to(addend.astype(wide), z.shape)
-    y = activate(activation, z.astype(wide)).astype(x.dtype) if activation else z.astype(x.dtype)
+    # Our own GELU suits a kernel, but XLA is faster with JAX's, which plain code would have had.
+    function = jax.nn.gelu if activation == "gelu" else functools.partial(activate, activation)
+    y = function(z.astype(wide) if activation else z).astype(x.dtype)
     return (y, (z.astype(x.dtype),)) if activation else y
 
 

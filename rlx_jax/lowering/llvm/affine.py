@@ -71,7 +71,7 @@ def launch_with_tail(
 def _with_tail(body: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(body)
     def kernel(program: Program, factors: list[Ref], *refs: Any, **options: Any) -> None:
-        finish = _finisher(*refs, options.pop("activation"))
+        finish = _finisher(*refs, activation=options.pop("activation"))
         body(program, *factors, finish, **options)
 
     return kernel
@@ -83,6 +83,7 @@ def _finisher(
     sides: list[Ref],
     y: Ref,
     z: Ref | None,
+    *,
     activation: Formula | None,
 ) -> FinishRow:
     def finish(row: Index, first: Index, count: Index, sums: Ref) -> None:

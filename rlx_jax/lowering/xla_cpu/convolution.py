@@ -25,12 +25,9 @@ _FEWEST_PIXELS = 256  # With fewer, transforming the kernel costs more than Wino
 def slower_reason(
     launch: Launch, x: Shaped, kernel: Shaped, *_: object, linear_map: Convolution, **__: object
 ) -> str | None:
-    is_pointwise, channels = kernel.shape[:2] == (1, 1), min(kernel.shape[2:])
-    if linear_map.groups > 1 or is_pointwise or _suits_winograd(linear_map, x, kernel):
+    if kernel.shape[:2] == (1, 1) and linear_map.groups == 1:
         return None
-    if channels < _FEWEST_CHANNELS * (2 if linear_map.strides == (1, 1) else 1):
-        return f"with {channels} channels XLA's own gradient is as fast"
-    return None
+    return "it needs more memory than XLA's own gradient; rlx.tune can time it, and then choose it"
 
 
 def _suits_winograd(conv: Convolution, x: Shaped, kernel: Shaped) -> bool:

@@ -22,6 +22,7 @@ from rlx_jax.ir.kinds import OpCaps, OpKind
 from rlx_jax.lowering.common.cross_entropy import ELSEWHERE
 from rlx_jax.lowering.common.numerics import wide_index
 from rlx_jax.lowering.common.sources.losses import BEFORE_FIRST, PAST_LAST, PlainLoss
+from rlx_jax.passes.costs import why_slower_in_jnp
 from rlx_jax.passes.marks import Mark
 from rlx_jax.passes.matcher import layouts
 from rlx_jax.passes.matcher.graph import Node, Value, has_plain_derivative
@@ -34,6 +35,7 @@ from rlx_jax.primitives.losses import INTEGER_LOSS, SOFT_LOSS
 _INTEGER = Mark(
     "raised", OpKind.SOFTMAX_CROSS_ENTROPY_WITH_LOGITS, "raised from a plain cross-entropy"
 )
+_MANY_CLASSES = 1000  # From so many, the loss is faster even in jnp.
 _SOFT = _INTEGER._replace(kind=OpKind.SOFTMAX_CROSS_ENTROPY)
 
 
@@ -101,6 +103,8 @@ def _source(found: Softmax) -> PlainLoss:
 def _check_classes(found: Softmax, shape: tuple[int, ...], anchor: Node, kind: OpKind) -> None:
     if found.sums.groups != layouts.reduction_result(shape, [len(shape) - 1]):
         raise Miss(kind, anchor, "its softmax is not over the last axis")
+    if reason := why_slower_in_jnp(shape[-1] < _MANY_CLASSES):
+        raise Miss(kind, anchor, reason)
 
 
 def _match_difference(root: Node, total: Term, picked: Term, sign: int) -> Rewrite | None:

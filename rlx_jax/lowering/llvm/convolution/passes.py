@@ -25,6 +25,7 @@ from rlx_jax.lowering.llvm.runtime.launch import launch_kernel, like
 from rlx_jax.policy.configs import grid
 
 _FEWEST_PRODUCTS = 2**20  # A smaller convolution takes too little time to repay compiling.
+_FEWEST_CHANNELS = 8  # `benchmarks/floors.py` has convolutions on both sides of these floors.
 
 
 def unsupported_reason(
@@ -41,6 +42,11 @@ def slower_reason(
 ) -> str | None:
     if (products := _products(x, kernel, linear_map)) < _FEWEST_PRODUCTS:
         return f"XLA is as fast for {products:,} multiplications"
+    # The lanes hold the channels that a pass writes. With groups, XLA is far slower even so.
+    written = kernel.shape[2] if launch.wanted else kernel.shape[3]
+    is_image_written = not launch.wanted or launch.wanted[0]
+    if is_image_written and linear_map.groups == 1 and written < _FEWEST_CHANNELS:
+        return f"writing {written} channels would leave most lanes idle"
     return None
 
 

@@ -36,7 +36,7 @@ class Axis(NamedTuple):
     Tap `i` of patch `n` is on pixel `origin + n · stride + i · dilation`, which may be padding.
     """
 
-    count: int
+    patches: int
     taps: Index
     origin: Index
     stride: int
@@ -59,14 +59,15 @@ class Patches:
         """Returns the patches of a convolution's input."""
         counts = conv.result_size(image.shape[1:3], window)
         fields = zip(counts, window, conv.padding, conv.strides, conv.dilation, strict=True)
-        return cls(image, *(Axis(n, taps, -pad[0], *steps) for n, taps, pad, *steps in fields))
+        down, across = (Axis(n, taps, -pad[0], *steps) for n, taps, pad, *steps in fields)
+        return cls(image, down, across)
 
     def transpose(self, first_row: Index) -> "Patches":
         return dataclasses.replace(self, transposed_from=first_row)
 
     @property
     def rows(self) -> int:
-        return len(self.image) * self.down.count * self.across.count
+        return len(self.image) * self.down.patches * self.across.patches
 
     @property
     def columns(self) -> Index:
@@ -74,8 +75,8 @@ class Patches:
 
     def place(self, row: Index) -> tuple[Index, Index, Index]:
         """Returns a patch's sample, and its number along each axis."""
-        line = row // self.across.count
-        return line // self.down.count, line % self.down.count, row % self.across.count
+        line = row // self.across.patches
+        return line // self.down.patches, line % self.down.patches, row % self.across.patches
 
     def _corner(self, row: Index) -> tuple[Ref, Index, Index]:
         """Returns a patch's image, and the pixel under its first tap."""

@@ -52,8 +52,9 @@ class Value:
     __mul__ = __rmul__ = _operator("mul", "fmul")
     __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", swap=True)
     __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", swap=True)
-    # These two are for counts and indices, which are never negative.
+    # These are for counts and indices, which are never negative.
     __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
+    __rfloordiv__, __rmod__ = _operator("udiv", swap=True), _operator("urem", swap=True)
     __and__ = __rand__ = _operator("and")
     __or__ = __ror__ = _operator("or")
     __xor__, __lshift__, __rshift__ = _operator("xor"), _operator("shl"), _operator("lshr")

@@ -24,6 +24,7 @@ import numpy as np
 
 from rlx_jax.ir.kinds import OpCaps, OpKind
 from rlx_jax.lowering.common.sources.attention import PlainAttention
+from rlx_jax.passes.costs import why_not_attention
 from rlx_jax.passes.marks import Mark
 from rlx_jax.passes.matcher import layouts, matmuls
 from rlx_jax.passes.matcher.graph import Node, Value
@@ -140,6 +141,12 @@ def _rewrite(dot: Node, side: int, weights: Weights, found: Softmax, scores: Sco
         shifts=found.shifts,
         borrowed=masking.borrowed + dropout.borrowed,
         data=3,
+        too_costly=why_not_attention(
+            _size(list(axes.plane.others)),
+            axes.queries[0],
+            keys[0],
+            is_masked=bool(masking.band or masking.rest),
+        ),
         anchor=dot,
     )
 

@@ -18,6 +18,7 @@ import math
 from collections.abc import Sequence
 
 from rlx_jax.ir.kinds import OpKind
+from rlx_jax.passes.costs import why_slower_in_jnp
 from rlx_jax.passes.matcher import layouts, storage
 from rlx_jax.passes.matcher.layouts import Layout, Shape
 from rlx_jax.passes.matcher.terms import Reduction, Term
@@ -25,6 +26,7 @@ from rlx_jax.passes.matcher.terms import Reduction, Term
 # The group norm's passes keep several vectors with an entry for each channel of each sample. With
 # fewer pixels than this, those rival the array itself, which matters once that is large.
 _FEWEST_PIXELS, _SMALL_ARRAY = 16, 2**16
+_LARGE_BATCH = 2**18  # From so many elements, a batch norm trains faster even in jnp.
 _NEEDS_COPIES = "a kernel would need transposed copies"
 
 
@@ -115,6 +117,8 @@ def _as_stored(
     if pixels < _FEWEST_PIXELS and math.prod(sizes) > _SMALL_ARRAY:
         return f"{what}, and XLA is as fast for sums of only {pixels} rows"
     if is_batch_norm and roles == "RK":
+        if reason := why_slower_in_jnp(pixels * channels < _LARGE_BATCH):
+            return reason
         return Plan(OpKind.GROUP_NORM, "batch norm", order, (pixels, channels), groups, False)
     name = "instance norm" if groups == channels else "group norm"
     return Plan(

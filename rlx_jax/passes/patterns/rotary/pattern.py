@@ -18,6 +18,7 @@ from jax import Array
 
 from rlx_jax.ir.kinds import OpCaps, OpKind
 from rlx_jax.lowering.common import rotation
+from rlx_jax.passes.costs import why_slower_in_jnp
 from rlx_jax.passes.marks import Mark
 from rlx_jax.passes.matcher import layouts, storage
 from rlx_jax.passes.matcher.graph import Node, Value
@@ -210,6 +211,8 @@ def _rewrite(node: Node, found: _Match) -> Rewrite:
     y, size = root.outputs[0].aval, x.size // math.prod(found.rows)
     if x.size < rotation.FEWEST_ELEMENTS:
         raise Miss(_KIND, node, f"XLA is as fast for only {x.size} values")
+    if reason := why_slower_in_jnp():
+        raise Miss(_KIND, node, reason)
 
     # Each of these steps over rows, in units of one row.
     stored = storage.stored_digits(x.layout, (*found.rows, size))
