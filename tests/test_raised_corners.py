@@ -240,7 +240,8 @@ IMAGE, FILTERS = normal(1, 16, 16, 48), normal(3, 3, 48, 48) / 20
 RATES, STEPS = -abs(normal(5, 4)), abs(normal(T, 5))
 OTHERS = {
     "convolution": (lambda x, w: jax.nn.relu(convolve(x, w)), IMAGE, FILTERS),
-    "strides": (lambda x, w: convolve(x, w, 2), IMAGE, FILTERS),
+    # The weights stay finite here. The last test has those that are not.
+    "strides": (lambda x, w: convolve(x, jnp.nan_to_num(w, posinf=0, neginf=0), 2), IMAGE, FILTERS),
     "matmul": (lambda x, w: jax.nn.gelu(x @ w + w[0]), normal(19, 200), normal(200, 170) / 14),
     "few rows": (lambda x, w: jnp.tanh(x @ w.T), normal(3, 200), normal(170, 200) / 14),
     "scan": (
@@ -262,3 +263,19 @@ def test_convolutions_where_no_code_is_generated(name):
     f, *args = OTHERS[name]
     with on_backend("xla_cpu"):
         compare(f, args, 10)
+
+
+def test_a_nan_weight_with_strides_spreads_further_only_at_the_border():
+    """XLA skips the padding in this one gradient, where our kernel multiplies by it."""
+    filters = np.array(FILTERS)
+    filters[2, 0, 5, 7] = np.nan
+
+    def f(x):
+        return convolve(x, filters, 2)
+
+    cotangent = like(jax.eval_shape(f, IMAGE))
+    run = quick_jit(lambda *a: [with_gradients(g)(*a)[1][0] for g in (rlx.fuse(f), f)])
+    got, want = map(np.array, run(cotangent, IMAGE))
+    assert np.isnan(got[np.isnan(want)]).all()
+    assert np.isnan(want[:, 1:-1, 1:-1]).any()
+    np.testing.assert_allclose(got[:, 1:-1, 1:-1], want[:, 1:-1, 1:-1], atol=1e-4)

@@ -76,14 +76,7 @@ class _FlippedKernel:
 
 
 def input_gradient(
-    program: Program,
-    dz: Ref,
-    kernel: Ref,
-    holes: Ref | None,
-    dx: Ref,
-    *,
-    conv: Convolution,
-    config: Config,
+    program: Program, dz: Ref, kernel: Ref, dx: Ref, *, conv: Convolution, config: Config
 ) -> None:
     """Generates the gradient of the image, as a matmul for each phase and group."""
     groups, (*window, channels, outputs) = conv.groups, kernel.shape
@@ -91,23 +84,17 @@ def input_gradient(
     deepest = math.prod(map(ceil_div, window, conv.strides)) * outputs // groups
     cores = _cores(program, groups * math.prod(conv.strides))
     blocking = Blocking.fit(rows, deepest, channels, cores, config)
-    grid, target = blocking.grid(rows, channels), dx.reshape(-1, dx.shape[3])
+    grid = blocking.grid(rows, channels)
     for across, down, group, *offsets in program.tasks(*grid, groups, *conv.strides):
         phase = Phase.of(_group(dz, group, groups), offsets, dx.shape[1:3], window, conv)
-        depth = phase.patches.columns
+        own, depth = _group(dx.reshape(-1, dx.shape[3]), group, groups), phase.patches.columns
 
         def store(
-            row: Index,
-            first: Index,
-            count: Index,
-            sums: Ref,
-            phase: Phase = phase,
-            group: Index = group,
+            row: Index, first: Index, count: Index, sums: Ref, phase: Phase = phase, own: Ref = own
         ) -> None:
             for pixel in phase.pixel(row):
                 for span in spans(count):
-                    own = span + (group * channels + first)
-                    target[pixel, own] = sums[span] + holes[own] if holes else sums[span]
+                    own[pixel, span + first] = sums[span]
 
         with when(depth > 0):
             weights = _FlippedKernel(_group(kernel, group, groups), phase)

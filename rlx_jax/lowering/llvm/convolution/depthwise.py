@@ -44,14 +44,7 @@ def convolve(
 
 
 def input_gradient(
-    program: Program,
-    dz: Ref,
-    kernel: Ref,
-    holes: Ref | None,
-    dx: Ref,
-    *,
-    conv: Convolution,
-    config: Config,
+    program: Program, dz: Ref, kernel: Ref, dx: Ref, *, conv: Convolution, config: Config
 ) -> None:
     """Generates the gradient of the image."""
     channels, target = dx.shape[3], dx.reshape(-1, dx.shape[3])
@@ -66,7 +59,7 @@ def input_gradient(
                 for i, j, pixel, is_inside in phase.patches.taps(row):
                     _add_products(sums, pixel, is_inside, kernel[*phase.tap(i, j), 0])
                 for span in spans(channels):
-                    target[own, span] = sums[span] + holes[span] if holes else sums[span]
+                    target[own, span] = sums[span]
 
 
 def kernel_gradient(

@@ -4,7 +4,6 @@ import math
 from types import ModuleType
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from rlx_jax.ir.shapes import Shaped
@@ -69,17 +68,6 @@ def _work(x: Array, kernel: Array, conv: Convolution) -> int:
     return x.size + kernel.size + _products(x, kernel, conv) // 32
 
 
-def _holes(kernel: Array, conv: Convolution) -> Array | None:
-    """Returns what the holes between strides add to the gradient of each of the image's channels.
-
-    That is 0 unless a weight is not finite. XLA multiplies by the holes, which then gives NaN.
-    """
-    if conv.strides == (1, 1):
-        return None
-    zeros = kernel.reshape(-1, kernel.shape[2], conv.groups, kernel.shape[3] // conv.groups) * 0
-    return zeros.sum((0, 3), jnp.float32).T.ravel()
-
-
 def forward(
     launch: Launch,
     x: Array,
@@ -129,12 +117,11 @@ def backward(
     dz, others = tail_gradients(launch, rest, activation, epilogue)
     dz, kernels = dz.reshape(rest[-1].shape), _kernels(kernel, linear_map)
 
-    def run(body: Any, factors: tuple[Array | None, ...], of: Array) -> Array:
+    def run(body: Any, factors: tuple[Array, Array], of: Array) -> Array:
         work, options = _work(x, kernel, linear_map), {"conv": linear_map, "config": launch.config}
         return launch_kernel(launch, body, factors, [like(of)], work=work, **options)[0]
 
-    factors = dz, cast_weights(kernel, x), _holes(kernel, linear_map)
-    dx = run(kernels.input_gradient, factors, x) if launch.wanted[0] else None
+    dx = run(kernels.input_gradient, (dz, cast_weights(kernel, x)), x) if launch.wanted[0] else None
     dkernel = run(kernels.kernel_gradient, (x, dz), kernel) if launch.wanted[1] else None
     return dx, dkernel, *others
 
