@@ -1,7 +1,7 @@
 """What the zoo knows of a model."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -30,8 +30,8 @@ class Entry:
     name: str
     build: Callable[[bool], Work]
     """Takes whether the model is to be tiny."""
-    raised: Mapping[str, int]
-    """How many of each kind of layer the tiny model has, by the keys of `Report.summary`."""
+    summary: str
+    """Parts of the first line of `explain` for the tiny model, such as "attention 1 of 1"."""
 
 
 def normal(*shape: int) -> np.ndarray:

@@ -111,8 +111,8 @@ def _equinox_convolutions(tiny: bool) -> Work:
 
 
 ENTRIES = [
-    Entry("VAE", _vae, {"attention": 2}),
-    Entry("UNet", _unet, {"attention": 8}),
-    Entry("Equinox transformer", _equinox_transformer, {"attention": 1, "norms": 2}),
-    Entry("Equinox convolutions", _equinox_convolutions, {"convolutions": 3}),
+    Entry("VAE", _vae, "attention 2 of 2, norms 24 of 24, convolutions 28 of 28"),
+    Entry("UNet", _unet, "attention 8 of 8, norms 33 of 33, convolutions 32 of 32"),
+    Entry("Equinox transformer", _equinox_transformer, "attention 1 of 1, norms 2 of 2"),
+    Entry("Equinox convolutions", _equinox_convolutions, "convolutions 3 of 3"),
 ]

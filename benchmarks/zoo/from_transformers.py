@@ -206,24 +206,37 @@ def _regnet(tiny: bool) -> dict[str, Any]:
     return {"depths": [2 - tiny] * len(sizes), "hidden_sizes": sizes, "groups_width": 8}
 
 
-def _entry(name: str, build: Callable[..., Work], *args: object, raised: str, **how: bool) -> Entry:
-    counts = {kind: int(count) for count, kind in map(str.split, raised.split(", "))}
-    return Entry(name, functools.partial(build, *args, **how), counts)
+def _entry(
+    name: str, build: Callable[..., Work], *args: object, summary: str, **how: bool
+) -> Entry:
+    return Entry(name, functools.partial(build, *args, **how), summary)
 
 
-_MASKED, _CAUSAL = "1 attention, 4 norms", "1 attention, 3 norms"
+_MASKED, _CAUSAL = "attention 1 of 1, norms 4 of 4", "attention 1 of 1, norms 3 of 3"
 ENTRIES = [
-    _entry("BERT", _text, "BertForMaskedLM", _encoder, 2, 512, raised=_MASKED),
-    _entry("BERT, dropout", _text, "BertForMaskedLM", _encoder, 2, 512, raised=_MASKED, train=True),
-    _entry("DistilBERT", _text, "DistilBertForMaskedLM", _distilbert, 8, 128, raised=_MASKED),
-    _entry("GPT-2", _text, "GPT2LMHeadModel", _gpt, 1, 1024, raised=_CAUSAL),
-    _entry("GPT-2, vocabulary", _text, "GPT2LMHeadModel", _whole_gpt, 1, 512, raised=_CAUSAL),
-    _entry("GPT-J", _text, "GPTJForCausalLM", _gptj, 1, 1024, raised="1 attention, 2 norms"),
-    _entry("Llama", _text, "LlamaForCausalLM", _llama, 1, 2048, raised=_CAUSAL),
-    _entry("Mistral", _text, "MistralForCausalLM", _mistral, 1, 2048, raised=_CAUSAL),
-    _entry("Gemma", _text, "GemmaForCausalLM", _gemma, 1, 1024, raised=_CAUSAL),
-    _entry("BLOOM", _text, "BloomForCausalLM", _bloom, 1, 1024, raised=_MASKED),
-    _entry("GPT-Neo", _text, "GPTNeoForCausalLM", _neo, 1, 1024, raised="2 attention, 5 norms"),
+    _entry("BERT", _text, "BertForMaskedLM", _encoder, 2, 512, summary=_MASKED),
+    _entry(
+        "BERT, dropout", _text, "BertForMaskedLM", _encoder, 2, 512, summary=_MASKED, train=True
+    ),
+    _entry("DistilBERT", _text, "DistilBertForMaskedLM", _distilbert, 8, 128, summary=_MASKED),
+    _entry("GPT-2", _text, "GPT2LMHeadModel", _gpt, 1, 1024, summary=_CAUSAL),
+    _entry("GPT-2, vocabulary", _text, "GPT2LMHeadModel", _whole_gpt, 1, 512, summary=_CAUSAL),
+    _entry(
+        "GPT-J", _text, "GPTJForCausalLM", _gptj, 1, 1024, summary="attention 1 of 1, norms 2 of 2"
+    ),
+    _entry("Llama", _text, "LlamaForCausalLM", _llama, 1, 2048, summary=_CAUSAL),
+    _entry("Mistral", _text, "MistralForCausalLM", _mistral, 1, 2048, summary=_CAUSAL),
+    _entry("Gemma", _text, "GemmaForCausalLM", _gemma, 1, 1024, summary=_CAUSAL),
+    _entry("BLOOM", _text, "BloomForCausalLM", _bloom, 1, 1024, summary=_MASKED),
+    _entry(
+        "GPT-Neo",
+        _text,
+        "GPTNeoForCausalLM",
+        _neo,
+        1,
+        1024,
+        summary="attention 2 of 2, norms 5 of 5",
+    ),
     _entry(
         "BART, dropout",
         _text,
@@ -231,31 +244,37 @@ ENTRIES = [
         lambda tiny: _seq2seq(tiny) | {"attention_dropout": 0.1},
         2,
         256,
-        raised="3 attention, 7 norms",
+        summary="attention 3 of 3, norms 7 of 7",
         train=True,
     ),
-    _entry("ViT", _images, "ViTForImageClassification", _encoder, 4, raised=_CAUSAL),
-    _entry("Whisper", _whisper, raised="3 attention, 7 norms, 2 convolutions"),
-    _entry("Wav2Vec2", _wav2vec2, raised="1 attention, 6 norms, 3 convolutions"),
+    _entry("ViT", _images, "ViTForImageClassification", _encoder, 4, summary=_CAUSAL),
+    _entry("Whisper", _whisper, summary="attention 3 of 3, norms 7 of 7, convolutions 2 of 2"),
+    # The seventh is a weight norm, whose axes are not rows.
+    _entry("Wav2Vec2", _wav2vec2, summary="attention 1 of 1, norms 6 of 7, convolutions 3 of 3"),
     _entry(
         "ResNet",
         _images,
         "ResNetForImageClassification",
         _resnet,
         4,
-        raised="6 norms, 6 convolutions",
+        summary="norms 6 of 6, convolutions 6 of 6",
         train=True,
     ),
+    # transformers leaves its other BatchNorms in inference mode, where they reduce nothing.
     _entry(
         "RegNet",
         _images,
         "RegNetForImageClassification",
         _regnet,
         4,
-        raised="9 norms, 13 convolutions",
+        summary="norms 3 of 3, convolutions 13 of 13",
         train=True,
     ),
     # The prompt and the loop each have the model's layers.
-    _entry("GPT-2, generate", _generation, "GPT2LMHeadModel", _whole_gpt, raised="2 attention"),
-    _entry("Llama, generate", _generation, "LlamaForCausalLM", _whole_llama, raised="2 attention"),
+    _entry(
+        "GPT-2, generate", _generation, "GPT2LMHeadModel", _whole_gpt, summary="attention 2 of 2"
+    ),
+    _entry(
+        "Llama, generate", _generation, "LlamaForCausalLM", _whole_llama, summary="attention 2 of 2"
+    ),
 ]

@@ -44,10 +44,10 @@ def measure(name: str, options: argparse.Namespace) -> Row:
         print(report, flush=True)
     faults = [] if verdict.matches else [f"{verdict.where} differs by {verdict.error:.1e}"]
     if options.check:
-        for kind, count in ENTRIES[name].raised.items():
-            if (found := report.summary.get(kind)) != (count, count):
-                faults.append(f"{kind} raised and present should be {count}, but are {found}")
-        return Row((name, f"{verdict.error:.0e}", str(report.summary)), 1.0, faults)
+        summary = str(report).splitlines()[0]
+        if not set(ENTRIES[name].summary.split(", ")) <= set(summary.split(", ")):
+            faults.append(f"it should have {ENTRIES[name].summary}, but has {summary}")
+        return Row((name, f"{verdict.error:.0e}", summary), 1.0, faults)
 
     runners = {"stock": sides.stock.run, "rlx": sides.fused.run}
     if work.pytorch and not options.no_pytorch and (torch := import_torch()):
