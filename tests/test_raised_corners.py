@@ -279,3 +279,32 @@ def test_a_nan_weight_with_strides_spreads_further_only_at_the_border():
     assert np.isnan(got[np.isnan(want)]).all()
     assert np.isnan(want[:, 1:-1, 1:-1]).any()
     np.testing.assert_allclose(got[:, 1:-1, 1:-1], want[:, 1:-1, 1:-1], atol=1e-4)
+
+
+def zeroed(fill, shown, adds=False):
+    """The idiom that gives 0 to a query with no key, where its softmax would be NaN."""
+    seen = CAUSAL & ~PADDED
+
+    def softmax(scores, seen):
+        scores = scores + jnp.where(seen, 0, fill) if adds else jnp.where(seen, scores, fill)
+        return jnp.where(shown(seen), jax.nn.softmax(scores), 0)
+
+    return lambda q, k, v, b: attend(q, k, v, softmax=lambda s: softmax(s, seen & (b < 2)))
+
+
+ZEROED = {
+    "by the mask": zeroed(-jnp.inf, lambda seen: seen),
+    "by the mask, after a finite fill": zeroed(-1e9, lambda seen: seen),
+    "by rows": zeroed(-jnp.inf, lambda seen: seen.any(-1, keepdims=True)),
+    "after an added mask": zeroed(-jnp.inf, lambda seen: seen, adds=True),
+}
+
+
+@pytest.mark.parametrize("backend", ["llvm", "common"])
+@pytest.mark.parametrize("name", ZEROED)
+def test_weights_that_are_zeroed_after_the_softmax(name, backend):
+    f, args = ZEROED[name], (*QKV, BIAS)
+    assert kinds_of(rlx.fuse(f, save_memory=True), *args) == ["attention"]
+    assert np.isfinite(f(*args)).all()
+    with on_backend(backend):
+        compare(f, args, rounds=0)

@@ -54,6 +54,8 @@ class PlainAttention:
     `jax.nn.softmax(where=)` replaces it, and then also sets the weight to 0."""
     shifts: bool = True
     """If true, the softmax subtracts the largest score."""
+    selects: bool = False
+    """If true, `kept` was a `where`, which also drops the NaNs of a row with no key."""
 
     def forward(
         self, run: Body, *operands: Array | None, options: Options
@@ -144,6 +146,11 @@ class PlainAttention:
         """Returns whether low visible scores would give the masked keys some weight."""
         return self.fill > -math.inf and is_masked(call, options)
 
+    def can_drop_nans(self, call: Operands) -> bool:
+        """Returns whether a row's scores could all be -inf, and a `where` then hide its NaNs."""
+        is_emptied = call.mask is not None and self.fill == -math.inf
+        return self.selects and (is_emptied or call.bias is not None)
+
     def skipped_operands(self, call: Operands, options: Options) -> tuple[str, ...]:
         """Names the operands in whose masked part a NaN reaches the output of the plain code."""
         if not is_masked(call, options):
@@ -200,6 +207,8 @@ class PlainAttention:
         weights /= weights.sum(-1, keepdims=True)
         if self.how == "softmax_where" and visible is not None:
             weights = jnp.where(visible, weights, 0.0)
+        if self.selects:
+            weights = jnp.where(call.kept, weights, 0.0)
         weights = apply_dropout(weights, call.kept, options)
         output = matmul("bkgts,bske->btkge", weights.astype(call.value.dtype), call.value)
         top = jnp.maximum(top, jnp.finfo(wide).min)  # As in a kernel, it is never -inf.

@@ -32,7 +32,8 @@ def is_generated(source: Any, call: Operands) -> bool:
     # The kernel takes no gradient for a bias that is the same for all keys, but a fill gives one.
     is_shift = call.bias is not None and call.bias.shape[-1] == 1
     # And a softmax that subtracts no maximum treats an infinite score otherwise than the kernel.
-    return source.how != "softmax_where" and source.shifts and not is_shift
+    is_usual = source.how != "softmax_where" and source.shifts
+    return is_usual and not is_shift and not source.can_drop_nans(call)
 
 
 def is_spoilt(head: Head, matrices: Iterable[Ref], top: Index, rows: Index) -> Value:

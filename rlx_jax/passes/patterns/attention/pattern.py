@@ -113,7 +113,10 @@ def _rewrite(dot: Node, side: int, weights: Weights, found: Softmax, scores: Sco
         Operand(v.along(sum(dims, [])), (*map(_size, dims), v.size), dtype)  # noqa: RUF017
         for v, dims in ((query, rows), (key, columns), (value, columns))
     ]
-    masking, dropout = _masking(dot, found, scores, axes.plane), _dropout(dot, weights, keys)
+    is_zeroed = _zeroes_what_is_masked(weights, scores)
+    weights = dataclasses.replace(weights, kept=()) if is_zeroed else weights
+    masking = _masking(dot, found, scores, axes.plane, is_zeroed=is_zeroed)
+    dropout = _dropout(dot, weights, keys)
     planes = [axes.batch, axes.heads + axes.group, [axes.queries], [keys]]
     operands += [_compact(t, [*rows, []]) for t, _ in (*scores.factors, *dropout.factors)]
     operands += [_compact(t, planes) for t, *_ in masking.biases + masking.rest + dropout.kept]
@@ -127,7 +130,7 @@ def _rewrite(dot: Node, side: int, weights: Weights, found: Softmax, scores: Sco
         kept=tuple(condition.test for condition in dropout.kept),
         output_scale=dropout.scale,
         band=masking.band,
-        source=masking.source,
+        source=dataclasses.replace(masking.source, selects=bool(weights.kept)),
         precision=matmuls.matmul_precision(dot, scores.matmul.node),
         layout=_result_layout(dot, side, sum(rows, []), value.size),  # noqa: RUF017
         shape=dot.outputs[0].aval.shape,
@@ -217,7 +220,16 @@ class _Masking(NamedTuple):
     borrowed: list[Value]
 
 
-def _masking(dot: Node, found: Softmax, scores: Scores, plane: masks.Plane) -> _Masking:
+def _zeroes_what_is_masked(weights: Weights, scores: Scores) -> bool:
+    """Returns whether a `where` after the softmax repeats the mask, as `softmax(where=)` does."""
+    if len(scores.masks) != 1 or scores.masks[0].later_biases:
+        return False
+    return weights.kept == ((scores.masks[0].term, scores.masks[0].keeps),)
+
+
+def _masking(
+    dot: Node, found: Softmax, scores: Scores, plane: masks.Plane, *, is_zeroed: bool
+) -> _Masking:
     """Returns the band, the conditions and biases beside it, and what becomes of a masked score.
 
     The kernel has one mask, one bias and one fill. The checks refuse code that those cannot
@@ -235,7 +247,8 @@ def _masking(dot: Node, found: Softmax, scores: Scores, plane: masks.Plane) -> _
         raise Miss(_KIND, dot, "its masks and its biases take turns")
 
     fill = max((mask.fill for mask in scores.masks), default=-math.inf)
-    how = "softmax_where" if found.where else "before_bias" if any(later) else "replaces"
+    how = "before_bias" if any(later) else "replaces"
+    how = "softmax_where" if found.where or is_zeroed else how
     if not scores.masks and (added := masks.find_added(biases, plane)):
         borrowed += [t.value for t, _ in biases]
         split, fill, how, biases = added.split, added.fill, "adds", added.others
