@@ -226,7 +226,14 @@ def read_early(x, scale, bias):
     return (x - mean) * lax.rsqrt(variance + 1e-3) * scale + bias, early
 
 
+def by_dot_product(x, scale, bias):
+    centred = x - x.mean(-1, keepdims=True)
+    variance = jnp.einsum("...c,...c", centred, centred)[..., None] / x.shape[-1]
+    return centred * lax.rsqrt(variance + 1e-3) * scale + bias
+
+
 LEFT_ALONE = {
+    "layer, by a dot product": ("dot product", by_dot_product, IMAGE),
     "a mask": ("masked", lambda *a: flax_batch_norm(*a, mask=IMAGE > 0), IMAGE),
     "devices": ("axis_name", over_devices, IMAGE[:2]),
     "batch, first": ("channels first", lambda *a: flax_batch_norm(*a, axis=1), FIRST),

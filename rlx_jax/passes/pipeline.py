@@ -31,7 +31,14 @@ RAISING: tuple[Sweep, ...] = (
     (resize.match,),
     # SwiGLU would take a scan's `dt * silu(x)` for its own.
     (scans.match,),
-    (norms.match, rotary.match, attention.match, losses.match, gating.match),
+    (
+        norms.match,
+        norms.match_dot_product,
+        rotary.match,
+        attention.match,
+        losses.match,
+        gating.match,
+    ),
     # Norms take their weights, modulation and casts, losses their matmul, and attention
     # the structure of its mask.
     (weights.match, projection.match, attention_masks.match),
