@@ -19,7 +19,7 @@ os.environ["RLX_TUNING_FILE"] = os.path.join(_nothing_tuned.name, "tuning.json")
 import jax  # noqa: E402
 import pytest  # noqa: E402
 
-from rlx_jax.ir.compat import has_pallas_triton  # noqa: E402
+from rlx_jax.ir.compat import MOSAIC_GPU_HAS_MMA, has_pallas_triton  # noqa: E402
 
 # Much of the tests' time goes into compiling small programs for the CPU. XLA's older loop emitters,
 # writing one LLVM module, do that in half the time. JAX 0.12 has only the newer emitters, so CI
@@ -33,7 +33,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(100_000)  # Tracing makes many objects, and JAX's caches keep them.
 pytest.register_assert_rewrite("support")
 
-_DEVICE_BACKEND = re.compile("triton|mosaic|cudnn")
+_DEVICE_BACKEND = re.compile("triton|mosaic|cudnn|on_gpu")
 
 
 @pytest.fixture(autouse=True)
@@ -57,8 +57,11 @@ def pytest_unconfigure():
 @pytest.hookimpl(tryfirst=True)  # The markers must be there before `-m` deselects by them.
 def pytest_collection_modifyitems(items):
     skip = pytest.mark.skipif(not has_pallas_triton(), reason="this JAX has no Pallas Triton")
+    lacks_mma = pytest.mark.skipif(not MOSAIC_GPU_HAS_MMA, reason="this Mosaic GPU has no mma")
     for item in items:
         if _DEVICE_BACKEND.search(item.nodeid):
             item.add_marker(pytest.mark.interpreter)
         if "triton" in item.name.partition("[")[2] or item.get_closest_marker("triton"):
             item.add_marker(skip)
+        if "mosaic_gpu" in item.name and item.get_closest_marker("tensor_cores"):
+            item.add_marker(lacks_mma)

@@ -1,6 +1,7 @@
 """Random inputs, float64 references and tolerances, shared by the tests."""
 
 import contextlib
+from unittest import mock
 
 import jax
 import numpy as np
@@ -12,12 +13,16 @@ from rlx_jax.bench.case import TOLERANCES, normal
 from rlx_jax.ir.compat import has_pallas_triton
 from rlx_jax.ir.equations import kind_of
 from rlx_jax.ir.walk import walk
+from rlx_jax.lowering.common.attention import bands
+from rlx_jax.policy import targets
 from rlx_jax.policy.backends import BACKENDS
 from rlx_jax.policy.config import only_backend
 from rlx_jax.policy.llvm_support import unavailable_reason
 from rlx_jax.policy.targets import device_target
 
 ALL_BACKENDS = ("common", "llvm", "xla_cpu", "triton", "mosaic_tpu")
+COMMON_ON_GPU = "common_on_gpu"
+"""`on_backend` takes this name for the form that the common lowering has on a GPU."""
 CPU_NATIVE = "xla_cpu" if unavailable_reason() else "llvm"
 """The backend that a norm or attention gets on this CPU."""
 INTERPRETER = "triton" if has_pallas_triton() else "mosaic_tpu"
@@ -30,8 +35,27 @@ def is_present(name):
 
 
 @contextlib.contextmanager
+def _as_on_a_gpu():
+    """Has the common lowerings expect a T4, and cut attention of more than 1,000 scores up."""
+    # No cache of JAX's knows of these patches, but every one is keyed by this context.
+    with (
+        mock.patch.object(targets, "expected_target", return_value=targets.NAMED_TARGETS["t4"]),
+        mock.patch.object(bands, "FEW_SCORES", 1000),
+        _patched(True),
+    ):
+        yield
+
+
+_patched = jax.make_user_context(False)
+
+
+@contextlib.contextmanager
 def on_backend(name):
     """Forces a backend: on the real device if there is one, and else in its interpreter."""
+    if name == COMMON_ON_GPU:
+        with _as_on_a_gpu(), on_backend("common"):
+            yield
+        return
     backend = BACKENDS.get(name)
     if name == "llvm" and (reason := unavailable_reason()):
         pytest.skip(reason)

@@ -160,7 +160,8 @@ class CallSite:
             return "the shapes are symbolic"
         if self.exporting and backend.in_process:
             return "its code exists only in this process, so jax.export cannot take it"
-        if obstacle := self.placement.obstacle(self.device_count):
+        is_partitioned = backend.partitions and self.call.scope.only == backend.name
+        if not is_partitioned and (obstacle := self.placement.obstacle(self.device_count)):
             return obstacle
         try:
             native = self.call.kernel.lowering(backend.name)
@@ -184,8 +185,6 @@ class CallSite:
         """Returns why `prefer_native` should pass over a native that could run the call."""
         if self.exporting and not backend.exportable:
             return "its kernels have no stable serialised form for jax.export"
-        if backend.needs_tuning and self.call.kernel.kind != OpKind.CUSTOM:
-            return "nobody has timed it on a device; rlx.tune can, and then it may be chosen"
         question = self.call.kernel.lowering(backend.name).slower_reason
         return None if self.is_empty else self._ask(question, target)
 

@@ -21,10 +21,11 @@ from rlx_jax.core.programs import Program, common_program, native_program, traci
 from rlx_jax.core.recording import with_recording
 from rlx_jax.core.sharding import Placement
 from rlx_jax.core.signature import named_sizes
+from rlx_jax.ir import compat
 from rlx_jax.ir.walk import Node
 from rlx_jax.policy.choice import COMMON, Choice, Unsupported
 from rlx_jax.policy.config import report
-from rlx_jax.policy.targets import Target, describe, platform_of
+from rlx_jax.policy.targets import Target, describe, platform_of, tracing_for
 
 _Type = tuple[tuple[int, ...], np.dtype]  # A shape and a dtype.
 _warning_filters = threading.RLock()
@@ -109,7 +110,7 @@ def lower(platform: str, ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, ca
     # Programs are written for plain arrays, so they are not told what varies in a shard_map.
     plain = [aval.update(manual_axis_type=ManualAxisType(), weak_type=False) for aval in avals]
     if choice.backend == "cudnn":
-        ctx = ctx.replace(module_context=_with_device_assignment(ctx.module_context))
+        ctx = ctx.replace(module_context=_with_devices(ctx.module_context, site.placement.mesh))
     with lowering_context(call, choice):
         return mlir.lower_fun(build_program(site, choice, program))(
             ctx.replace(avals_in=plain), *args
@@ -135,7 +136,7 @@ def _target(platform: str, ctx: mlir.LoweringRuleContext, mesh: AbstractMesh) ->
     backend: Any = ctx.module_context.backend
     present = [d for d in (backend.devices() if backend else ()) if platform_of(d) == platform]
     named = mesh.abstract_device or jax.sharding.get_abstract_mesh().abstract_device
-    if named and named.platform in (platform, {"cuda": "gpu"}.get(platform)):
+    if named and named.platform in (platform, {"cuda": "gpu", "rocm": "gpu"}.get(platform)):
         present = [device for device in present if device.device_kind == named.device_kind]
     else:
         named = None
@@ -143,16 +144,20 @@ def _target(platform: str, ctx: mlir.LoweringRuleContext, mesh: AbstractMesh) ->
     return dataclasses.replace(target, absent=platform_of(jax.local_devices()[0]) != platform)
 
 
-def _with_device_assignment(context: mlir.ModuleContext) -> mlir.ModuleContext:
+def _with_devices(context: mlir.ModuleContext, mesh: AbstractMesh) -> mlir.ModuleContext:
     """Returns the context with a device assignment, which cuDNN's lowering needs.
 
-    JAX names a program's devices only if it sees a primitive that asks, and ours hide cuDNN's.
+    JAX names a program's devices only if it sees a primitive that asks, and ours hide cuDNN's. Its
+    partitioning uses them only as labels for the places in the mesh, so any devices will do.
     """
     axes: Any = context.axis_context
-    if getattr(axes, "device_assignment", ()) is not None or axes.num_devices > 1:
+    if getattr(axes, "device_assignment", ()) is not None:
         return context
     backend: Any = context.backend
-    known = dataclasses.replace(axes, device_assignment=tuple(backend.devices()[:1]))
+    devices = tuple(backend.devices()[: axes.num_devices])
+    known = dataclasses.replace(
+        axes, device_assignment=devices, abstract_mesh=None if mesh.empty else mesh
+    )
     return context.replace(axis_context=known)
 
 
@@ -175,7 +180,9 @@ def _wide_program(site: CallSite, choice: Choice) -> Program:
 @contextlib.contextmanager
 def lowering_context(call: Call, choice: Choice) -> Iterator[None]:
     """Enters the settings under which the chosen lowering must be traced and lowered."""
-    with tracing_context(call), contextlib.ExitStack() as stack:
+    with tracing_context(call), tracing_for(choice.target), contextlib.ExitStack() as stack:
+        if choice.backend == "mosaic_gpu" and choice.target.absent:
+            stack.enter_context(compat.mosaic_gpu_building_for(choice.target.compute_capability))
         if choice.backend != COMMON and call.kernel.lowering(choice.backend).dtypes:
             stack.enter_context(jax.enable_x64(False))  # Pallas needs 32-bit indices.
         if choice.backend == "triton" and not choice.interpreted:

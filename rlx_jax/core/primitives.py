@@ -54,7 +54,7 @@ def _create_primitive(kernel: "Kernel", role: Role) -> KernelPrimitive:
     if role == "forward" and isinstance(kernel.autodiff, AsPlainCode):
         partial_eval.partial_eval_jaxpr_custom_rules[primitive] = split_matmul
     mlir.register_lowering(primitive, functools.partial(emit.lower, "other"))
-    for platform in ("cpu", "cuda", "tpu"):
+    for platform in ("cpu", "cuda", "rocm", "tpu"):
         mlir.register_lowering(primitive, functools.partial(emit.lower, platform), platform)
     return primitive
 

@@ -109,7 +109,13 @@ def _unsupported_arrays(given: Arguments, query: Array, key: Array, value: Array
         if given[name] is not None and not can_broadcast(jnp.shape(given[name]), scores):
             return f"the {name} does not broadcast to the scores"
     is_masked = given["mask"] is not None or bool(given.get("is_causal"))
-    return why_not_attention(math.prod(scores[:-2]), *scores[-2:], is_masked=is_masked)
+    skips = bool(given.get("is_causal")) and given["mask"] is None and given["bias"] is None
+    known: dict[str, Any] = {
+        "is_masked": is_masked,
+        "skips": skips,
+        "score_bytes": query.dtype.itemsize,
+    }
+    return why_not_attention(math.prod(scores[:-2]), *scores[-2:], **known)
 
 
 def _attend(given: Arguments, query: Array, key: Array, value: Array) -> Array:

@@ -17,6 +17,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Concatenate, Literal, Protocol
 
+import numpy as np
+
 from rlx_jax.ir.equations import Role
 from rlx_jax.policy.configs import DEFAULT_CONFIG, Config
 from rlx_jax.policy.targets import Target
@@ -51,6 +53,11 @@ class Launch:
     """The block sizes that tuning chose. It is one of the lowering's `configs`, or the default."""
     source: "Source | None" = None
     """The plain code that the call replaces. It reads the residuals even if no backward does."""
+
+    def needs_all_bits(self, dtype: np.dtype) -> bool:
+        """Returns whether matmuls of this dtype must be more exact than a GPU's TF32."""
+        is_fast = self.precision in (None, "default", "bfloat16", "high", "tensorfloat32")
+        return dtype == np.float32 and not is_fast
 
     def resident_programs(self, per_core: int) -> int:
         """Returns how many programs fill a GPU. A config may override `per_core`."""

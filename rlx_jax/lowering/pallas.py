@@ -104,3 +104,8 @@ def call_with_optionals(
     ]
     call = pl.pallas_call(flat_kernel, plain, name=name, interpret=launch.interpret, **options)
     return trees.results(call(*trees.arrays))
+
+
+def untimed(launch: Launch, *operands: object, **attrs: object) -> str:
+    """Is the `slower_reason` of a kernel that does not clearly launch and move less than XLA."""
+    return "nobody has timed it on a device; rlx.tune can, and then it may be chosen"

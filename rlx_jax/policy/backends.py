@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 
-from rlx_jax.ir.compat import has_pallas_triton
+from rlx_jax.ir.compat import has_pallas_triton, triton_knows_this_gpu
 from rlx_jax.policy import llvm_support
 from rlx_jax.policy.targets import NAMED_TARGETS, Target
 
@@ -29,8 +29,8 @@ class Backend:
     """Whether its code exists only in the process that made it, so that it cannot be exported."""
     needs_device: bool = False
     """Whether its kernels can only be built where the device is."""
-    needs_tuning: bool = False
-    """Whether `prefer_native` takes it only where a measurement says so."""
+    partitions: bool = False
+    """Whether XLA can split its calls over a mesh, which it does if a call names the backend."""
 
     def unsupported_reason(self, target: Target) -> str | None:
         """Returns why no kernel of this backend runs on a device of its platform, if none does."""
@@ -43,6 +43,8 @@ class Backend:
             if jax.__version_info__ <= (0, 12, 1):
                 return "Pallas Triton cannot be imported"
             return f"JAX {jax.__version__} has no Pallas Triton (0.12.1 is the last that has)"
+        if self.name == "triton" and not triton_knows_this_gpu():
+            return f"JAX {jax.__version__} does not know {target.device_kind}; upgrade JAX"
         if self.name == "llvm" and (reason := llvm_support.unavailable_reason()):
             return reason
         if self.needs_device and target.absent:
@@ -65,6 +67,7 @@ BACKENDS = {
             element_limit=2**31,
             exportable=False,
             needs_device=True,
+            partitions=True,
         ),
         Backend(
             "triton",
@@ -81,7 +84,6 @@ BACKENDS = {
             least_capability=75,
             element_limit=2**31,
             exportable=False,
-            needs_tuning=True,
         ),
         Backend("mosaic_tpu", "tpu", NAMED_TARGETS["v5e"], element_limit=2**31),
     )

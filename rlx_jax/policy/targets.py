@@ -39,6 +39,7 @@ NAMED_TARGETS = {
     "l4": Target("cuda", "NVIDIA L4", 58, 89, 99 * KIB),
     "a100": Target("cuda", "NVIDIA A100-SXM4-40GB", 108, 80, 163 * KIB),
     "h100": Target("cuda", "NVIDIA H100 80GB HBM3", 132, 90, 227 * KIB),
+    "b200": Target("cuda", "NVIDIA B200", 148, 100, 227 * KIB),
     "v5e": Target("tpu", "TPU v5 lite", 1, scratch_bytes=128 * MIB),
     "v6e": Target("tpu", "TPU v6 lite", 1, scratch_bytes=128 * MIB),
 }
@@ -120,6 +121,11 @@ def expected_target() -> Target:
     That is certain only at lowering. So it may decide what is fast, but never what is correct.
     """
     return _assumed.value or device_target(default_device())
+
+
+def expects_gpu() -> bool:
+    """Returns whether that is a GPU of any make, whose host has to steer every dynamic loop."""
+    return expected_target().platform in ("cuda", "rocm")
 
 
 def tracing_for(target: Target) -> contextlib.AbstractContextManager[object]:

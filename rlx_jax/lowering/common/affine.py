@@ -7,13 +7,16 @@ from typing import Any, ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from rlx_jax.lowering.common.chains import Attached
 from rlx_jax.lowering.common.numerics import accumulator, activate, activation_gradient
+from rlx_jax.policy.targets import expects_gpu
 
 FEW_ROWS = 16
 """A matmul with no more rows than this is bound by reading its weights."""
+_KNOWN_TO_XLA = {"gelu": jax.nn.gelu, "relu": jax.nn.relu}  # Our own forms suit only a kernel.
 
 
 def is_large_for_cpu(depth: int, columns: int) -> bool:
@@ -96,14 +99,44 @@ def forward(
     """Returns the output. With an activation, it also saves the pre-activation for the backward."""
     z = linear_map(x, kernel.astype(x.dtype))
     addends = [addend for addend in (bias, residual) if addend is not None]
-    # The additions and the activation run in at least float32, with one rounding at the end.
-    wide = accumulator(x, *addends)
+    if not expects_gpu():
+        # The additions and the activation run in at least float32, with one rounding at the end.
+        y, z = _finish(activation, accumulator(x, *addends), z, *addends)
+    elif activation in (None, *_KNOWN_TO_XLA):
+        # cuBLAS and cuDNN apply these themselves, in float32, if they find them in one dtype.
+        y, z = _finish(activation, jnp.result_type(x, *addends), z, *addends)
+    else:
+        y, z = _finish_and_forget(activation, z, addends)
+    return (y.astype(x.dtype), (z.astype(x.dtype),)) if activation else y.astype(x.dtype)
+
+
+def _finish(
+    activation: str | None, dtype: np.dtype, z: Array, *addends: Array
+) -> tuple[Array, Array]:
+    """Returns the values after and before the activation, working in `dtype`."""
     for addend in addends:
-        z = z.astype(wide) + jnp.broadcast_to(addend.astype(wide), z.shape)
-    # Our own GELU suits a kernel, but XLA is faster with JAX's, which plain code would have had.
-    function = jax.nn.gelu if activation == "gelu" else functools.partial(activate, activation)
-    y = function(z.astype(wide) if activation else z).astype(x.dtype)
-    return (y, (z.astype(x.dtype),)) if activation else y
+        z = z.astype(dtype) + jnp.broadcast_to(addend.astype(dtype), z.shape)
+    function = _KNOWN_TO_XLA.get(activation or "") or functools.partial(activate, activation)
+    return function(z.astype(dtype)) if activation else z, z
+
+
+def _finish_and_forget(
+    activation: str | None, z: Array, addends: Sequence[Array]
+) -> tuple[Array, Array]:
+    """Is `_finish` with a derivative that forms the float32 intermediates again.
+
+    A GPU would otherwise store them. If the rows are one axis, as in XLA's own matmuls, it can also
+    write the gradient of `z` over the cotangent. Sharded axes cannot always be merged.
+    """
+
+    def finish(z: Array, *addends: Array) -> tuple[Array, Array]:
+        _, summed = _finish(None, jnp.result_type(z, *addends), z, *addends)
+        return _finish(activation, accumulator(summed), summed)[0].astype(z.dtype), summed
+
+    is_flat = jax.typeof(z).sharding.mesh.size <= 1 and all(a.ndim == 1 for a in addends)
+    rows = lax.collapse(z, 0, z.ndim - 1) if is_flat else z
+    y, summed = jax.checkpoint(finish, prevent_cse=(True, *[False] * len(addends)))(rows, *addends)
+    return y.reshape(z.shape), summed.reshape(z.shape)
 
 
 def has_residual(activation: str | None, epilogue: Attached | None) -> bool:

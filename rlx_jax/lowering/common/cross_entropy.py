@@ -5,7 +5,7 @@ are `[..., classes]` probabilities, or else `[...]` integers, which stand for on
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.common.rows import FoldingRows, PlainRows, Rows
+from rlx_jax.policy.targets import expects_gpu
 
 IGNORED, INVALID = -2, -1
 """An `IGNORED` label has a loss of 0. An `INVALID` one has NaN, as has any other out of range."""
@@ -22,8 +23,6 @@ ELSEWHERE = 2**31 - 1
 State = tuple[Array, ...]
 """Holds the top (the largest logit), `Σ exp(logit - top)`, `Σ label`, and
 `Σ label · (top - logit)`. The code calls the last three the total, the mass and the gap."""
-Highest = Callable[[Array, Array], Array]
-"""Takes each row's top so far and a piece of its logits, and returns the new top."""
 
 
 def _weights(labels: Array, index: Array, dtype: DTypeLike) -> Array:
@@ -43,13 +42,7 @@ def finite_top(top: Array) -> Array:
     return jnp.where(top > largest, largest, top)
 
 
-def _highest(top: Array, logits: Array) -> Array:
-    return jnp.maximum(top, logits.max(-1)[..., None])
-
-
-def _fold(
-    classes: int, highest: Highest, state: State, index: Array, logits: Array, labels: Array
-) -> State:
+def _fold(classes: int, state: State, index: Array, logits: Array, labels: Array) -> State:
     """Adds one piece of some rows to their state, as an online softmax does."""
     top, total, mass, gap = state
     # The last piece may pass the end of the row, and holds garbage there.
@@ -62,7 +55,7 @@ def _fold(
 
     # The total and the gap are relative to the top, so both move when it rises. The first rise
     # starts from the lowest float and may overflow, which a mass of 0 must not turn into NaN.
-    new_top = finite_top(highest(top, logits))
+    new_top = finite_top(jnp.maximum(top, logits.max(-1)[..., None]))
     return (
         new_top,
         total * jnp.exp(top - new_top) + row_sum(jnp.exp(logits - new_top)),
@@ -94,13 +87,11 @@ def mask_cotangent(dloss: Array, labels: Array, classes: int) -> Array:
     return jnp.where(_in_range(labels, classes) | (dloss == 0), dloss, jnp.nan)
 
 
-def forward_with(
-    rows: FoldingRows, logits: Array, labels: Array, *, highest: Highest = _highest
-) -> tuple[Array, State]:
+def forward_with(rows: FoldingRows, logits: Array, labels: Array) -> tuple[Array, State]:
     """Returns the loss and the residuals, by folding the pieces that a backend's `rows` give."""
     wide, classes = accumulator(*_split(logits, labels)[0]), logits.shape[-1]
     start = (float(jnp.finfo(wide).min), 0.0, 0.0, 0.0)
-    fold = functools.partial(_fold, classes, highest)
+    fold = functools.partial(_fold, classes)
     return finish(rows.fold(fold, start, *_split(logits, labels), wide), logits, labels)
 
 
@@ -114,12 +105,14 @@ def forward(logits: Array, labels: Array) -> tuple[Array, State]:
     if labels.ndim == logits.ndim:
         weights = labels.astype(wide)
         mass, gap = weights.sum(-1), -(weights * shifted).sum(-1)
-        # The guard costs a pass over the logits on a CPU, so it runs only if it is needed.
-        gap = lax.cond(
-            jnp.isnan(gap).any(),
-            lambda: _gaps(top[..., None], logits.astype(wide), labels.astype(wide)).sum(-1),
-            lambda: gap,
-        )
+
+        def guarded() -> Array:
+            return _gaps(top[..., None], logits.astype(wide), labels.astype(wide)).sum(-1)
+
+        # The guard costs a pass over the logits on a CPU, so there it runs only if it is needed.
+        # On a GPU it is free, and asking would make the host wait.
+        quick = gap
+        gap = guarded() if expects_gpu() else lax.cond(jnp.isnan(gap).any(), guarded, lambda: quick)
     else:
         picked = jnp.take_along_axis(logits, labels[..., None], -1, mode="clip")[..., 0]
         mass, gap = jnp.ones_like(top), top - picked.astype(wide)

@@ -27,6 +27,7 @@ from rlx_jax.lowering.common.numerics import (
 )
 from rlx_jax.lowering.common.row_norm import Gradients, Stats
 from rlx_jax.lowering.contract import Inlining
+from rlx_jax.policy.targets import expects_gpu
 
 Terms = Callable[..., tuple[Array, Array]]
 """An elementwise function with two results, both of which `Passes.sum` adds up."""
@@ -243,6 +244,8 @@ def backward_with(
         count = groups.pixels * groups.shape[1]
         dmean, dvariance = (groups.spread(d) / float(count) for d in dmoments)
         level, slope = level - dmean, slope - 2 * dvariance
+    if expects_gpu():  # XLA would store the first pass's `dz` in float32, and not form it again.
+        vectors = lax.optimization_barrier(vectors)
     dx = passes.map(result, [x, dy], [*vectors, slope, level], x.dtype)
     if groups.pixels == 0:  # The statistics of no pixels are NaN.
         sums = jnp.zeros_like(sums)

@@ -14,7 +14,7 @@ from rlx_jax.lowering.common.numerics import accumulator, wide_index
 _LOWEST, _TALLEST = 8, 256  # These bound the rows in a tile.
 
 
-class _Tiles(NamedTuple):
+class SortedRows(NamedTuple):
     """Each expert's rows, padded to whole tiles. The tiles that are left over hold only padding."""
 
     experts: Array
@@ -23,15 +23,21 @@ class _Tiles(NamedTuple):
     """The rows in each tile, as `[tiles, height]`. Padding has an index that is out of range."""
     places: Array
     """Each row's place among the rows of all the tiles. It is out of range if it has no expert."""
+    ends: Array
+    """The place at which each expert's tiles end."""
 
     @classmethod
-    def of(cls, experts: Array, count: int) -> "_Tiles":
-        """Sorts the rows into tiles, given each row's expert and the number of experts."""
+    def of(cls, experts: Array, count: int, height: int = 0) -> "SortedRows":
+        """Sorts the rows into tiles, given each row's expert and the number of experts.
+
+        A `height` of 0 stands for one that suits the common lowering.
+        """
         (length,), experts = experts.shape, wide_index(experts)
-        height, used = 64, count  # For a symbolic length.
+        usual, used = 64, count  # For a symbolic length.
         if isinstance(length, int):  # Half an expert's share of rows, so that padding adds little.
-            height = min(max(2 ** (length // (4 * count)).bit_length(), _LOWEST), _TALLEST)
+            usual = min(max(2 ** (length // (4 * count)).bit_length(), _LOWEST), _TALLEST)
             used = min(count, length)
+        height = height or usual
         # Shapes are static, so this allows for the worst case: `height - 1` spare rows an expert.
         tiles = (length + used * (height - 1)) // height
         # Rows with no expert form one more group, which sorts last.
@@ -47,11 +53,15 @@ class _Tiles(NamedTuple):
         rows = jnp.full(tiles * height, length, jnp.int32).at[places].set(indices, mode="drop")
         # Tiles that are left over go to the last expert.
         owners = (ends[: count - 1] <= height * jnp.arange(tiles)[:, None]).sum(1, jnp.int32)
-        return cls(owners, rows.reshape(tiles, height), places)
+        return cls(owners, rows.reshape(tiles, height), places, ends[:count])
 
-    def gather_rows(self, pieces: Array, fill: float) -> Array:
-        """Puts `[tiles, height, n]` back in the order of the rows, with `fill` for no expert."""
-        return _take(lax.collapse(pieces, 0, 2), self.places, fill)
+    def sort(self, matrix: Array) -> Array:
+        """Returns the rows of all the tiles, with zeros as the padding."""
+        return _take(matrix, self.rows.ravel())
+
+    def unsort(self, tiles: Array, fill: float) -> Array:
+        """Puts the tiles' rows back in their own order, with `fill` for those with no expert."""
+        return _take(lax.collapse(tiles, 0, tiles.ndim - 1), self.places, fill)
 
 
 def _take(array: Array, rows: Array, fill: float = 0) -> Array:
@@ -63,12 +73,12 @@ def forward(x: Array, kernel: Array, experts: Array) -> Array:
     if 0 in (*x.shape, *kernel.shape):
         exists = (wide_index(experts) >= 0) & (wide_index(experts) < kernel.shape[0])
         return jnp.where(exists[:, None], x @ kernel[0].astype(x.dtype), jnp.nan)
-    tiles = _Tiles.of(experts, kernel.shape[0])
+    tiles = SortedRows.of(experts, kernel.shape[0])
 
     def multiply(tile: tuple[Array, Array]) -> Array:
         return _take(x, tile[1]) @ kernel[tile[0]].astype(x.dtype)
 
-    return tiles.gather_rows(lax.map(multiply, tiles[:2]), jnp.nan)
+    return tiles.unsort(lax.map(multiply, tiles[:2]), jnp.nan)
 
 
 def backward(x: Array, kernel: Array, experts: Array, dy: Array) -> tuple[Array, Array, None]:
@@ -79,7 +89,7 @@ def backward(x: Array, kernel: Array, experts: Array, dy: Array) -> tuple[Array,
     wide = accumulator(x, kernel)
     if 0 in (*x.shape, *kernel.shape):
         return jnp.zeros_like(x), jnp.zeros_like(kernel), None
-    tiles = _Tiles.of(experts, kernel.shape[0])
+    tiles = SortedRows.of(experts, kernel.shape[0])
 
     def step(dkernel: Array, tile: tuple[Array, Array]) -> tuple[Array, Array]:
         expert, seed = tile[0], _take(dy, tile[1])
@@ -88,4 +98,4 @@ def backward(x: Array, kernel: Array, experts: Array, dy: Array) -> tuple[Array,
         return dkernel, seed @ kernel[expert].astype(x.dtype).T
 
     dkernel, dx = lax.scan(step, jnp.zeros(kernel.shape, wide), tiles[:2])
-    return tiles.gather_rows(dx, 0), dkernel, None
+    return tiles.unsort(dx, 0), dkernel, None

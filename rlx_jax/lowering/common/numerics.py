@@ -30,9 +30,15 @@ def _gelu(z: Array) -> Array:
     return z * _gelu_gate(z)
 
 
+def _relu(z: Array) -> Array:
+    """Computes `jax.nn.relu` with no maximum, since Triton's would turn a NaN into 0."""
+    # The selects give the gradient that JAX's has: 0 at 0, and at a NaN.
+    return jnp.where(z > 0, z, jnp.where(z <= 0, 0, jnp.nan).astype(z.dtype))
+
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
-    "relu": jax.nn.relu,
+    "relu": _relu,
     "gelu": _gelu,
     "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
     "tanh": jnp.tanh,
@@ -83,7 +89,7 @@ def activate(name: str | None, z: Array) -> Array:
 
 def activation_gradient(name: str, z: Array, cotangent: Array) -> Array:
     """Returns `cotangent * activation'(z)`."""
-    # These three are written out, because Mosaic GPU cannot lower the sums that autodiff makes.
+    # These three are written out, because that takes fewer steps than autodiff makes.
     if name == "silu":
         gate = lax.logistic(z)
         return cotangent * gate * (1 + z * (1 - gate))

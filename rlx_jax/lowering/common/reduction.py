@@ -57,8 +57,10 @@ def forward(x: Array, *, op: str, axes: tuple[int, ...], rank: int) -> Array:
 
 
 def _product(values: Array) -> Array:
-    """Multiplies along the last axis by halving it, so its width must be a power of two."""
-    # Neither Triton nor Mosaic has a reduction by multiplication.
+    """Multiplies along the last axis, by halving it if its width is a power of two."""
+    # Triton and Mosaic TPU have no reduction by multiplication, and get only such widths.
+    if values.shape[-1].bit_count() > 1:
+        return values.prod(-1)[:, None]
     while values.shape[-1] > 1:
         values = jnp.multiply(*jnp.split(values, 2, -1))
     return values

@@ -33,7 +33,8 @@ ARITHMETIC = frozenset(
 
 _ON_BOOLS = frozenset({"and", "or", "not", "eq", "ne", "convert_element_type", "broadcast_in_dim"})
 _ON_INTEGERS = _ON_BOOLS | {"add", "sub", "mul", "neg", "abs", "max", "min", "lt", "le", "gt", "ge"}
-_CALLS = ("jit", "custom_jvp_call", "custom_vjp_call")
+CALLS = ("jit", "custom_jvp_call", "custom_vjp_call")
+"""The primitives that only call a jaxpr, which a replay enters."""
 # A derivative is taken before a jaxpr gets here, so `stop_gradient` has done its work.
 _IDENTITIES = ("stop_gradient", "copy", "name")
 
@@ -84,7 +85,7 @@ class TileFunction:
         needs = {"float32"}
         for visit in walk(jax.make_jaxpr(self.__call__)(*types)):
             name, dtype = visit.eqn.primitive.name, aval_of(visit.eqn.outvars[0]).dtype
-            if name in _CALLS:
+            if name in CALLS:
                 continue
             is_rounding = name == "convert_element_type" and dtype != tile_dtype(dtype)
             needs |= {name, f"rounding to {dtype}" if is_rounding else dtype.name}
@@ -105,7 +106,7 @@ class TileFunction:
 
         for eqn in jaxpr.eqns:
             inputs = list(map(read, eqn.invars))
-            if eqn.primitive.name in _CALLS:
+            if eqn.primitive.name in CALLS:
                 results = self._replay(next(sub_jaxprs(eqn)), inputs, shape)
             elif isinstance(eqn.primitive, KernelPrimitive) and self.expand:
                 results = self._replay(self.expand(eqn), inputs, shape)
@@ -143,6 +144,12 @@ def _apply(eqn: JaxprEqn, tiles: Sequence[Array]) -> Array:
         return tiles[0]
     if name == "convert_element_type":
         return tiles[0].astype(params["new_dtype"]).astype(tile_dtype(params["new_dtype"]))
+    if name in ("max", "min") and tiles[0].dtype == np.float32:
+        # Triton's own would give the other operand for a NaN.
+        wins = (lax.gt if name == "max" else lax.lt)(*tiles)
+        return lax.select(wins | (tiles[0] != tiles[0]), *tiles)
+    if name == "one_minus_square":  # From JAX 0.12 on, this is the derivative of `tanh`.
+        return (1 - tiles[0]) * (1 + tiles[0])
     if name == "add_any":  # Autodiff makes this sum, which not every Pallas backend knows.
         return lax.add(*tiles)
     if OpCaps.ELEMENTWISE not in caps_of(eqn) or isinstance(eqn.primitive, KernelPrimitive):

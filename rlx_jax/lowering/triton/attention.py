@@ -49,6 +49,8 @@ class _Pass:
     call: Operands
     options: Options
     blocks: Blocks
+    dense: Array | None
+    """The `masking.dense_rows`."""
 
     @property
     def counts(self) -> dict[str, int]:
@@ -59,7 +61,7 @@ class _Pass:
 
     def plan(self, along: str, *, skip_gaps: bool = True) -> Schedule:
         """Returns the tiles to visit on each line that runs `along` the keys s or queries t."""
-        live = masking.live_tiles(self.call, self.options, self.blocks.rows, self.blocks.columns)
+        live = masking.live_tiles(self.call, self.options, *self.blocks[:2], dense=self.dense)
         # Only an explicit mask needs a list of tiles. Without one, a range covers the live ones.
         skip_gaps = skip_gaps and self.call.mask is not None
         return masking.schedule(live if along == "s" else live.mT, skip_gaps=skip_gaps)
@@ -211,8 +213,9 @@ def _bias_kernel(
 def forward(
     launch: Launch, *operands: Array | None, options: Options
 ) -> tuple[Array | tuple[Array, Array], passes.Attended]:
-    call = Operands(*operands)
-    work = _Pass(launch, call, options, choose_blocks(launch, call, "forward"))
+    call, options = Operands(*operands), passes.with_source(launch, options)
+    dense = masking.dense_rows(call, options)
+    work = _Pass(launch, call, options, choose_blocks(launch, call, "forward"), dense)
     result = ShapeDtypeStruct([call.sizes[dim] for dim in OUTPUT], call.query.dtype)
     rows = ShapeDtypeStruct([call.sizes[dim] for dim in ROWS], jnp.float32)
     output, top, total = work.run(
@@ -227,24 +230,25 @@ def _differentiate(
     launch: Launch, call: Operands, options: Options, saved: Saved, cotangent: Array
 ) -> passes.Gradients:
     """Runs a kernel for the queries, one for the bias if needed, and one for keys and values."""
-    known = saved, cotangent
-    work = _Pass(launch, call, options, choose_blocks(launch, call, "query"))
+    known, dense = (saved, cotangent), masking.dense_rows(call, options, passes.suspects(saved))
+    work = _Pass(launch, call, options, choose_blocks(launch, call, "query"), dense)
     inputs = [work.plan("s"), *known]
     (dquery,) = work.run(_query_kernel, "query", work.grid("bkgt"), inputs, [like(call.query)])
     dbias = None
     if call.bias is not None and launch.wanted[3]:
-        work = _Pass(launch, call, options, choose_blocks(launch, call, "bias"))
+        work = _Pass(launch, call, options, choose_blocks(launch, call, "bias"), dense)
         own, shared = masking.bias_grid(call, work.counts)
         kernel, inputs = functools.partial(_bias_kernel, shared), [work.plan("s", skip_gaps=False)]
         output = ShapeDtypeStruct(call.bias.shape, jnp.float32)
         (dbias,) = work.run(kernel, "bias", own, [*inputs, *known], [output])
-    work = _Pass(launch, call, options, choose_blocks(launch, call, "key"))
+    work = _Pass(launch, call, options, choose_blocks(launch, call, "key"), dense)
     inputs, outputs = [work.plan("t"), *known], [like(call.key), like(call.value)]
     dkey, dvalue = work.run(_key_kernel, "key", work.grid("bks"), inputs, outputs)
     return dquery, dkey, dvalue, dbias
 
 
 def backward(launch: Launch, *inputs: object, options: Options) -> tuple[Array | None, ...]:
+    options = passes.with_source(launch, options)
     return passes.backward_with(functools.partial(_differentiate, launch), *inputs, options=options)
 
 
@@ -254,4 +258,5 @@ LOWERING = Lowering(
     unsupported_reason=unsupported_reason,
     slower_reason=slower_reason,
     configs=grid(step=(16, 32, 64, 128)),
+    applies_source=True,
 )

@@ -135,13 +135,12 @@ class View:
             None if ref is None else self._load_like_scores(ref, dims, place, transposed)
             for ref, dims in zip(self.refs[3:], DIMS[3:], strict=True)
         ]
-        tile = masking.add_lengths(
-            Operands(query, key, value, *others), self.refs.sizes, *self.blocks[:2]
-        )
+        tile = Operands(query, key, value, *others)
         rows, columns = (self._span(place, dim, transposed) for dim in "ts")
-        visible = masking.visible(tile, self.options, rows, columns)
+        ends = masking.ends(self.refs.sizes, *self.blocks[:2])
+        visible, inside = masking.sight(tile, self.options, ends, rows, columns)
         precision = tiles.dot_precision(self.launch, query)
-        return Tile(tile, self.options, visible, transposed, precision, tiles.fast_exp)
+        return Tile(tile, self.options, visible, transposed, precision, tiles.fast_exp, inside)
 
     def _block(self, dim: str) -> int:
         return self.blocks.rows if dim == "t" else self.blocks.columns

@@ -12,7 +12,7 @@ from rlx_jax.lowering.common import group_norm
 from rlx_jax.lowering.common.group_norm import Formula, Terms, flatten
 from rlx_jax.lowering.common.row_norm import Gradients, Stats
 from rlx_jax.lowering.contract import Launch, Lowering
-from rlx_jax.lowering.pallas import Index, Ref
+from rlx_jax.lowering.pallas import Index, Ref, untimed
 from rlx_jax.lowering.triton import tiles
 from rlx_jax.lowering.triton.tiles import Tile, span
 from rlx_jax.policy.configs import grid
@@ -115,6 +115,7 @@ def backward(launch: Launch, *inputs: Any, **attrs: Any) -> Gradients:
 LOWERING = Lowering(
     forward,
     backward,
+    slower_reason=untimed,
     configs=grid(tile_elements=(1024, 4096), programs_per_core=(4, 16)),
     inlining=group_norm.inlining(tiles.GENERATED),
 )

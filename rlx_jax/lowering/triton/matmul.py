@@ -50,8 +50,9 @@ def slower_reason(
         return "cuBLAS can apply this bias, residual or activation within its own matmul"
     if kernel.shape[0] > _DEEPEST:
         return f"past a depth of {_DEEPEST}, the matmul outweighs the pass that it would save"
-    if x.size < _SIDE * kernel.shape[0]:
-        return f"under {_SIDE} rows leave its tiles mostly empty"
+    rows, cores = x.size // kernel.shape[0], launch.resident_programs(1)
+    if min(rows, kernel.shape[1]) < _SIDE or rows * kernel.shape[1] < cores * _SIDE**2:
+        return f"its tiles of {_SIDE} by {_SIDE} would leave the GPU partly empty"
     return tiles.matmul_slower_reason(launch, x, kernel)
 
 

@@ -148,11 +148,5 @@ class _Blender:
         return state, add_rows(moments, bins.ids, sums)
 
 
-def _unsupported_reason(launch: Launch, tiling: Tiling, count: int) -> str | None:
-    if tiling.tiles * tiling.pixels * (1 + CHANNELS) >= 2**31:
-        return f"an image of {tiling.width}×{tiling.height} is too large for 32-bit offsets"
-    return None
-
-
-RENDER = stages.with_blender(stages.Render(), _Blender, _unsupported_reason)
-RASTERIZE = stages.with_blender(stages.Rasterize(), _Blender, _unsupported_reason)
+RENDER = stages.with_blender(stages.Render(), _Blender, stages.too_large_for_gpu)
+RASTERIZE = stages.with_blender(stages.Rasterize(), _Blender, stages.too_large_for_gpu)

@@ -67,8 +67,7 @@ def fast_exp(x: Array) -> Array:
 
 def dot_precision(launch: Launch, x: ArrayOrType) -> lax.Precision:
     """Returns the precision for a matmul of `x`. As in XLA, float32 uses TF32 by default."""
-    is_fast = launch.precision in (None, "default", "bfloat16", "high", "tensorfloat32")
-    return lax.Precision.DEFAULT if is_fast or x.dtype != jnp.float32 else lax.Precision.HIGHEST
+    return lax.Precision.HIGHEST if launch.needs_all_bits(x.dtype) else lax.Precision.DEFAULT
 
 
 def precision_slower_reason(launch: Launch, x: ShapeDtypeStruct) -> str | None:

@@ -48,7 +48,7 @@ class _WholeRows(Tile):
 
     def fold(self, state: Softmax, *, average_if_empty: bool = False) -> Softmax:
         # This is the line's only tile, so the state that comes in is empty and is not read.
-        scores, value = self._plain._scores()[0], self.operands.value
+        scores, value = self._plain.scores(), self.operands.value
         top = scores.max(-1, keepdims=True, initial=jnp.finfo(scores.dtype).min)
         weights = jnp.exp(scores - top)
         total, weighted = weights.sum(-1, keepdims=True), self._plain._over_keys(weights, value)
@@ -80,7 +80,7 @@ class _OneResult(_WholeRows):
 
     def fold(self, state: Softmax, *, average_if_empty: bool = False) -> Softmax:
         tile = self._plain
-        scores, _ = dataclasses.replace(tile, visible=None)._scores()
+        scores = dataclasses.replace(tile, visible=None).scores()
         if tile.visible is not None:  # A finite score, so that a query with no key averages.
             scores = jnp.where(tile.visible, scores, jnp.finfo(scores.dtype).min)
         weights = jnp.exp(scores - scores.max(-1, keepdims=True))

@@ -12,7 +12,7 @@ from jax import Array
 
 from rlx_jax.lowering.common.attention.operands import Operands, Options
 from rlx_jax.lowering.common.numerics import accumulator
-from rlx_jax.lowering.common.sources.attention import PlainAttention, is_masked
+from rlx_jax.lowering.common.sources.attention import PlainAttention
 from rlx_jax.passes.marks import Mark, marks_of
 from rlx_jax.passes.matcher import layouts
 from rlx_jax.passes.matcher.graph import Node, Value
@@ -34,7 +34,7 @@ def match(node: Node) -> Iterator[Rewrite]:
         return
     given, options = Operands(*call.operands(node.inputs)), call.attrs["options"]
     source: Any = call.source
-    is_added = bool(source) and not is_masked(given, options)
+    is_added = bool(source) and not given.is_masked(options)
     dense: Value | None = given.bias if is_added else given.mask
     # With an offset, the window's positions are not the mask's.
     if not dense or given.offset or not all(map(is_float, given[:3])):

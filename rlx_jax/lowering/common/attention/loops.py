@@ -74,6 +74,8 @@ class Loops:
     reversible: bool = False
     """If true, trip counts are static, as reverse-mode differentiation needs."""
     make_tile: type[Tile] = Tile
+    transposes: bool = True
+    """Whether the backward may lay the scores out with the keys first, which suits XLA:CPU."""
 
     @functools.cached_property
     def _counts(self) -> dict[str, int]:
@@ -133,11 +135,13 @@ class Loops:
             (rows, new_rows), (columns, new_columns) = (
                 self._positions(place, dim, scores) for dim in "ts"
             )
-            for new in (new_rows, new_columns):
-                if new is not None:
-                    tile = tile._replace(mask=new if tile.mask is None else tile.mask & new)
+            fresh = [new for new in (new_rows, new_columns) if new is not None]
+            inside = functools.reduce(jnp.logical_and, fresh) if fresh else None
+            if inside is not None and not self.options.plain:
+                mask, inside = inside if tile.mask is None else tile.mask & inside, None
+                tile = tile._replace(mask=mask)
             visible = masking.visible(tile, self.options, rows, columns)
-            return self.make_tile(tile, self.options, visible, scores != SCORES)
+            return self.make_tile(tile, self.options, visible, scores != SCORES, inside=inside)
 
         return tile_at
 
@@ -225,9 +229,9 @@ class Loops:
     def differentiate(self, saved: Saved, cotangent: Array) -> passes.Gradients:
         """Runs the backward, which forms each tile's weights again from the saved statistics."""
         call, along, wide = self.call, self._along_lines(), saved.top.dtype
-        # Transposed scores suit XLA:CPU's matmuls. But a bias would have to be copied, and with
-        # one tile XLA shares the forward's scores if they are the same.
-        scores = _TRANSPOSED if self._counts and call.bias is None else SCORES
+        # For transposed scores a bias would have to be copied. And with one tile, XLA shares the
+        # forward's scores if they are the same.
+        scores = _TRANSPOSED if self.transposes and self._counts and call.bias is None else SCORES
         tile_at, scale = self._tiles(call.clear_padding(), scores), self.options.scale
         cotangent = arrange(zero_padding(cotangent, call.query_lengths), OUTPUT, "bkgte")
 

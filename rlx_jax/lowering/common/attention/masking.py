@@ -1,6 +1,7 @@
 """Which keys a query sees, and which tiles therefore have any work in them."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
@@ -8,11 +9,13 @@ from typing import Generic, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rlx_jax.lowering.common.attention.operands import SCORES, Operands, Options
+from rlx_jax.lowering.common.attention.operands import SCORES, Operands, Options, arrange
+from rlx_jax.lowering.common.numerics import accumulator, pad_last
 
 T = TypeVar("T")
 
 _FAR = 2**31 - 1  # The largest int32, which is past every key.
+_VANISHING = 104  # A score this far below the top has a weight of 0 in float32.
 
 
 def key_range(tile: Operands, options: Options, rows: Array) -> tuple[Array | None, Array | None]:
@@ -53,8 +56,29 @@ def add_lengths(tile: Operands, sizes: dict[str, int], height: int, width: int) 
     return tile
 
 
+def sight(
+    tile: Operands, options: Options, ends: Operands, rows: Array, columns: Array
+) -> tuple[Array | None, Array | None]:
+    """Returns `Scoring`'s `visible` and `inside`, for a tile that may pass the end of the call.
+
+    `ends` has the call's sizes as lengths, along the axes on which that can happen.
+    """
+    if options.plain:
+        return visible(tile, options, rows, columns), visible(ends, Options(1.0), rows, columns)
+    names = ("query_lengths", "key_lengths")
+    lengths = {name: getattr(ends, name) for name in names if getattr(tile, name) is None}
+    return visible(tile._replace(**lengths), options, rows, columns), None
+
+
+def ends(sizes: dict[str, int], height: int, width: int) -> Operands:
+    """Returns the `ends` for `sight`, given the size of a tile."""
+    return add_lengths(Operands(None, None, None), sizes, height, width)
+
+
 def may_see_nothing(call: Operands, options: Options) -> bool:
     """Returns whether a query that is not padding could be left with no key."""
+    if options.plain:  # Masked keys still count.
+        return False
     if any(a is not None for a in (call.bias, call.mask, call.key_lengths, call.key_segments)):
         return True
     before, after, sizes = options.before, options.after, call.sizes
@@ -87,16 +111,82 @@ def _per_block(reduce: Callable[[Array, int], Array], array: Array, axis: int, s
     return reduce(array.reshape(*array.shape[:axis], -1, size, *array.shape[axis + 1 :]), axis + 1)
 
 
-def live_tiles(call: Operands, options: Options, height: int, width: int) -> Array:
-    """Returns `[batch or 1, query blocks, key blocks]` flags for the tiles that must be visited.
-
-    A flag is false only if no head can have a visible score in that tile.
-    """
-    queries, keys = call.sizes["t"], call.sizes["s"]
+def _key_ranges(call: Operands, options: Options) -> tuple[Array | None, Array | None]:
+    """Returns the `key_range` of every query, as `[batch or 1, queries or 1]` arrays."""
     names = ("query_lengths", "key_lengths", "offset")
     scalars = {name: a[:, None] for name in names if (a := getattr(call, name)) is not None}
-    rows = jnp.arange(queries, dtype=jnp.int32)[None]
-    first, stop = key_range(call._replace(**scalars), options, rows)
+    rows = jnp.arange(call.sizes["t"], dtype=jnp.int32)[None]
+    return key_range(call._replace(**scalars), options, rows)
+
+
+def sees_nothing(call: Operands, options: Options) -> Array:
+    """Returns which queries have no visible key. It broadcasts against `ROWS`."""
+    # The barrier keeps XLA from slowly folding a constant mask.
+    shielded = call._replace(mask=lax.optimization_barrier(call.mask)).over_scores()
+    rows, columns = (arrange(jnp.arange(call.sizes[d], dtype=jnp.int32), d, SCORES) for d in "ts")
+    seen = visible(shielded, options, rows, columns)
+    return jnp.zeros((1,) * 4, bool) if seen is None else ~seen.any(-1)
+
+
+def dense_rows(call: Operands, options: Options, suspect: Array | None = None) -> Array | None:
+    """Returns which queries must visit even their masked keys, as `[batch, queries or 1]` flags.
+
+    That matters only where those keys count at their filled score. Leaving them out is still exact
+    if the operands are finite, and a visible score is so far above the fill that their weight is 0.
+    A bound on all the scores shows that beforehand, so no program has to ask the host anything.
+
+    `suspect` has the dimensions `ROWS`, and flags further queries.
+    """
+    if not (options.plain and call.is_masked(options)):
+        return None
+    wide, fill = accumulator(call.query), options.plain.fill
+    # One reduction over all three takes fewer launches than one for each.
+    longest = max(call.sizes[dim] for dim in "ts")
+    by_position = (pad_last(abs(a).reshape(*a.shape[:2], -1).max(2), longest) for a in call[:3])
+    largest = functools.reduce(jnp.maximum, by_position).max(1).astype(wide)
+    bound = largest * largest * (abs(options.scale) * call.sizes["h"])
+    is_finite = jnp.isfinite(bound)
+    bound = jnp.minimum(bound, options.softcap or jnp.inf)
+    if call.bias is not None:
+        # With an infinite fill, only a bias that could cancel it matters.
+        bias = jnp.maximum(call.bias, 0) if fill == -math.inf else abs(call.bias)
+        bound += bias.reshape(len(bias), -1).max(1).astype(wide)
+    dense = ~(is_finite & (2 * bound + _VANISHING < -fill))[:, None]
+    if call.mask is not None and fill > -math.inf:
+        dense |= sees_nothing(call, options).any((1, 2))
+    return dense if suspect is None else dense | suspect.any((1, 2))
+
+
+def whole_tiles(call: Operands, options: Options, height: int, width: int) -> Array:
+    """Returns flags like those of `live_tiles`, for the tiles in which nothing has to be masked."""
+    queries, keys = call.sizes["t"], call.sizes["s"]
+    first, stop = _key_ranges(call, options)
+    starts = jnp.arange(0, keys, width, dtype=jnp.int32)
+    whole = jnp.broadcast_to(starts + width <= keys, (1, -(-queries // height), starts.size))
+    if first is not None:
+        whole &= _per_block(jnp.max, first, 1, height)[..., None] <= starts
+    if stop is not None:
+        whole &= _per_block(jnp.min, stop, 1, height)[..., None] >= starts + width
+    if call.key_segments is not None:
+        low, high = (_per_block(f, call.query_segments, 1, height) for f in (jnp.min, jnp.max))
+        whole &= high[..., None] <= _per_block(jnp.min, call.key_segments, 1, width)[:, None]
+        whole &= low[..., None] >= _per_block(jnp.max, call.key_segments, 1, width)[:, None]
+    if call.mask is not None:
+        seen = lax.optimization_barrier(call.mask).all((1, 2))
+        whole &= _per_block(jnp.all, _per_block(jnp.all, seen, 2, width), 1, height)
+    return whole
+
+
+def live_tiles(
+    call: Operands, options: Options, height: int, width: int, *, dense: Array | None = None
+) -> Array:
+    """Returns `[batch or 1, query blocks, key blocks]` flags for the tiles that must be visited.
+
+    A flag is false only if no head can have a visible score in that tile, and none of its queries
+    is among the `dense_rows`.
+    """
+    queries, keys = call.sizes["t"], call.sizes["s"]
+    first, stop = _key_ranges(call, options)
     starts = jnp.arange(0, keys, width, dtype=jnp.int32)
 
     live = jnp.ones((1, -(-queries // height), starts.size), bool)
@@ -113,7 +203,7 @@ def live_tiles(call: Operands, options: Options, height: int, width: int) -> Arr
         # XLA would reduce a constant mask as it compiles, which takes seconds.
         seen = lax.optimization_barrier(call.mask).any((1, 2))
         live &= _per_block(jnp.any, _per_block(jnp.any, seen, 2, width), 1, height)
-    return live
+    return live if dense is None else live | _per_block(jnp.any, dense, 1, height)[..., None]
 
 
 class Schedule(NamedTuple, Generic[T]):

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from rlx_jax.lowering.common.attention.plain_mask import PlainMask
+
 LARGEST_HEAD = 256
 """The Pallas kernels take no head size above this."""
 
@@ -23,6 +25,8 @@ class Options:
     with_logsumexp: bool = False
     dropout_scale: float = 1.0
     """Multiplies the weights that dropout keeps. It counts only in a call that has `kept`."""
+    plain: PlainMask | None = dataclasses.field(default=None, repr=False)
+    """Makes masked keys count at their filled score, as in plain code. Only GPUs set it."""
 
 
 class Operands(NamedTuple):
@@ -56,6 +60,10 @@ class Operands(NamedTuple):
         size = max(self.sizes["h"], self.sizes["e"])
         return f"takes head sizes up to {LARGEST_HEAD}, not {size}" if size > LARGEST_HEAD else None
 
+    def is_masked(self, options: Options) -> bool:
+        """Returns whether a mask or a window hides any key. Lengths and segments do not count."""
+        return any(part is not None for part in (self.mask, options.before, options.after))
+
     def over_scores(self) -> "Operands":
         """Arranges every whole operand after the values so that it broadcasts against `SCORES`."""
         pairs = zip(self[3:], DIMS[3:], strict=True)
@@ -73,8 +81,7 @@ class Operands(NamedTuple):
 DIMS = Operands("btkgh", "bskh", "bske", "bkgts", "bkgts", "b", "b", "b", "bt", "bs", "bkgts")
 """Names the axes of each operand. They are the batch b, query position t, key position s, key head
 k, query head g within its group, and the head sizes h and e. The bias, both masks and the offset
-may
-have size 1 along any dimension."""
+may have size 1 along any dimension."""
 OUTPUT, ROWS, SCORES = "btkge", "bkgt", "bkgts"
 """These name the axes of the output, of a statistic that each query has, and of the scores."""
 
@@ -110,4 +117,6 @@ def apply_dropout(weights: Array, kept: Array | None, options: Options) -> Array
     """Returns the weights, or their gradient, after dropout. As in Flax, a NaN is not dropped."""
     if kept is None:
         return weights
+    if options.plain and options.plain.selects:
+        weights = jnp.where(kept, weights, 0.0)
     return weights * jnp.where(kept, weights.dtype.type(options.dropout_scale), 0)

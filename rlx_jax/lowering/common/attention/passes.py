@@ -4,6 +4,7 @@ As in `jax.nn`, a query that sees no key gets the mean of all the values, and on
 sequence's length gets 0. The loops skip both, and leave their total at 0.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ from rlx_jax.lowering.common.attention.operands import (
     finite_padding,
     zero_padding,
 )
+from rlx_jax.lowering.common.attention.plain_mask import PlainMask
 from rlx_jax.lowering.common.attention.tile import Saved
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.contract import Launch
@@ -45,12 +47,36 @@ def needs_statistics(launch: Launch, options: Options) -> bool:
 
 def average_empty_rows(call: Operands, options: Options, attended: Attended) -> Attended:
     """Fills in the output of the queries that see no key."""
+    if options.plain:
+        return _as_plain_code(call, options.plain, attended)
     if not may_see_nothing(call, options):
         return attended
     output, top, total = attended
     mean = finite_padding(call.value, call.key_lengths).mean(1, top.dtype).astype(output.dtype)
     filled = jnp.where(arrange(total == 0, ROWS, OUTPUT), arrange(mean, "bke", OUTPUT), output)
     return zero_padding(filled, call.query_lengths), top, total
+
+
+def _as_plain_code(call: Operands, plain: PlainMask, attended: Attended) -> Attended:
+    """Gives a query whose scores are all -inf what plain code does: `0 / 0`, unless dropped."""
+    output, top, total = attended
+    can_be_empty = call.bias is not None or (call.mask is not None and plain.fill == -np.inf)
+    if can_be_empty and plain.how != "softmax_where":
+        output = jnp.where(arrange(total == 0, ROWS, OUTPUT), jnp.nan, output)
+    if can_be_empty and plain.selects:
+        output = jnp.where(arrange(call.kept.any(-1), ROWS, OUTPUT), output, 0)
+    return output, top, total
+
+
+def with_source(launch: Launch, options: Options) -> Options:
+    """Returns the options with which a native's tiles mask as the call's plain code does."""
+    source = launch.source
+    return dataclasses.replace(options, plain=source) if isinstance(source, PlainMask) else options
+
+
+def suspects(saved: Saved[Array]) -> Array:
+    """Returns the queries whose NaNs a backward must carry to their masked keys too."""
+    return ~jnp.isfinite(saved.overlap + saved.log_total)
 
 
 def forward_results(options: Options, attended: Attended) -> Results:
@@ -88,6 +114,8 @@ def backward_with(
         # `weight` times its own cotangent.
         overlap -= arrange(inputs[-1].astype(wide), "btkg", ROWS)
     saved = Saved(top, _log(total), jnp.where(is_empty, 0.0, overlap))
+    if options.plain and options.plain.how != "softmax_where":  # An empty row's weights are NaN.
+        saved = saved._replace(log_total=jnp.where(is_empty, jnp.nan, saved.log_total))
     dquery, dkey, dvalue, dbias = differentiate(call, options, saved, cotangent)
     if may_see_nothing(call, options):
         # An empty row's output is the mean of the values, so each gets an equal share of its

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from rlx_jax.lowering.common.attention.operands import Operands, Options, apply_dropout
+from rlx_jax.lowering.common.attention.plain_mask import PlainMask
 from rlx_jax.lowering.common.numerics import accumulator, soft_cap
 
 T = TypeVar("T")
@@ -48,6 +49,61 @@ class Saved(NamedTuple, Generic[T]):
 
 
 @dataclasses.dataclass(frozen=True)
+class Scoring:
+    """The elementwise work on a tile, between its matmuls. `products` are those of `q · k`."""
+
+    operands: Operands
+    options: Options
+    visible: Array | None
+    inside: Array | None = None
+    """Says which of the tile lies within the call. It is apart only if masked keys still count."""
+    exp: Callable[[Array], Array] = jnp.exp
+
+    def scores(self, products: Array) -> tuple[Array, Array | None]:
+        """Returns the scores, and the derivative of the soft cap if there is one."""
+        options, slope = self.options, None
+        if options.softcap is None:
+            scores = products * options.scale
+        else:
+            scores, slope = soft_cap(products * (options.scale / options.softcap), options.softcap)
+        scores = (options.plain or PlainMask()).apply(scores, self.operands.bias, self.visible)
+        return scores if self.inside is None else jnp.where(self.inside, scores, -jnp.inf), slope
+
+    def fold(self, products: Array, top: Array, total: Array) -> tuple[Array, Array, Array, Array]:
+        """Returns the weights, the new top and total, and what to multiply earlier sums by."""
+        scores, _ = self.scores(products)
+        # The top cancels out of the softmax, so it needs no gradient.
+        new_top = jnp.maximum(top, lax.stop_gradient(scores).max(-1)[..., None])
+        # The sums so far are relative to the old top, and `shrink` moves them to the new one.
+        weights, shrink = self.exp(scores - new_top), self.exp(top - new_top)
+        total = total * shrink + weights.sum(-1)[..., None]
+        # The total is that of the softmax, before dropout.
+        return self.drop(weights), new_top, total, shrink
+
+    def weigh(self, products: Array, saved: Saved[Array]) -> tuple[Array, Array | None]:
+        """Returns the weights before dropout, and the derivative of the soft cap."""
+        scores, slope = self.scores(products)
+        # The forward stored no weights. With the final statistics, these need no running softmax.
+        return self.exp(scores - saved.top - saved.log_total), slope
+
+    def pull_back(
+        self, weights: Array, slope: Array | None, dweights: Array, overlap: Array
+    ) -> tuple[Array, Array, Array]:
+        """Returns the weights after dropout, the bias's gradient, and `dproducts`.
+
+        The last is the gradient of the products, except that it lacks the scale as a factor.
+        """
+        # This is the softmax's VJP, whose sum over all the keys is `overlap`.
+        dbias = dscores = weights * (self.drop(dweights) - overlap)
+        if self.options.plain:
+            dbias, dscores = self.options.plain.pull_back(dscores, self.visible)
+        return self.drop(weights), dbias, dscores if slope is None else dscores * slope
+
+    def drop(self, array: Array) -> Array:
+        return apply_dropout(array, self.operands.kept, self.options)
+
+
+@dataclasses.dataclass(frozen=True)
 class Tile:
     """Queries `[..., rows, h]` against keys `[..., columns, h]`.
 
@@ -62,6 +118,7 @@ class Tile:
     transposed: bool = False
     precision: lax.PrecisionLike = None
     exp: Callable[[Array], Array] = jnp.exp
+    inside: Array | None = None
 
     def fold(self, state: Softmax, *, average_if_empty: bool = False) -> Softmax:
         """Adds this tile's keys to the state.
@@ -69,30 +126,17 @@ class Tile:
         `average_if_empty` gives a row with no key the mean of the values. The tile must then hold
         all the keys.
         """
-        scores, _ = self._scores()
-        # The top cancels out of the softmax, so it needs no gradient.
-        top = jnp.maximum(state.top, lax.stop_gradient(scores).max(-1)[..., None])
-        # The sums so far are relative to the old top, and `shrink` moves them to the new one.
-        weights, shrink = self.exp(scores - top), self.exp(state.top - top)
-        total = state.total * shrink + weights.sum(-1)[..., None]
-        weights = self._drop(weights)  # The total is that of the softmax, before dropout.
+        weights, top, total, shrink = self._scoring.fold(self._products(), state.top, state.total)
         if average_if_empty:
             weights = jnp.where(total == 0, 1 / weights.shape[-1], weights)
         weighted = self._over_keys(weights, self.operands.value)
         return Softmax(top, total, state.weighted * shrink + weighted)
 
     def differentiate(self, saved: Saved[Array], cotangent: Array) -> tuple[Array, Array, Array]:
-        """Returns the weights after dropout, the scores' gradient, and that before the soft cap.
-
-        The second is also the bias's gradient. The third is the `dproducts` of the methods below.
-        """
-        scores, slope = self._scores()
-        # The forward stored no weights. With the final statistics, these need no running softmax.
-        weights = self.exp(scores - saved.top - saved.log_total)
-        # This is the softmax's VJP, whose sum over all the keys is `overlap`.
-        dweights = self._drop(self._pairs(cotangent, self.operands.value))
-        dbias = weights * (dweights - saved.overlap)
-        return self._drop(weights), dbias, dbias if slope is None else dbias * slope
+        """Returns what `Scoring.pull_back` does. The methods below take those results."""
+        weights, slope = self._scoring.weigh(self._products(), saved)
+        dweights = self._pairs(cotangent, self.operands.value)
+        return self._scoring.pull_back(weights, slope, dweights, saved.overlap)
 
     def query_gradient(self, dproducts: Array) -> Array:
         """Returns this tile's part of the queries' gradient, which the caller must still scale."""
@@ -105,20 +149,15 @@ class Tile:
     def value_gradient(self, weights: Array, cotangent: Array) -> Array:
         return self._over_queries(weights, cotangent)
 
-    def _drop(self, array: Array) -> Array:
-        return apply_dropout(array, self.operands.kept, self.options)
+    def scores(self) -> Array:
+        return self._scoring.scores(self._products())[0]
 
-    def _scores(self) -> tuple[Array, Array | None]:
-        """Returns the scores, and the derivative of the soft cap if there is one."""
-        options, bias, slope = self.options, self.operands.bias, None
-        scores = self._pairs(self.operands.query, self.operands.key)
-        if options.softcap is None:
-            scores *= options.scale
-        else:
-            scores, slope = soft_cap(scores * (options.scale / options.softcap), options.softcap)
-        if bias is not None:
-            scores += bias.astype(scores.dtype)
-        return scores if self.visible is None else jnp.where(self.visible, scores, -jnp.inf), slope
+    @property
+    def _scoring(self) -> Scoring:
+        return Scoring(self.operands, self.options, self.visible, self.inside, self.exp)
+
+    def _products(self) -> Array:
+        return self._pairs(self.operands.query, self.operands.key)
 
     def _pairs(self, of_queries: Array, of_keys: Array) -> Array:
         """Returns the dot product of each query's vector with each key's, laid out as scores."""

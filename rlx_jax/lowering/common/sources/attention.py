@@ -4,17 +4,21 @@ Beside ordinary scores a masked key has a weight of exactly 0, so skipping it ch
 fails if an operand is not finite, or if the visible scores are as low as the mask's fill. Both are
 cheap to detect and rare. The queries that they touch are computed again by the dense formula, a few
 at a time, in a loop that otherwise runs no step.
+
+On a GPU such a loop would make the host wait for the device. There the tiles themselves give masked
+keys their filled score (`Options.plain`), or the mask is one that needs next to nothing.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from rlx_jax.lowering.common.attention import masking
 from rlx_jax.lowering.common.attention.operands import (
@@ -26,13 +30,16 @@ from rlx_jax.lowering.common.attention.operands import (
     arrange,
 )
 from rlx_jax.lowering.common.attention.passes import Attended
+from rlx_jax.lowering.common.attention.plain_mask import PlainMask
 from rlx_jax.lowering.common.numerics import accumulator, apply_cap
 from rlx_jax.lowering.contract import Body
+from rlx_jax.policy import targets
 
 Carry = TypeVar("Carry")
 
 # A step redoes only this many queries, as XLA reserves their scores' memory even if no step runs.
 _QUERIES = 16
+_HARMLESS_FILL = -1e9
 _TIME_AXES = {"query": 1, "bias": 3, "mask": 3, "kept": 3}  # Each one's axis of queries.
 
 
@@ -41,28 +48,24 @@ _Sums = tuple[list[Any], Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class PlainAttention:
-    """The `Source` of a raised attention, which records how the plain code masks its scores.
+class PlainAttention(PlainMask):
+    """The `Source` of a raised attention.
 
     Its calls have no lengths, no segments, and no window that leaves a row empty. Their residuals
     are the plain code's own top and total, in which masked keys count at their filled score.
     """
-
-    fill: float = -math.inf
-    how: Literal["replaces", "before_bias", "adds", "softmax_where"] = "replaces"
-    """The fill replaces a masked score, replaces it before the bias is added, or is added to it.
-    `jax.nn.softmax(where=)` replaces it, and then also sets the weight to 0."""
-    shifts: bool = True
-    """If true, the softmax subtracts the largest score."""
-    selects: bool = False
-    """If true, `kept` was a `where`, which also drops the NaNs of a row with no key."""
 
     def forward(
         self, run: Body, *operands: Array | None, options: Options
     ) -> tuple[Array, Attended]:
         """Runs the kernel, and redoes the rows for which the plain code could differ."""
         call = Operands(*operands)
+        if targets.expects_gpu() and not self.is_harmless(call, options):
+            return run(*operands, options=dataclasses.replace(options, plain=self))
         output, (_, top, total) = run(*operands, options=options)
+        if targets.expects_gpu():
+            output = jnp.where(self._spoilt(call, options, total), jnp.nan, output)
+            return output, (output, top, total)
         unseeing = self._unseeing_rows(call, options)
         doubtful = self._doubtful_rows(call, options, top, total) & ~unseeing
         if skipped := self.skipped_operands(call, options):
@@ -87,11 +90,14 @@ class PlainAttention:
     def backward(self, run: Body, *inputs: Any, options: Options) -> tuple[Array | None, ...]:
         """Runs the kernel's backward, and takes doubtful rows' gradients from the dense formula."""
         call, (output, top, total), cotangent = Operands(*inputs[:-2]), *inputs[-2:]
+        if targets.expects_gpu():
+            plain = None if self.is_harmless(call, options) else self
+            return run(*inputs, options=dataclasses.replace(options, plain=plain))
         unseeing = self._unseeing_rows(call, options)
         doubtful = self._doubtful_rows(call, options, top, total) & ~unseeing
         # A NaN may spoil the kernel's gradients anywhere, and then none of them is kept.
         is_spoilt = _any_not_finite(output) | self._has_high_bias(call, options)
-        if is_masked(call, options):  # The output shows whether the values are finite.
+        if call.is_masked(options):  # The output shows whether the values are finite.
             is_spoilt |= _any_not_finite(call.query, call.key, cotangent)
         # These rows' gradients are added below, or are 0, so the kernel must add none.
         left_out = doubtful
@@ -142,9 +148,37 @@ class PlainAttention:
     def decomposed(self, *operands: Array | None, options: Options) -> Array:
         return self._dense(Operands(*operands), options, 0)[0]
 
+    def is_harmless(self, call: Operands, options: Options) -> bool:
+        """Returns whether a kernel that knows nothing of the fill can stand for the plain code.
+
+        Every query must see a key, and the fill must be too low for any real score to come near.
+        """
+        if not call.is_masked(options):
+            return not self.selects
+        return call.mask is None and call.bias is None and self.has_harmless_fill(call.query.dtype)
+
+    def has_harmless_fill(self, dtype: DTypeLike) -> bool:
+        return self.fill <= max(_HARMLESS_FILL, float(jnp.finfo(dtype).min))
+
+    def _spoilt(self, call: Operands, options: Options, total: Array) -> Array | bool:
+        """Returns where plain code has NaNs in its output that such a kernel may not have."""
+        spoilt = call.bias is not None and arrange(total == 0, ROWS, OUTPUT)
+        first, stop = masking.key_range(call, options, arrange(_positions(call, "t"), "t", OUTPUT))
+        for name in self.skipped_operands(call, options):
+            # A weight of 0 does not cancel a value that is not finite. Such a key spoils every one.
+            is_bad = ~jnp.isfinite(getattr(call, name))
+            is_bad = is_bad.any(-1, keepdims=True) if name == "key" else is_bad
+            keys = arrange(_positions(call, "s"), "s", "bske")
+            if stop is not None:
+                spoilt |= arrange(jnp.where(is_bad, keys, -1).max(1), "bke", OUTPUT) >= stop
+            if first is not None:
+                earliest = jnp.where(is_bad, keys, jnp.iinfo(jnp.int32).max).min(1)
+                spoilt |= arrange(earliest, "bke", OUTPUT) < first
+        return spoilt
+
     def can_leak(self, call: Operands, options: Options) -> bool:
         """Returns whether low visible scores would give the masked keys some weight."""
-        return self.fill > -math.inf and is_masked(call, options)
+        return self.fill > -math.inf and call.is_masked(options)
 
     def can_drop_nans(self, call: Operands) -> bool:
         """Returns whether a row's scores could all be -inf, and a `where` then hide its NaNs."""
@@ -153,13 +187,13 @@ class PlainAttention:
 
     def skipped_operands(self, call: Operands, options: Options) -> tuple[str, ...]:
         """Names the operands in whose masked part a NaN reaches the output of the plain code."""
-        if not is_masked(call, options):
+        if not call.is_masked(options):
             return ()
         return ("value", "key") if self.how == "adds" else ("value",)
 
     def bias_limit(self, call: Operands, options: Options) -> float | None:
         """Returns what the bias must stay below for a masked key to have no weight, if anything."""
-        is_added_to_fill = self.how in ("before_bias", "adds") and is_masked(call, options)
+        is_added_to_fill = self.how in ("before_bias", "adds") and call.is_masked(options)
         return -self.fill / 4 if is_added_to_fill and call.bias is not None else None
 
     def _has_high_bias(self, call: Operands, options: Options) -> Array | bool:
@@ -178,9 +212,7 @@ class PlainAttention:
         rows = [call.sizes[dim] for dim in ROWS]
         if call.mask is None or not (self._averages(call, options) or self.how == "softmax_where"):
             return jnp.zeros(rows, bool)
-        # The barrier keeps XLA from slowly folding a constant mask.
-        shielded = call._replace(mask=lax.optimization_barrier(call.mask))
-        return jnp.broadcast_to(~_visible(shielded, options, 0).any(-1), rows)
+        return jnp.broadcast_to(masking.sees_nothing(call, options), rows)
 
     def _doubtful_rows(self, call: Operands, options: Options, top: Array, total: Array) -> Array:
         """Returns the rows whose visible scores may not outweigh the fill."""
@@ -192,16 +224,7 @@ class PlainAttention:
         wide, visible = accumulator(call.query), _visible(call, options, first)
         matmul = functools.partial(jnp.einsum, preferred_element_type=wide)
         scores = matmul("btkgh,bskh->bkgts", call.query, call.key) * options.scale
-        scores = apply_cap(scores, options.softcap)
-        bias = 0.0 if call.bias is None else call.bias.astype(wide)
-        if visible is None:
-            scores += bias
-        elif self.how == "adds":
-            scores += bias + jnp.where(visible, 0.0, self.fill)
-        elif self.how == "before_bias":
-            scores = jnp.where(visible, scores, self.fill) + bias
-        else:
-            scores = jnp.where(visible, scores + bias, self.fill)
+        scores = self.apply(apply_cap(scores, options.softcap), call.bias, visible)
         top = lax.stop_gradient(scores).max(-1, keepdims=True)
         weights = jnp.exp(scores - top if self.shifts else scores)
         weights /= weights.sum(-1, keepdims=True)
@@ -244,13 +267,13 @@ def _with_dropped_shares(
     return lax.cond(rows.any(), add, lambda same: same, dvalue)
 
 
-def is_masked(call: Operands, options: Options) -> bool:
-    return any(part is not None for part in (call.mask, options.before, options.after))
+def _positions(call: Operands, dim: str) -> Array:
+    return jnp.arange(call.sizes[dim], dtype=jnp.int32)
 
 
 def _visible(call: Operands, options: Options, first: Array | int) -> Any:
-    rows, columns = (jnp.arange(call.sizes[dim], dtype=jnp.int32) for dim in "ts")
-    return masking.visible(call, options, (first + rows)[:, None], columns)
+    rows = first + _positions(call, "t")
+    return masking.visible(call, options, rows[:, None], _positions(call, "s"))
 
 
 def _any_not_finite(*arrays: Array) -> Array:

@@ -152,6 +152,13 @@ def with_blender(
     return Lowering(forward, backward, unsupported_reason=unsupported_reason)
 
 
+def too_large_for_gpu(launch: Launch, tiling: Tiling, count: int) -> str | None:
+    """Is the `limit` of a blender that indexes the image's planes with 32 bits."""
+    if tiling.tiles * tiling.pixels * (1 + CHANNELS) >= 2**31:
+        return f"an image of {tiling.width}×{tiling.height} is too large for 32-bit offsets"
+    return None
+
+
 def _tiling(blender: Blender, view: dict[str, Any]) -> Tiling:
     return Tiling(view["width"], view["height"], blender.side, blender.entries)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from rlx_jax.lowering.common.attention.operands import Operands, Options
-from rlx_jax.lowering.common.sources.attention import PlainAttention, is_masked
+from rlx_jax.lowering.common.sources.attention import PlainAttention
 from rlx_jax.lowering.llvm.language import (
     Index,
     Ref,
@@ -69,7 +69,7 @@ class Head:
         head: Index,
     ) -> None:
         self.source = source
-        self.is_filled = bool(source) and is_masked(call, options)
+        self.is_filled = bool(source) and call.is_masked(options)
         """Whether it masks as plain code does, so that `source.py` must say what it may skip."""
         self.bias_limit = source.bias_limit(call, options) if source else None
         self.options, self._batch, self._head, sizes = options, batch, head, call.sizes

@@ -149,6 +149,9 @@ def _rewrite(dot: Node, side: int, weights: Weights, found: Softmax, scores: Sco
             axes.queries[0],
             keys[0],
             is_masked=bool(masking.band or masking.rest),
+            skips=bool(masking.band and not (masking.rest or masking.biases))
+            and masking.source.has_harmless_fill(dtype),
+            score_bytes=found.logits.dtype.itemsize,
         ),
         anchor=dot,
     )
