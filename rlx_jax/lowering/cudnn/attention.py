@@ -1,21 +1,17 @@
-"""cuDNN's flash attention, through `jax.nn.dot_product_attention`.
-
-That function keeps its residuals to itself, but they are the leaves of what `jax.vjp` returns. The
-forward takes the logsumexp from there, and the backward puts it back, so the forward runs once.
-"""
+"""cuDNN's flash attention, through `jax.nn.dot_product_attention`."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+import os
+import re
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
-from jax.core import eval_jaxpr
-from jax.interpreters import partial_eval
 
-from rlx_jax.ir.compat import has_pallas_triton
+from rlx_jax.ir import compat
+from rlx_jax.lowering.borrowed import Linearized, without_dead_code
 from rlx_jax.lowering.common.attention import masking, passes
 from rlx_jax.lowering.common.attention.loops import FEW_QUERIES
 from rlx_jax.lowering.common.attention.operands import (
@@ -27,11 +23,12 @@ from rlx_jax.lowering.common.attention.operands import (
     arrange,
 )
 from rlx_jax.lowering.common.attention.tile import Saved
+from rlx_jax.lowering.common.sources.attention import PlainAttention
 from rlx_jax.lowering.contract import Launch, Lowering
-
-_Result = TypeVar("_Result")
+from rlx_jax.lowering.cudnn.batching import LARGEST_BATCH, folding_vmap
 
 _LARGE_BIAS = 2**10  # A logsumexp beyond this has lost digits that the backward needs.
+_DETERMINISTIC = r"xla_gpu_(deterministic|exclude_nondeterministic)_ops(=true|=1|\s|$)"
 
 
 def unsupported_reason(
@@ -40,9 +37,13 @@ def unsupported_reason(
     call = Operands(*operands)
     sizes, dtype, capability = call.sizes, call.query.dtype, launch.target.compute_capability
     largest = 256 if capability == 90 else 128
-    is_dense = call.bias is not None or call.mask is not None
+    is_dense, source = call.bias is not None or call.mask is not None, launch.source
     objections = {
         f"takes float16 and bfloat16, not {dtype}": dtype.itemsize != 2,
+        "cannot give masked keys the score that the plain code does": isinstance(
+            source, PlainAttention
+        )
+        and not source.is_harmless(call, options),
         "has no soft cap": options.softcap is not None,
         "draws a dropout mask of its own, and not the given one": call.kept is not None,
         "takes no segment ids": call.key_segments is not None,
@@ -60,7 +61,29 @@ def unsupported_reason(
         and passes.needs_statistics(launch, options)
         and (sizes["t"] % 2 or sizes["s"] % 2),
         "has no backward for a single query": launch.training and sizes["t"] == 1,
-        "takes batches of up to 65,535": sizes["b"] > 65535,
+        "takes no single key": sizes["s"] == 1,
+        f"takes batches of up to {LARGEST_BATCH:,}": sizes["b"] > LARGEST_BATCH,
+    }
+    found = next((reason for reason, holds in objections.items() if holds), None)
+    return found or _version_reason(launch, call, options)
+
+
+def _version_reason(launch: Launch, call: Operands, options: Options) -> str | None:
+    """Says why the installed cuDNN refuses a call that others take, if it does."""
+    version, capability = compat.cudnn_version(), launch.target.compute_capability
+    # With no cuDNN, as when explaining for an absent GPU, a current one is assumed.
+    name, version = ".".join(map(str, version or ())), version or (9, 99, 0)
+    is_deterministic = re.search(_DETERMINISTIC, os.environ.get("XLA_FLAGS", ""))
+    objections = {
+        f"has faults in its attention in version {name}": version in ((9, 10, 0), (9, 10, 1)),
+        f"needs version 9.11 for this GPU, not {name}": capability == 103 and version < (9, 11),
+        f"takes only a causal window in version {name}": version == (9, 14, 0)
+        and options.before is not None
+        and options.after is None,
+        "has no deterministic backward for this GPU, except from 9.18.1 on with no bias or mask": (
+            is_deterministic and capability >= 100 and launch.training
+        )
+        and (version < (9, 18, 1) or call.bias is not None or call.mask is not None),
     }
     return next((reason for reason, holds in objections.items() if holds), None)
 
@@ -74,8 +97,7 @@ def slower_reason(
     launch: Launch, *operands: ShapeDtypeStruct | None, options: Options
 ) -> str | None:
     call = Operands(*operands)
-    # Only Triton's kernel does better with a mask that is already as large as the scores.
-    if call.mask is not None and (has_pallas_triton() or not _is_dense(call, call.mask)):
+    if call.mask is not None:
         return "it would turn the mask into a dense bias, and skip no tile"
     if call.bias is not None and not _is_dense(call, call.bias):
         return "it would expand the bias to every query and key"
@@ -83,7 +105,7 @@ def slower_reason(
         return "it would need a copy of the bias for each sequence's length"
     if call.key_lengths is not None and call.sizes["t"] <= FEW_QUERIES:
         return "clearing the cache's padding for it costs more than a few queries do"
-    if options.with_logsumexp and launch.training and has_pallas_triton():
+    if options.with_logsumexp and launch.training:
         return "the gradient of the logsumexp would cost it a second backward"
     return None
 
@@ -130,16 +152,21 @@ class _Call:
         first = 0 if first is None else jnp.maximum(first, 0)
         return ((rows < 0) | (False if stop is None else stop <= first))[..., 0]
 
+    def _dense_mask(self) -> Array | None:
+        """Returns cuDNN's mask, for a call with no bias. Unlike a bias, it has no gradient."""
+        if self.hidden is None or self.call.bias is not None:
+            return None
+        return lax.collapse(~self.hidden | self.is_empty[..., None], 1, 3)
+
     def _dense_bias(self, bias: Array | None) -> Array | None:
         """Returns the `[b, heads, t, s]` bias that cuDNN gets, or None if it needs none."""
-        if self.hidden is None:
+        if self.hidden is None or bias is None:
             return None
         dtype = self.call.query.dtype
         # As in JAX's own masks for cuDNN, bfloat16 stays far from its lowest value, because cuDNN
         # goes wrong when it subtracts two such numbers.
         lowest = -(2.0**40) if dtype == jnp.bfloat16 else float(jnp.finfo(dtype).min)
-        wide = 0.0 if bias is None else bias.astype(jnp.float32)
-        shifted = wide - jnp.asarray(self.shift)[..., None]
+        shifted = bias.astype(jnp.float32) - jnp.asarray(self.shift)[..., None]
         dense = jnp.where(self.hidden, lowest, jnp.maximum(shifted, lowest))
         return lax.collapse(jnp.where(self.is_empty[..., None], 0.0, dense).astype(dtype), 1, 3)
 
@@ -160,6 +187,7 @@ class _Call:
             call.key,
             call.value,
             self._dense_bias(bias),
+            self._dense_mask(),
             scale=options.scale,
             is_causal=options.after == 0,
             query_seq_lengths=lengths[0],
@@ -168,21 +196,11 @@ class _Call:
             implementation="cudnn",
         )
 
-    def linearize(self, with_bias: bool) -> tuple[Array, list[Array], Any, int]:
-        """Returns the output, its VJP's leaves and structure, and which leaf is the logsumexp."""
-        call = self.call
+    def linearize(self, with_bias: bool) -> Linearized:
+        call, sizes = self.call, self.call.sizes
         attend = self.attend if with_bias else functools.partial(self.attend, bias=call.bias)
-        output, pull_back = jax.vjp(attend, *call[: 3 + with_bias])
-        leaves, structure = jax.tree.flatten(pull_back)
-        # The logsumexp is known by its type, float32 `[b, heads, t]`, which only one leaf may have.
-        shape = (output.shape[0], output.shape[2], output.shape[1])
-        found = [i for i, leaf in enumerate(leaves) if (leaf.shape, leaf.dtype) == (shape, "f4")]
-        if len(found) != 1 or not any(leaf is output for leaf in leaves):
-            raise NotImplementedError(
-                f"JAX {jax.__version__} keeps cuDNN's residuals in a form that rlx_jax does not "
-                "know. Upgrade rlx_jax, or pass implementation='xla'."
-            )
-        return output, leaves, structure, found[0]
+        rows = sizes["b"], sizes["k"] * sizes["g"], sizes["t"]
+        return Linearized.of(attend, *call[: 3 + with_bias], rows=rows)
 
     def zero_empty_rows(self, array: Array) -> Array:
         """Clears the queries that see no key, in an array with dimensions `OUTPUT`."""
@@ -191,14 +209,11 @@ class _Call:
         return jnp.where(arrange(self.is_empty, ROWS, OUTPUT), 0, array)
 
 
-def forward(
-    launch: Launch, *operands: Array | None, options: Options
-) -> tuple[Array | tuple[Array, Array], passes.Attended]:
-    call = Operands(*operands)
+def _forward(launch: Launch, options: Options, call: Operands) -> passes.Results:
     cudnn, rows = _Call(call, options), [call.sizes[dim] for dim in ROWS]
     if passes.needs_statistics(launch, options):
-        output, leaves, _, index = cudnn.linearize(with_bias=False)
-        logsumexp = leaves[index].reshape(rows)
+        linearized = cudnn.linearize(with_bias=False)
+        output, logsumexp = linearized.output, linearized.logsumexp.reshape(rows)
     else:
         output, logsumexp = cudnn.attend(*call[:4]), jnp.zeros(rows, jnp.float32)
     # The residuals must satisfy `logsumexp = top + log(total)`, with a total of 0 for an empty row.
@@ -218,45 +233,42 @@ def _differentiate(
 ) -> passes.Gradients:
     """Runs cuDNN's backward on the saved output and logsumexp."""
     cudnn = _Call(call, options)
-    # This traces a second forward only to get the VJP's structure. Its two results are replaced by
-    # the saved ones below, which leaves it dead.
-    traced, leaves, structure, index = cudnn.linearize(with_bias)
+    linearized = cudnn.linearize(with_bias)
     # An empty row has no cotangent, and a logsumexp that keeps its weights at 0.
     logsumexp = jnp.where(cudnn.is_empty, 1e30, saved.top - cudnn.shift + saved.log_total)
-    leaves = [output.reshape(traced.shape) if leaf is traced else leaf for leaf in leaves]
-    leaves[index] = lax.collapse(logsumexp, 1, 3)
-    seed = cudnn.zero_empty_rows(cotangent).reshape(traced.shape)
-    dquery, dkey, dvalue, *dbias = structure.unflatten(leaves)(seed)
+    output, seed = (lax.collapse(a, 2, 4) for a in (output, cudnn.zero_empty_rows(cotangent)))
+    dquery, dkey, dvalue, *dbias = linearized.pull_back(output, lax.collapse(logsumexp, 1, 3), seed)
     return cudnn.zero_empty_rows(dquery), dkey, dvalue, dbias[0] if dbias else None
 
 
-def _run_without_dead_code(f: Callable[..., _Result], *args: object) -> _Result:
-    """Returns `f(*args)`, leaving out of the program every step that the result does not need."""
-    closed, types = jax.make_jaxpr(f, return_shape=True)(*args)
-    jaxpr, _ = partial_eval.dce_jaxpr(closed.jaxpr, True, instantiate=True)
-    results = eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(args))
-    return jax.tree.unflatten(jax.tree.structure(types), results)
-
-
-def backward(launch: Launch, *inputs: Any, options: Options) -> tuple[Array | None, ...]:
-    output, _, _ = inputs[len(Operands._fields)]
+def _backward(launch: Launch, options: Options, call: Operands, *others: Any) -> Operands:
+    inputs, (output, _, _) = (*call, *others), others[0]
 
     def differentiate(
         call: Operands, options: Options, saved: Saved, cotangent: Array
     ) -> passes.Gradients:
         f = functools.partial(_differentiate, launch.wanted[3], options)
-        gradients = _run_without_dead_code(f, call, output, saved, cotangent)
+        gradients = without_dead_code(f, call, output, saved, cotangent)
         if not options.with_logsumexp:
             return gradients
         # cuDNN's backward takes no cotangent for the logsumexp. But with values of 0, a score's
         # gradient is its weight times `-output · cotangent`, and those two can be anything.
         first = jnp.zeros_like(output).at[..., 0].set(1)
         no_values = call._replace(value=jnp.zeros_like(call.value))
-        more = _run_without_dead_code(f, no_values, -first, saved, first * inputs[-1][..., None])
+        more = without_dead_code(f, no_values, -first, saved, first * inputs[-1][..., None])
         dquery, dkey, _, dbias = jax.tree.map(jnp.add, gradients, more)
         return dquery, dkey, gradients[2], dbias
 
-    return passes.backward_with(differentiate, *inputs, options=options)
+    return Operands(*passes.backward_with(differentiate, *inputs, options=options))
+
+
+def forward(launch: Launch, *operands: Array | None, options: Options) -> passes.Results:
+    return folding_vmap(functools.partial(_forward, launch, options))(Operands(*operands))
+
+
+def backward(launch: Launch, *inputs: Any, options: Options) -> tuple[Array | None, ...]:
+    count, run = len(Operands._fields), functools.partial(_backward, launch, options)
+    return folding_vmap(run, has_dbias=launch.wanted[3])(Operands(*inputs[:count]), *inputs[count:])
 
 
 LOWERING = Lowering(
