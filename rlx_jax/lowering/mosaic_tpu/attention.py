@@ -1,4 +1,4 @@
-"""Flash attention, after Dao et al. (2022, arXiv:2205.14135).
+"""Flash attention, after Dao et al. (2022, arXiv:2205.14135), for what JAX's own cannot take.
 
 A line is the tiles of scores that one block of a result depends on, and the last axis of each grid
 steps through a line's live tiles. Dimensions have the letters of `common.attention.operands.DIMS`.
@@ -7,6 +7,7 @@ steps through a line's live tiles. Dimensions have the letters of `common.attent
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,10 +26,12 @@ from rlx_jax.lowering.common.attention.operands import (
 )
 from rlx_jax.lowering.common.attention.tile import Saved, Softmax, Tile
 from rlx_jax.lowering.contract import Launch, Lowering
-from rlx_jax.lowering.mosaic_tpu import attention_grid, blocks
+from rlx_jax.lowering.mosaic_tpu import attention_grid, blocks, splash
 from rlx_jax.lowering.mosaic_tpu.attention_grid import Grid, as_column
 from rlx_jax.lowering.mosaic_tpu.blocks import Blocked
 from rlx_jax.policy.configs import grid
+
+_SPLASH = "it runs JAX's splash attention"
 
 
 def unsupported_reason(
@@ -47,10 +50,21 @@ def slower_reason(
     return blocks.dtype_slower_reason(call.query)
 
 
+def note(launch: Launch, *operands: ShapeDtypeStruct | None, options: Options) -> str:
+    reason = splash.why_not(launch, Operands(*operands), options)
+    return f"its own kernel runs, as JAX's splash attention {reason}" if reason else _SPLASH
+
+
 def forward(
     launch: Launch, *operands: Array | None, options: Options
 ) -> tuple[Array | tuple[Array, Array], passes.Attended]:
     call = Operands(*operands)
+    attend = _attend if splash.why_not(launch, call, options) else splash.attend
+    attended = passes.average_empty_rows(call, options, attend(launch, call, options))
+    return passes.forward_results(options, attended)
+
+
+def _attend(launch: Launch, call: Operands, options: Options) -> passes.Attended:
     grid = Grid(launch, call, options, along="s")
     output = grid.result("bkgte", call.query.dtype)
     # Each query's top and total are stored as two rows. A column would be padded to 128 lanes.
@@ -64,8 +78,7 @@ def forward(
 
     output, rows = grid.reduce("forward", start, Tile.fold, finish, [], [output, rows], matmuls=2)
     rows = grid.trim(rows, "bkgxt", "xbkgt")
-    attended = grid.trim(output, "bkgte", OUTPUT), rows[0], rows[1]
-    return passes.forward_results(options, passes.average_empty_rows(call, options, attended))
+    return grid.trim(output, "bkgte", OUTPUT), rows[0], rows[1]
 
 
 def _differentiate(
@@ -134,7 +147,9 @@ def _differentiate(
     )
 
 
-def backward(launch: Launch, *inputs: object, options: Options) -> tuple[Array | None, ...]:
+def backward(launch: Launch, *inputs: Any, options: Options) -> tuple[Array | None, ...]:
+    if not splash.why_not(launch, Operands(*inputs[: len(Operands._fields)]), options):
+        return splash.backward(launch, *inputs, options=options)
     return passes.backward_with(functools.partial(_differentiate, launch), *inputs, options=options)
 
 
@@ -143,5 +158,6 @@ LOWERING = Lowering(
     backward,
     unsupported_reason=unsupported_reason,
     slower_reason=slower_reason,
-    configs=grid(side=(256, 1024)),
+    note=note,
+    configs=grid(side=(256, 1024), own_kernel=(1,)),
 )

@@ -1,8 +1,9 @@
 """Helpers that launch TPU kernels over blocks that fit in VMEM, a core's on-chip memory."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
+from rlx_jax.ir import compat
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.pallas import ArrayOrType, Index, Ref, call_with_optionals
 from rlx_jax.policy.configs import grid
@@ -23,6 +25,7 @@ SUBLANES = 16
 
 # A block of this size, counted in float32, is long enough for a copy to reach full bandwidth.
 _BLOCK_BYTES = 2**20
+_FEWEST_ELEMENTS = 2**16  # A v5e reads and writes this many in about a microsecond.
 ROW_CONFIGS = grid(block_bytes=(2**19, 2**21))
 """The configs of the natives that size their blocks with `block_rows`."""
 # This allows for three arrays, each buffered twice, and as much again for temporaries.
@@ -70,6 +73,13 @@ def dtype_slower_reason(x: ShapeDtypeStruct) -> str | None:
     return None
 
 
+def floor_slower_reason(x: ShapeDtypeStruct) -> str | None:
+    """Says why an array is too small to repay a kernel of its own, if it is."""
+    if x.size < _FEWEST_ELEMENTS:
+        return f"under {_FEWEST_ELEMENTS:,} elements, XLA's fusions are worth more"
+    return None
+
+
 def size_slower_reason(what: str, size: int, tile: int) -> str | None:
     """Says why an axis that is no multiple of `tile` makes a kernel slow, if it is none.
 
@@ -87,6 +97,14 @@ def dot_precision(launch: Launch, x: ArrayOrType) -> lax.Precision:
     return lax.Precision.DEFAULT if is_fast or x.dtype == jnp.bfloat16 else lax.Precision.HIGHEST
 
 
+@contextlib.contextmanager
+def running_jax_kernels(launch: Launch, x: ArrayOrType) -> Iterator[None]:
+    """Enters the settings that JAX's own kernels need, with matmuls as precise as ours."""
+    precision = "highest" if dot_precision(launch, x) == lax.Precision.HIGHEST else None
+    with jax.default_matmul_precision(precision), compat.without_manual_axis_checks():
+        yield
+
+
 def load(ref: Ref) -> Array:
     """Loads a whole block as float32."""
     return ref[...].astype(jnp.float32)
@@ -96,22 +114,40 @@ def load_optional(ref: Ref | None) -> Array | None:
     return None if ref is None else load(ref)
 
 
-def add_column_sums(total_ref: Ref, values: Array, block: Array, rows: int) -> None:
-    """Adds the column sums of `values`, block number `block` of an array of `rows` rows.
+@dataclasses.dataclass(frozen=True)
+class Halves:
+    """Blocks of rows that are summed in two runs, so that a chip with two cores uses both.
 
-    Block 0 starts the total, so the blocks must run along the axis on which the kernel accumulates.
+    Such a sum has the grid axes `(half, step)`, and a result for each half.
     """
 
-    @pl.when(block == 0)
-    def start() -> None:
-        total_ref[...] = jnp.zeros(total_ref.shape, total_ref.dtype)
+    rows: int
+    height: int
 
-    height = values.shape[0]
-    # Rows past the end of the array hold garbage, which may be NaN.
-    if rows % height:
-        inside = lax.broadcasted_iota(jnp.int32, values.shape, 0) < rows - block * height
-        values = jnp.where(inside, values, 0.0)
-    total_ref[...] += values.sum(0, keepdims=True)
+    @property
+    def blocks(self) -> int:
+        return pl.cdiv(self.rows, self.height)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return min(self.blocks, 2), pl.cdiv(self.blocks, 2)
+
+    def block(self, half: Index, step: Index) -> Array:
+        """Returns a step's block. If their number is odd, the last step has the last one again."""
+        return jnp.minimum(half * self.grid[1] + step, self.blocks - 1)
+
+    def add_column_sums(self, total_ref: Ref, values: Array, half: Array, step: Array) -> None:
+        """Adds the column sums of a step's block to the total of its half."""
+
+        @pl.when(step == 0)
+        def start() -> None:
+            total_ref[...] = jnp.zeros(total_ref.shape, total_ref.dtype)
+
+        # Rows past the end of the array hold garbage, which may be NaN, or else a block again.
+        if self.rows < math.prod(self.grid) * self.height:
+            left = self.rows - (half * self.grid[1] + step) * self.height
+            values = jnp.where(lax.broadcasted_iota(jnp.int32, values.shape, 0) < left, values, 0.0)
+        total_ref[...] += values.sum(0, keepdims=True)
 
 
 def launch_kernel(

@@ -25,12 +25,14 @@ class _Pixels:
         images, vectors = flatten(images, vectors)
         samples, self.count, self.channels = self.shape = images[0].shape
         self.height = blocks.block_rows(launch, self.count, self.channels)
-        self.grid = (samples, pl.cdiv(self.count, self.height))
-        lines = [Blocked(v, (None, 1, self.channels), lambda n, i: (n, 0, 0)) for v in vectors]
+        self.halves = blocks.Halves(self.count, self.height)
+        self.grid = (samples, *self.halves.grid)
+        lines = [Blocked(v, (None, 1, self.channels), lambda n, *_: (n, 0, 0)) for v in vectors]
         self.inputs = [*map(self.image, images), *lines]
 
     def image(self, array: ArrayOrType) -> Blocked:
-        return Blocked(array, (None, self.height, self.channels), lambda n, i: (n, i, 0))
+        block = None, self.height, self.channels
+        return Blocked(array, block, lambda n, *place: (n, self.halves.block(*place), 0))
 
 
 class _Passes:
@@ -42,15 +44,15 @@ class _Passes:
     def sum(self, f: Terms, images: Sequence[Array], vectors: Sequence[Array]) -> Array:
         def kernel(input_refs: Sequence[Ref], sums_ref: Ref) -> None:
             for index, term in enumerate(f(*map(load, input_refs))):
-                blocks.add_column_sums(sums_ref.at[index], term, pl.program_id(1), pixels.count)
+                place = pl.program_id(1), pl.program_id(2)
+                pixels.halves.add_column_sums(sums_ref.at[index], term, *place)
 
         pixels = _Pixels(self.launch, images, vectors)
-        # The sums' block does not depend on the pixels, so it stays in VMEM for a whole sample.
-        # There is therefore only one slab.
+        # Each half of the pixels is a slab, whose sums stay in VMEM from block to block.
         totals = Blocked(
-            ShapeDtypeStruct((2, pixels.grid[0], 1, pixels.channels), jnp.float32),
-            (2, None, 1, pixels.channels),
-            lambda n, i: (0, n, 0, 0),
+            ShapeDtypeStruct((2, *pixels.grid[:2], 1, pixels.channels), jnp.float32),
+            (2, None, None, 1, pixels.channels),
+            lambda n, half, _: (0, n, half, 0, 0),
         )
         (sums,) = blocks.launch_kernel(
             self.launch,
@@ -61,7 +63,7 @@ class _Passes:
             grid=pixels.grid,
             accumulates=True,
         )
-        return sums.reshape(2, *vectors[0].shape)[..., None, :]
+        return sums.reshape(2, *vectors[0].shape[:-1], -1, pixels.channels)
 
     def map(
         self, f: Formula, images: Sequence[Array], vectors: Sequence[Array], dtype: np.dtype
@@ -71,9 +73,9 @@ class _Passes:
 
         pixels = _Pixels(self.launch, images, vectors)
         image = pixels.image(ShapeDtypeStruct(pixels.shape, dtype))
-        (result,) = blocks.launch_kernel(
-            self.launch, kernel, [pixels.inputs], [image], name="group_norm_map", grid=pixels.grid
-        )
+        # A half runs in order, since its last step may write a block again.
+        options = {"name": "group_norm_map", "grid": pixels.grid, "accumulates": True}
+        (result,) = blocks.launch_kernel(self.launch, kernel, [pixels.inputs], [image], **options)
         return result.reshape(images[0].shape)
 
 
@@ -90,7 +92,8 @@ def slower_reason(
         return f"{x.shape[-1]} channels fill only part of the {blocks.LANES} lanes"
     # An image's width lies along the sublanes, of which a float32 tile has 8.
     width = x.shape[-2] if x.ndim > 2 else 1
-    return blocks.dtype_slower_reason(x) or blocks.size_slower_reason("an image width", width, 8)
+    shape = blocks.size_slower_reason("an image width", width, 8)
+    return blocks.dtype_slower_reason(x) or shape or blocks.floor_slower_reason(x)
 
 
 def forward(launch: Launch, *operands: Any, **attrs: Any) -> tuple[group_norm.Outputs, Stats]:

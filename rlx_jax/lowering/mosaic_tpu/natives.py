@@ -32,6 +32,13 @@ def group_norm() -> Lowering:
 
 
 @lazy("mosaic_tpu")
+def grouped_matmul() -> Lowering:
+    from rlx_jax.lowering.mosaic_tpu.grouped_matmul import LOWERING
+
+    return LOWERING
+
+
+@lazy("mosaic_tpu")
 def linear_cross_entropy() -> Lowering:
     from rlx_jax.lowering.mosaic_tpu.linear_cross_entropy import LOWERING
 

@@ -26,7 +26,8 @@ class _Rows:
         self.width = x.shape[-1]
         self.count = x.size // self.width
         self.height = blocks.block_rows(launch, self.count, self.width)
-        self.blocks = pl.cdiv(self.count, self.height)
+        self.halves = blocks.Halves(self.count, self.height)
+        self.blocks = self.halves.blocks
 
     def matrix(self, array: Array | None) -> Blocked | None:
         return None if array is None else self._matrix(array.reshape(self.count, self.width))
@@ -35,7 +36,7 @@ class _Rows:
         return self._matrix(ShapeDtypeStruct((self.count, self.width), dtype))
 
     def weight(self, array: Array | None) -> Blocked | None:
-        return None if array is None else Blocked(array[None], (1, self.width), lambda i: (0, 0))
+        return None if array is None else Blocked(array[None], (1, self.width), lambda *_: (0, 0))
 
     def stat(self, array: Array) -> Blocked:
         """Cuts a statistic that has a number for each row."""
@@ -47,16 +48,19 @@ class _Rows:
         return self._line(ShapeDtypeStruct((self.blocks, 1, self.height), jnp.float32))
 
     def new_total(self) -> Blocked:
-        """Returns a sum over all the rows, whose one block every grid step adds to."""
-        return Blocked(
-            ShapeDtypeStruct((1, self.width), jnp.float32), (1, self.width), lambda i: (0, 0)
-        )
+        """Returns a sum over the rows for each half, to which each of its grid steps adds."""
+        sums = ShapeDtypeStruct((self.halves.grid[0], 1, self.width), jnp.float32)
+        return Blocked(sums, (None, 1, self.width), lambda half, _: (half, 0, 0))
 
     def _matrix(self, array: ArrayOrType) -> Blocked:
-        return Blocked(array, (self.height, self.width), lambda i: (i, 0))
+        return Blocked(array, (self.height, self.width), lambda *at: (self._block(*at), 0))
 
     def _line(self, array: ArrayOrType) -> Blocked:
-        return Blocked(array, (None, *array.shape[1:]), lambda i: (i, 0, 0))
+        return Blocked(array, (None, *array.shape[1:]), lambda *at: (self._block(*at), 0, 0))
+
+    def _block(self, *place: Array) -> Array:
+        """Returns the block at a place in the forward's grid, or in the backward's two halves."""
+        return self.halves.block(*place) if len(place) == 2 else place[0]
 
 
 def unsupported_reason(
@@ -68,9 +72,8 @@ def unsupported_reason(
 def slower_reason(
     launch: Launch, x: ShapeDtypeStruct, *others: object, **attrs: object
 ) -> str | None:
-    return blocks.dtype_slower_reason(x) or blocks.size_slower_reason(
-        "a width", x.shape[-1], blocks.LANES
-    )
+    shape = blocks.size_slower_reason("a width", x.shape[-1], blocks.LANES)
+    return blocks.dtype_slower_reason(x) or shape or blocks.floor_slower_reason(x)
 
 
 def forward(
@@ -167,10 +170,10 @@ def backward(
         ]
         dx = formulas.input_gradient(x_hat, d_hat, stats[0], means)
         dx_ref[...] = (dx if dtotal_ref is None else dx + load(dtotal_ref)).astype(dx_ref.dtype)
-        # The weights' gradients are summed in VMEM from block to block, so the grid runs in order.
+        # The weights' gradients are summed in VMEM from block to block, so a half runs in order.
         for ref, term in zip(total_refs, (dy * x_hat, dy), strict=True):
             if ref is not None:
-                blocks.add_column_sums(ref, term, pl.program_id(0), rows.count)
+                rows.halves.add_column_sums(ref, term, pl.program_id(0), pl.program_id(1))
 
     rows = _Rows(launch, x)
     total = rows.new_total()
@@ -186,10 +189,10 @@ def backward(
         ],
         [rows.new_matrix(x.dtype), [total if wanted else None for wanted in launch.wanted[1:]]],
         name=f"{spec.name}_backward",
-        grid=(rows.blocks,),
+        grid=rows.halves.grid,
         accumulates=True,
     )
-    dscale, dbias = (None if total is None else total[0] for total in totals)
+    dscale, dbias = (None if total is None else total.sum((0, 1)) for total in totals)
     return dx.reshape(x.shape), dscale, dbias
 
 
