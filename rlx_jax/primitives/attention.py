@@ -17,11 +17,11 @@ from rlx_jax.core.autodiff import WithResiduals
 from rlx_jax.core.kernel import Kernel
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import plain
-from rlx_jax.lowering.common.attention import loops
+from rlx_jax.lowering.common.attention import portable
 from rlx_jax.lowering.common.attention.operands import Operands, Options
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.common.sources.attention import PlainAttention
-from rlx_jax.lowering.natives import cudnn, llvm, mosaic_tpu, triton, xla_cpu
+from rlx_jax.lowering.natives import cudnn, llvm, mosaic_gpu, mosaic_tpu, triton, xla_cpu
 from rlx_jax.policy.config import only_backend
 from rlx_jax.policy.options import checked_options, is_static_number
 
@@ -58,14 +58,15 @@ def _public_options(options: Options) -> dict[str, object]:
 ATTENTION = Kernel(
     OpKind.ATTENTION,
     _signature,
-    forward=loops.forward,
+    forward=portable.forward,
     autodiff=WithResiduals(
-        loops.backward, reversible=functools.partial(loops.forward, reversible=True)
+        portable.backward, reversible=functools.partial(portable.forward, reversible=True)
     ),
     natives=(
         llvm.attention,
         xla_cpu.attention,
         cudnn.attention,
+        mosaic_gpu.attention,
         triton.attention,
         mosaic_tpu.attention,
     ),

@@ -10,7 +10,7 @@ from rlx_jax.core.sizes import Sizes
 from rlx_jax.ir.kinds import OpCaps, OpKind
 from rlx_jax.lowering.common import swiglu as common
 from rlx_jax.lowering.common.numerics import accumulator
-from rlx_jax.lowering.natives import llvm, triton
+from rlx_jax.lowering.natives import llvm, mosaic_gpu, triton
 from rlx_jax.policy.options import checked_options
 
 # The signature has no residuals: the backward forms the sigmoid again from the operands.
@@ -19,7 +19,7 @@ _swiglu = Kernel(
     "... features*, ... features* -> ... features*",
     forward=common.forward,
     autodiff=WithResiduals(common.backward),
-    natives=(llvm.swiglu, triton.swiglu),
+    natives=(llvm.swiglu, mosaic_gpu.swiglu, triton.swiglu),
     absorbs=OpCaps.ELEMENTWISE,
     recompute=common.recompute,
     alias="swiglu",

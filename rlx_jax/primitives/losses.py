@@ -55,6 +55,7 @@ _linear = Kernel(
     autodiff=WithResiduals(projected.backward, reversible=projected.differentiable),
     natives=(
         llvm.linear_cross_entropy,
+        mosaic_gpu.linear_cross_entropy,
         triton.linear_cross_entropy,
         mosaic_tpu.linear_cross_entropy,
     ),

@@ -10,7 +10,7 @@ from rlx_jax.core.sizes import Sizes
 from rlx_jax.ir.kinds import OpCaps, OpKind
 from rlx_jax.lowering.common import affine, grouped, lora
 from rlx_jax.lowering.contract import LazyLowering
-from rlx_jax.lowering.natives import llvm, triton
+from rlx_jax.lowering.natives import llvm, mosaic_gpu, mosaic_tpu, triton
 from rlx_jax.policy.options import checked_options
 
 
@@ -37,8 +37,12 @@ def _matmul_kernel(kind: OpKind, *natives: LazyLowering, is_public: bool = True)
     )
 
 
-_bias_act = _matmul_kernel(OpKind.FUSED_MATMUL_BIAS_ACT, llvm.matmul, triton.matmul)
-_residual = _matmul_kernel(OpKind.FUSED_MATMUL_RESIDUAL, llvm.matmul, triton.matmul)
+_bias_act = _matmul_kernel(
+    OpKind.FUSED_MATMUL_BIAS_ACT, llvm.matmul, mosaic_gpu.matmul, triton.matmul
+)
+_residual = _matmul_kernel(
+    OpKind.FUSED_MATMUL_RESIDUAL, llvm.matmul, mosaic_gpu.matmul, triton.matmul
+)
 # With nothing to take in, only a CPU has a kernel that beats XLA's own matmul.
 _alone = _matmul_kernel(OpKind.MATMUL, llvm.matmul, is_public=False)
 MATMULS = {kernel.kind: kernel for kernel in (_alone, _bias_act, _residual)}
@@ -50,6 +54,7 @@ _grouped = Kernel(
     "m* k, e k n*, m* -> m* n*",
     forward=grouped.forward,
     autodiff=WithResiduals(grouped.backward),
+    natives=(mosaic_gpu.grouped_matmul, mosaic_tpu.grouped_matmul),
     maps_in_a_loop=True,
 )
 

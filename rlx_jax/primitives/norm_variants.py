@@ -94,6 +94,7 @@ _ada_layer_norm = Kernel(
         llvm.adaptive_norm,
         xla_cpu.adaptive_norm,
         triton.adaptive_norm,
+        mosaic_gpu.adaptive_norm,
         mosaic_tpu.adaptive_norm,
     ),
     absorbs=OpCaps.ELEMENTWISE,

@@ -14,7 +14,7 @@ from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import rope as common
 from rlx_jax.lowering.common import rotation
 from rlx_jax.lowering.common.numerics import accumulator
-from rlx_jax.lowering.natives import llvm, triton
+from rlx_jax.lowering.natives import llvm, mosaic_gpu, triton
 from rlx_jax.policy.options import checked_options
 
 # The kernel takes the angles' cosines and sines. JAX differentiates those, so frequencies can be
@@ -24,7 +24,7 @@ _rope = Kernel(
     "... heads* size, ... pairs, ... pairs -> ... heads* size",
     forward=common.forward,
     autodiff=WithResiduals(common.backward),
-    natives=(llvm.rope, triton.rope),
+    natives=(llvm.rope, mosaic_gpu.rope, triton.rope),
     backward_kinds=(OpKind.ROPE_BACKWARD,),
 )
 

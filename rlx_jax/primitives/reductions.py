@@ -10,7 +10,7 @@ from rlx_jax.core import checks
 from rlx_jax.core.kernel import Kernel
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import reduction
-from rlx_jax.lowering.natives import mosaic_tpu, triton
+from rlx_jax.lowering.natives import mosaic_gpu, mosaic_tpu, triton
 from rlx_jax.policy.options import checked_options
 
 
@@ -24,7 +24,7 @@ _reduce = Kernel(
     OpKind.REDUCE,
     _signature,
     forward=reduction.forward,
-    natives=(triton.reduce, mosaic_tpu.reduce),
+    natives=(mosaic_gpu.reduce, triton.reduce, mosaic_tpu.reduce),
     public_options=lambda op, axes, rank: {"op": op, "axis": axes},
 )
 

@@ -4,7 +4,7 @@ from rlx_jax.core.kernel import Kernel
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import gate
 from rlx_jax.lowering.common.chains import Chain
-from rlx_jax.lowering.natives import llvm, triton
+from rlx_jax.lowering.natives import llvm, mosaic_gpu, triton
 
 
 def _region_kernel(kind: OpKind) -> Kernel:
@@ -31,7 +31,7 @@ GATE = Kernel(
     OpKind.ELEMENTWISE_REGION,
     _gate_signature,
     forward=gate.forward,
-    natives=(llvm.gate, triton.gate),
+    natives=(llvm.gate, mosaic_gpu.gate, triton.gate),
     public_options=lambda chain: {"steps": repr(chain)},
     is_public=False,
 )

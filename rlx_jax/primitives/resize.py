@@ -9,7 +9,7 @@ from rlx_jax.core.autodiff import Linear
 from rlx_jax.core.kernel import Kernel
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import resize
-from rlx_jax.lowering.natives import mosaic_tpu, triton, xla_cpu
+from rlx_jax.lowering.natives import mosaic_gpu, mosaic_tpu, triton, xla_cpu
 from rlx_jax.policy.options import checked_options
 
 # Each output pixel reads one input pixel, so every axis may be sharded.
@@ -18,7 +18,7 @@ _resize = Kernel(
     "... height* width* channels* -> ... height* width* channels*",
     forward=resize.forward,
     autodiff=Linear(transpose=resize.backward),
-    natives=(xla_cpu.resize, triton.resize, mosaic_tpu.resize),
+    natives=(xla_cpu.resize, mosaic_gpu.resize, triton.resize, mosaic_tpu.resize),
 )
 
 

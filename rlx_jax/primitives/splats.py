@@ -20,7 +20,7 @@ from rlx_jax.lowering.common.splats import stages
 from rlx_jax.lowering.common.splats.harmonics import COEFFICIENT_COUNTS
 from rlx_jax.lowering.common.splats.loops import Loops
 from rlx_jax.lowering.contract import LazyLowering
-from rlx_jax.lowering.natives import mosaic_tpu, triton
+from rlx_jax.lowering.natives import mosaic_gpu, mosaic_tpu, triton
 from rlx_jax.policy.options import checked_options
 
 
@@ -108,6 +108,7 @@ _render = _drawing_kernel(
     OpKind.GAUSSIAN_SPLAT_RENDER,
     lambda **view: f"{_scene_dims('gaussians', **view)} -> {_IMAGE_DIMS}",
     stages.Render(),
+    mosaic_gpu.splat_render,
     triton.splat_render,
     mosaic_tpu.splat_render,
 )
@@ -115,6 +116,7 @@ _rasterize = _drawing_kernel(
     OpKind.GAUSSIAN_SPLAT_RASTERIZE,
     f"{_screen_dims('gaussians')} -> {_IMAGE_DIMS}",
     stages.Rasterize(),
+    mosaic_gpu.splat_rasterize,
     triton.splat_rasterize,
     mosaic_tpu.splat_rasterize,
 )

@@ -12,7 +12,7 @@ from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.common.recurrences import delta_net
 from rlx_jax.lowering.common.recurrences import mamba2 as common_mamba2
 from rlx_jax.lowering.common.recurrences import selective_scan as common_scan
-from rlx_jax.lowering.natives import llvm, mosaic_tpu, triton
+from rlx_jax.lowering.natives import llvm, mosaic_gpu, mosaic_tpu, triton
 from rlx_jax.policy.options import checked_options
 
 # Each of these saves only the state at the start of each chunk of steps, and its backward computes
@@ -22,7 +22,12 @@ _selective_scan = Kernel(
     "b* t d*, b* t d*, d* n, b* t n, b* t n, b* d* n, b* t -> b* t d*, b* d* n | chunks b* n d*",
     forward=common_scan.forward,
     autodiff=WithResiduals(common_scan.backward),
-    natives=(llvm.selective_scan, triton.selective_scan, mosaic_tpu.selective_scan),
+    natives=(
+        llvm.selective_scan,
+        mosaic_gpu.selective_scan,
+        triton.selective_scan,
+        mosaic_tpu.selective_scan,
+    ),
 )
 
 _mamba2 = Kernel(

@@ -7,12 +7,27 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import references
-from support import assert_close, in_float64, like, normal, on_backend, param, widen, with_gradients
+from support import (
+    ALL_BACKENDS,
+    COMMON_ON_GPU,
+    assert_close,
+    in_float64,
+    like,
+    normal,
+    on_backend,
+    param,
+    widen,
+    with_gradients,
+)
 
 import rlx_jax as rlx
 
+pytestmark = pytest.mark.tensor_cores
 
-@pytest.fixture(autouse=True, params=["common", "llvm", "xla_cpu", "triton", "mosaic_tpu"])
+
+@pytest.fixture(
+    autouse=True, params=[*ALL_BACKENDS, COMMON_ON_GPU, param("mosaic_gpu", extended=True)]
+)
 def backend(request, _on_the_host):
     with on_backend(request.param):
         yield request.param

@@ -8,6 +8,7 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Literal
 from support import (
+    COMMON_ON_GPU,
     assert_close,
     backends_used,
     in_float64,
@@ -119,6 +120,25 @@ def test_values_and_gradients(kind, case, backend, dtype):
     tolerances = spec.cases[case].tolerances
     assert_close([alone, result], [want, want], tolerances.get(result_dtype))
     assert_close(gradients, want_gradients, tolerances.get(dtype))
+
+
+@pytest.mark.parametrize(
+    ("kind", "case"),
+    [
+        param(kind, case, extended=case != "ragged")
+        for kind in (
+            *("dot_product_attention", "group_norm", "softmax_cross_entropy"),
+            *("fused_matmul_bias_act", "fused_matmul_residual", "fused_conv_bias_act"),
+        )
+        for case in SPECS[kind].cases
+    ],
+)
+def test_common_on_gpu(kind, case):
+    """These are the ops whose common lowering has another form there."""
+    with on_backend(COMMON_ON_GPU):
+        got = jax.jit(with_gradients(jitted(kind, case)))(*arguments(kind, case, "float32"))
+    tolerance = SPECS[kind].cases[case].tolerances.get("float32")
+    assert_close(got, expected(kind, case, "float32"), tolerance)
 
 
 @pytest.mark.parametrize(ARGUMENTS, WITHOUT_GRADIENTS)

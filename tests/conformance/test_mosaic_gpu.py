@@ -1,75 +1,275 @@
 """The Mosaic GPU kernels against float64. Their interpreter also checks bounds and races.
 
-It calls back for every access, so these have few rows, and are wide enough for several strips.
+It calls back for every access, so these cases are as small as they can be and still have several
+tiles, a partial one, and a pipeline that goes round more than once.
 """
 
 import dataclasses
+import functools
 import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import references
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from support import (
     assert_close,
+    assert_close_overall,
+    assert_same_function,
     backends_used,
     in_float64,
     like,
     native_calls,
     normal,
     on_backend,
-    param,
+    two_devices,
     widen,
     with_gradients,
 )
 
 import rlx_jax as rlx
 from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS
+from rlx_jax.bench.specs.attention import attention_case
+from rlx_jax.bench.specs.losses import linear_loss_case
+from rlx_jax.core.call_site import CallSite
+from rlx_jax.core.kernel import KERNELS
+from rlx_jax.ir.compat import MOSAIC_GPU_HAS_MMA
 from rlx_jax.policy.backends import BACKENDS
+from rlx_jax.policy.targets import NAMED_TARGETS
 
+ATTENTION = "dot_product_attention"
 NATIVES = [kind for kind, spec in DIFFERENTIABLE.items() if "mosaic_gpu" in spec.kernel.backends()]
+MATMULS = [kind for kind in NATIVES if "matmul" in kind or "linear" in kind]
+needs_mma = pytest.mark.skipif(not MOSAIC_GPU_HAS_MMA, reason="this Mosaic GPU has no mma")
+
+GAPS = normal(2, 1, 200, 330) > np.where(np.arange(330) // 140 == 1, 9, -1)
+GAPS[1, :, 7] = False
+ATTENTION_CASES = {
+    "causal": (SPECS[ATTENTION].cases["causal, in whole tiles"], "bfloat16"),
+    "decoding": (SPECS[ATTENTION].cases["decoding"], "bfloat16"),
+    "unmasked": (attention_case((1, 128, 1, 128), (1, 640, 1, 128)), "float16"),
+    "size 256": (attention_case((1, 128, 1, 256), (1, 128, 1, 256), is_causal=True), "bfloat16"),
+    "mask and bias": (
+        attention_case(
+            *((2, 200, 2, 8), (2, 330, 1, 8)),
+            bias=(2, 200, 330),
+            mask=GAPS,
+            is_causal=True,
+            query_offset=np.array([120, -3]),
+        ),
+        "bfloat16",
+    ),
+    "packed": (
+        attention_case(
+            *((2, 300, 1, 80), (2, 300, 1, 80), 40),
+            bias=(300,),
+            segment_ids=np.arange(300)[None] // [[170], [299]],
+            local_window_size=(150, 20),
+            query_seq_lengths=np.array([300, 180]),
+            logit_softcap=3.0,
+        ),
+        "bfloat16",
+    ),
+    "dropout": (
+        attention_case(
+            (1, 70, 1, 32), (1, 100, 1, 32), dropout_rate=0.25, dropout_key=np.uint32([0, 7])
+        ),
+        "float32",
+    ),
+}
+OWN_CASES = {
+    ATTENTION: ATTENTION_CASES,
+    "linear_cross_entropy": {"ragged": (linear_loss_case((130, 72), 300), "float32")},
+}
+
+
+def case_of(kind, *values, extended):
+    marks = [pytest.mark.extended] * extended + [needs_mma] * (kind in (ATTENTION, *MATMULS))
+    return pytest.param(kind, *values, marks=marks)
+
+
+@pytest.fixture(autouse=True)
+def card(request, monkeypatch):
+    """An H100 unless the test names another. It has one core, so a program takes several rows."""
+    chip = dataclasses.replace(NAMED_TARGETS[getattr(request, "param", "h100")], cores=1)
+    backend = dataclasses.replace(BACKENDS["mosaic_gpu"], interpreted_as=chip)
+    monkeypatch.setitem(BACKENDS, "mosaic_gpu", backend)
+
+
+def prepare(kind, name="usual"):
+    """Returns the op, its reference, and a cotangent and operands, for one of the spec's `tiny`."""
+    spec = SPECS[kind]
+    case, dtype = spec.cases["small"], "float32"
+    if name in spec.tiny:
+        tiny = spec.tiny[name]
+        case, dtype = case.resize(tiny.shape, **tiny.options), tiny.dtype
+    elif name != "usual":
+        case, dtype = OWN_CASES.get(kind, {}).get(name) or (spec.cases[name], dtype)
+    (ours, reference), operands = spec.functions(case), case.operands(dtype)
+    return ours, reference, (like(jax.eval_shape(ours, *operands)), *operands), case
+
+
+def native_roles(kind):
+    return [
+        role for role in ("forward", "backward") if "mosaic_gpu" in KERNELS[kind].backends(role)
+    ]
+
+
+def check(kind, name="usual", transform=lambda f: f, adapt=lambda args: args):
+    ours, reference, args, case = prepare(kind, name)
+    ours, reference, args = *(with_gradients(transform(f)) for f in (ours, reference)), adapt(args)
+    with on_backend("mosaic_gpu"):
+        used = dict(backends_used(ours, *args))
+        got = jax.jit(ours)(*args)
+    assert all(used[role] == "mosaic_gpu" for role in native_roles(kind) if role in used)
+    if kind == ATTENTION and args[1].dtype.itemsize == 2:
+        assert_close_overall(got, in_float64(reference, *args), 2**-7)
+    else:
+        assert_close(got, in_float64(reference, *args), case.tolerances.get(args[1].dtype.name))
+
+
 TINY = [
-    param(kind, name, extended=name != "usual")
+    case_of(kind, name, extended=name != "usual")
     for kind in NATIVES
     for name in SPECS[kind].tiny or ["usual"]
 ]
 
 
-@pytest.fixture(autouse=True)
-def _a_small_chip(monkeypatch):
-    """So that a program takes several rows."""
-    backend = BACKENDS["mosaic_gpu"]
-    chip = dataclasses.replace(backend.interpreted_as, cores=1)
-    monkeypatch.setitem(BACKENDS, "mosaic_gpu", dataclasses.replace(backend, interpreted_as=chip))
-
-
-def prepare(kind, name):
-    """Returns the op, its reference, and a cotangent and operands, for one of the spec's `tiny`."""
-    spec = SPECS[kind]
-    case, dtype = spec.cases["small"], "float32"
-    if spec.tiny:
-        tiny = spec.tiny[name]
-        case, dtype = case.resize(tiny.shape, **tiny.options), tiny.dtype
-    (ours, reference), operands = spec.functions(case), case.operands(dtype)
-    return ours, reference, (like(jax.eval_shape(ours, *operands)), *operands)
-
-
 @pytest.mark.parametrize(("kind", "name"), TINY)
 def test_values_and_gradients(kind, name):
-    ours, reference, args = prepare(kind, name)
-    with on_backend("mosaic_gpu"):
-        assert {name for _, name in backends_used(with_gradients(ours), *args)} == {"mosaic_gpu"}
-        got = jax.jit(with_gradients(ours))(*args)
-    assert_close(got, in_float64(with_gradients(reference), *args))
+    check(kind, name)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "card"),
+    [
+        case_of(ATTENTION, name, card, extended=(name, card) not in usual)
+        for usual in [(("causal", "h100"), ("decoding", "a100"))]
+        for name in ATTENTION_CASES
+        for card in ("h100", "a100")
+    ]
+    + [case_of(kind, "ragged", card, extended=True) for kind in MATMULS for card in ("h100", "l4")],
+    indirect=["card"],
+)
+def test_pipelines_on_hopper_and_ampere(kind, name, card):
+    check(kind, name)
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("kind", NATIVES)
+@pytest.mark.parametrize("card", ["t4"], indirect=True)
+@pytest.mark.parametrize("kind", ["softmax_cross_entropy", "reduce"])
+def test_a_t4_has_its_own_maximum(kind, card):
+    check(kind)
+
+
+@pytest.mark.parametrize("kind", [case_of(kind, extended=True) for kind in NATIVES])
 def test_they_lower_for_their_device(kind):
-    ours, _, args = prepare(kind, "usual")
+    ours, _, args, _ = prepare(kind)
     with jax.enable_x64(True):
-        assert native_calls("mosaic_gpu", with_gradients(ours), *args) >= 2
+        calls = native_calls("mosaic_gpu", with_gradients(ours), *args)
+    assert calls >= len(native_roles(kind))
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [
+        case_of(kind, shape, extended=True)
+        for kind in ("layer_norm", "softmax_cross_entropy")
+        for shape in [(1025, 1280), (1, 1), (2, 96), (3, 1001), (5, 4100), (300, 24)]
+    ],
+    ids=str,
+)
+def test_every_way_of_sharing_out_threads_lowers(kind, shape):
+    case = SPECS[kind].cases["small"].resize(shape)
+    (ours, _), operands = SPECS[kind].functions(case), case.operands("bfloat16")
+    args = like(jax.eval_shape(ours, *operands)), *operands
+    assert native_calls("mosaic_gpu", with_gradients(ours), *args) >= 2
+
+
+@pytest.mark.parametrize("kind", [case_of(kind, extended=True) for kind in NATIVES])
+def test_under_vmap(kind):
+    """Everything is mapped, weights too, so each kernel gets a further axis of its grid."""
+
+    def stack(args):
+        return jax.tree.map(lambda array: np.stack([array, array]), args)
+
+    check(kind, transform=jax.vmap, adapt=stack)
+    ours, _, args, _ = prepare(kind)
+    assert native_calls("mosaic_gpu", with_gradients(jax.vmap(ours)), *stack(args))
+
+
+@pytest.mark.parametrize("kind", [case_of(kind, extended=True) for kind in ("rms_norm", ATTENTION)])
+def test_on_a_mesh(kind):
+    ours, reference = SPECS[kind].functions("small")
+    operands = SPECS[kind].cases["small"].operands()
+    args = like(jax.eval_shape(ours, *operands)), *operands
+    want = in_float64(with_gradients(reference), *args)
+    with on_backend("mosaic_gpu"), jax.set_mesh(two_devices()):
+        args = [jax.device_put(a, jax.P("data") if a.ndim > 1 else jax.P()) for a in args]
+        assert_close(jax.jit(with_gradients(ours))(*args), want, 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "config"),
+    [
+        case_of(kind, name, config, extended=True)
+        for kind, name in {ATTENTION: "causal", **dict.fromkeys(MATMULS, "ragged")}.items()
+        for configs in [KERNELS[kind].lowering("mosaic_gpu").configs]
+        for config in (configs[0], configs[-1])
+    ],
+    ids=str,
+)
+def test_other_block_sizes_give_the_same_results(kind, name, config, monkeypatch):
+    select = CallSite.select
+    monkeypatch.setattr(
+        CallSite, "select", lambda *args: dataclasses.replace(select(*args), config=config)
+    )
+    check(kind, name)
+
+
+@needs_mma
+def test_a_result_and_a_left_operand_have_the_same_registers():
+    """`tensor_cores._as_left_operand` relies on this, and no interpreter has layouts."""
+
+    def places(layout):
+        """Returns each thread's elements, in the order of its registers."""
+        tiled = layout.tiling.tile_shape((64, 64))
+        indices = [layout.tiling.untile_indices(index) for index in np.ndindex(tiled)]
+        numbers = np.ravel_multi_index(np.transpose(indices), (64, 64)).reshape(tiled)
+        dims = [dim for dim in (*layout.warp_dims, *layout.lane_dims) if isinstance(dim, int)]
+        return np.moveaxis(numbers, dims, range(len(dims))).reshape(128, -1)
+
+    result, left = plgpu.Layout.WGMMA, plgpu.Layout.MMA_LHS(jnp.bfloat16)
+    np.testing.assert_array_equal(places(result.to_mgpu()), places(left.to_mgpu()))
+
+
+def test_triton_has_no_native_that_mosaic_gpu_lacks():
+    for kernel in KERNELS.values():
+        for role in ("forward", "backward"):
+            backends = kernel.backends(role)
+            assert "mosaic_gpu" in backends or "triton" not in backends or kernel.kind == "custom"
+
+
+CHAINS = {
+    "matmul": lambda x, w: jnp.square(jax.nn.relu(x @ w + w[0])) * jnp.sqrt(abs(x[:, :64])),
+    "gate": lambda x, w: jax.nn.gelu(x, approximate=False) * jnp.expm1(x[::-1]),
+    "norm": lambda x, w: jnp.floor(4 * rlx.layer_norm(x)) + jnp.log1p(abs(x)),
+}
+
+
+@needs_mma
+@pytest.mark.extended
+@pytest.mark.parametrize("name", CHAINS)
+def test_chains_run_inside_the_kernels(name):
+    f, args = CHAINS[name], (normal(70, 96), normal(96, 64, seed=1) / 8)
+    with on_backend("mosaic_gpu"):
+        fused = functools.partial(rlx.fuse(f))
+        assert "mosaic_gpu" in dict(backends_used(fused, *args)).values()
+        assert native_calls("mosaic_gpu", fused, *args)
+        assert_same_function(fused, f, *args)
 
 
 @pytest.mark.extended

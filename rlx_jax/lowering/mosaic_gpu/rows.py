@@ -1,32 +1,35 @@
-"""Passes along rows, with a program for each row, and the cross-entropy that is built on them."""
+"""Passes along rows, a tile at a time, and the natives that are built from those alone."""
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 
-from rlx_jax.lowering.common import cross_entropy
-from rlx_jax.lowering.common.rows import Formula, on_rows
-from rlx_jax.lowering.contract import Launch
-from rlx_jax.lowering.mosaic_gpu import strips
-from rlx_jax.lowering.mosaic_gpu.strips import Strip
-from rlx_jax.lowering.pallas import Ref
+from rlx_jax.lowering.common import cross_entropy, gate, reduction, swiglu
+from rlx_jax.lowering.common.rows import Formula, Formulas, on_rows
+from rlx_jax.lowering.contract import Launch, Lowering
+from rlx_jax.lowering.mosaic_gpu.blocks import USUAL, Block, Span, Tiling
+from rlx_jax.lowering.mosaic_gpu.formulas import GENERATED, compute
+from rlx_jax.lowering.mosaic_gpu.launching import (
+    THREADS,
+    launch_kernel,
+    unsupported_reason,
+)
+from rlx_jax.lowering.mosaic_gpu.registers import ACROSS, DOWN, Line
+from rlx_jax.lowering.pallas import Ref, untimed
 from rlx_jax.policy.configs import grid
-
-_WIDEST = 2048  # Each thread gets 16 elements of a strip.
 
 _InputRefs = tuple[Sequence[Ref], Sequence[Ref]]
 """The references to a pass's matrices, and to its columns."""
 
 
-class StripRows:
-    """Implements `common.rows.FoldingRows`. A piece is a strip, and a column is a scalar."""
+class TiledRows:
+    """Implements `common.rows.FoldingRows` with a tile as each piece."""
 
     def __init__(self, launch: Launch, name: str) -> None:
         self.launch, self.name = launch, name
-        self.widest = launch.config.size("strip_width", _WIDEST)
 
     def fold(
         self,
@@ -36,22 +39,28 @@ class StripRows:
         columns: Sequence[Array],
         wide: np.dtype,
     ) -> Sequence[Array]:
-        inputs, (count, length) = _cut(matrices, columns)
+        """Gives each program a block of rows, whose state it carries from tile to tile."""
+        inputs, tiling = self._cut(matrices, columns)
+        registers, length = tiling.registers, tiling.across.length
 
-        def kernel(row: Array, refs: _InputRefs, state_refs: Sequence[Ref]) -> None:
-            def step(strip: Strip, state: list[Array]) -> list[Array]:
-                # A formula gives its results an axis of size 1, but the loop carries scalars.
-                return [value.reshape(()) for value in f(state, *_load(refs, row, strip))]
+        def kernel(program: Array, refs: _InputRefs, state_refs: Sequence[Ref]) -> None:
+            def fold_rows(rows: Span, _: None) -> None:
+                def step(columns: Span, state: list[Line]) -> list[Line]:
+                    block = tiling.block(rows, columns)
+                    index, *others = _load(refs, block)
+                    # A formula leaves out whatever lies past the end, so the overlap is put there.
+                    index = block.without_overlap(index, ACROSS, length)
+                    return list(compute(registers, f, state, index, *others))
 
-            # The state covers all the strips so far, so the row is read only once.
-            state = strips.fold_strips(length, self.widest, step, list(map(jnp.float32, start)))
-            for ref, value in zip(state_refs, state, strict=True):
-                ref[row] = value
+                state = tiling.across.fold_all(step, [registers.full(v, DOWN) for v in start])
+                for ref, line in zip(state_refs, state, strict=True):
+                    registers.store(ref.at[rows.slice], line)
 
-        types = [ShapeDtypeStruct((count,), wide)] * len(start)
-        (state,) = strips.launch_kernel(
-            self.launch, kernel, [inputs], [types], name=f"{self.name}_fold", grid=(count,)
-        )
+            tiling.down.fold(program, fold_rows)
+
+        types = [ShapeDtypeStruct((tiling.down.length,), wide)] * len(start)
+        options = {"name": f"{self.name}_fold", "grid": (tiling.down.programs,)}
+        (state,) = launch_kernel(self.launch, kernel, [inputs], [types], **options)
         return [column.reshape(matrices[0].shape[:-1]) for column in state]
 
     def map(
@@ -62,58 +71,49 @@ class StripRows:
         dtypes: Sequence[np.dtype],
         wide: np.dtype,
     ) -> Sequence[Array]:
-        inputs, (count, length) = _cut(matrices, columns)
+        """Gives each program one tile, since no tile depends on another."""
+        inputs, tiling = self._cut(matrices, columns)
 
-        def kernel(row: Array, refs: _InputRefs, result_refs: Sequence[Ref]) -> None:
-            def step(strip: Strip, _: None) -> None:
-                for ref, values in zip(result_refs, f(*_load(refs, row, strip)), strict=True):
-                    strip.store(ref, row, values=values)
+        def kernel(i: Array, j: Array, refs: _InputRefs, result_refs: Sequence[Ref]) -> None:
+            def visit(block: Block) -> None:
+                results = compute(block.registers, f, *_load(refs, block))
+                for ref, tile in zip(result_refs, results, strict=True):
+                    block.store(ref, block.registers.broadcast(tile))
 
-            strips.fold_strips(length, self.widest, step)
+            tiling.each(i, j, visit)
 
-        types = [ShapeDtypeStruct((count, length), dtype) for dtype in dtypes]
-        (results,) = strips.launch_kernel(
-            self.launch, kernel, [inputs], [types], name=f"{self.name}_map", grid=(count,)
-        )
-        return [strips.from_rows(result, matrices[0].shape) for result in results]
+        types = [ShapeDtypeStruct(inputs[0][0].shape, dtype) for dtype in dtypes]
+        options = {"name": f"{self.name}_map", "grid": tiling.grid}
+        (results,) = launch_kernel(self.launch, kernel, [inputs], [types], **options)
+        return [result.reshape(matrices[0].shape) for result in results]
 
-
-def _cut(
-    matrices: Sequence[Array], columns: Sequence[Array]
-) -> tuple[tuple[list[Array], list[Array]], tuple[int, ...]]:
-    """Returns the padded matrices with the flat columns, and the shape of those matrices."""
-    rows = list(map(strips.as_rows, matrices))
-    return (rows, [column.ravel() for column in columns]), rows[0].shape
-
-
-def _load(refs: _InputRefs, row: Array, strip: Strip) -> list[Array]:
-    """Returns a formula's arguments for one strip: the index, the matrices and the columns."""
-    return [strip.index, *(strip.load(ref, row) for ref in refs[0]), *(ref[row] for ref in refs[1])]
+    def _cut(self, matrices: Sequence[Array], columns: Sequence[Array]) -> tuple[Any, Tiling]:
+        """Returns the inputs with their leading axes merged, and how to cut the matrices."""
+        flat = [matrix.reshape(-1, matrix.shape[-1]) for matrix in matrices]
+        most = self.launch.config.size("strip_width", USUAL * THREADS) // THREADS
+        tiling = Tiling.of(self.launch, flat[0].shape, flat, most)
+        return (flat, [column.ravel() for column in columns]), tiling
 
 
-def _highest(top: Array, logits: Array) -> Array:
-    """Returns the largest of `top` and the logits, found among integers that sort as they do.
-
-    Mosaic's maximum of floats needs an instruction that a T4 lacks.
-    """
-
-    def flip(bits: Array) -> Array:
-        # A negative float's bits grow as it falls, so all but the sign are inverted. Doing that
-        # again restores them.
-        return jnp.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
-
-    best = flip(flip(lax.bitcast_convert_type(logits, jnp.int32)).max())
-    best = lax.bitcast_convert_type(best, jnp.float32)
-    return jnp.where(best > top, best, top)
+def _load(refs: _InputRefs, block: Block) -> list[Any]:
+    """Returns a formula's arguments for one tile: the index, the matrices and the columns."""
+    index = block.registers.index(ACROSS) + block.columns.start
+    # Columns keep their dtype, because they may be integer labels.
+    return [index, *map(block.load, refs[0]), *block.per_row(refs[1], dtype=None)]
 
 
-def _cross_entropy_forward(launch: Launch, *operands: Array) -> tuple[Array, tuple[Array, ...]]:
-    rows = StripRows(launch, "cross_entropy")
-    return cross_entropy.forward_with(rows, *operands, highest=_highest)
+def _on_rows(formulas: Formulas, name: str, **fields: Any) -> Lowering:
+    native = on_rows(formulas, TiledRows, name, grid(strip_width=(1024, 4096)))
+    defaults = {"unsupported_reason": unsupported_reason, "slower_reason": untimed}
+    return dataclasses.replace(native, **defaults | fields)
 
 
-CROSS_ENTROPY = dataclasses.replace(
-    on_rows(cross_entropy, StripRows, "cross_entropy", grid(strip_width=(1024, 4096))),
-    forward=_cross_entropy_forward,
-    unsupported_reason=strips.unsupported_reason,
-)
+def _why_not_gate(launch: Launch, *operands: ShapeDtypeStruct, **attrs: Any) -> str | None:
+    lacking = gate.needing_only(GENERATED)(launch, *operands, **attrs)
+    return lacking or unsupported_reason(launch, *operands)
+
+
+CROSS_ENTROPY = _on_rows(cross_entropy, "cross_entropy")
+REDUCE = _on_rows(reduction, "reduce", slower_reason=reduction.slower_reason)
+SWIGLU = _on_rows(swiglu, "swiglu", inlining=swiglu.inlining(GENERATED))
+GATE = _on_rows(gate, "gate", unsupported_reason=_why_not_gate)
