@@ -83,6 +83,10 @@ def test_compare_as_table_file_and_plot(tmp_path, capsys):
         (["compare", "--json", "no/such/folder.json"], "folder that exists"),
         (["compare", "--plot", "chart.txt"], "needs an image file"),
         (["compile", "--device", "cpu"], "h100"),
+        (["compile", "rms_norm"], "need a --device"),
+        (["compile", "--steps", "--device", "v5e"], "only for GPUs"),
+        (["compile", "fft", "--device", "h100", "--backend", "mosaic_gpu"], "no kernel for fft"),
+        (["checkup", "--minutes", "0"], "positive"),
     ],
 )
 def test_bad_usage(arguments, message, capsys):
@@ -110,6 +114,8 @@ def fail(device, lowered):
         ("h100", lambda *_: {"spill_bytes": 0}, 0, "0 failures"),
         ("h100", lambda *_: {"spill_bytes": 8}, 1, "spills 8 bytes"),
         ("h100", lambda *_: {"all_gathers": 2}, 1, "has 2 all-gathers"),
+        ("a100", lambda *_: {"spill_bytes": 8}, 0, "0 failures"),
+        ("h100", lambda *_: {"serialized": 1}, 1, "cannot overlap"),
         ("h100", fail, 1, "out of shared memory"),
         ("t4", lambda *_: {"spill_bytes": 0}, 0, "rms_norm is common. triton: needs compute"),
         ("t4", fail, 1, "common: RuntimeError"),

@@ -104,6 +104,8 @@ def halved(query, key, value, mask=None, **ignored):
     ],
 )
 def test_uncovered_calls_go_to_flax_and_say_why(layers, options, reason):
+    if reason == "dropout" and layers is nnx_layers:
+        pytest.skip("recent versions of NNX refuse this rate themselves")
     report = compare(layers(**options), mask=MASK)
     assert len(report) == 0
     assert report.near_misses

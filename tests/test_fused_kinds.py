@@ -44,4 +44,4 @@ def test_the_parts_of_a_layer_are_dispatched():
         training = rlx.explain(jax.grad(lambda *o: f(*o).sum()), *operands, device="h100")
     natives = [entry.kind for entry in forward if entry.path == "native" and not entry.kind.is_blas]
     assert natives == ["attention", "fused_residual_ln", "fused_residual_ln"]
-    assert [entry.backend for entry in training] == ["triton"] * 6
+    assert [entry.path for entry in training] == ["native"] * 6

@@ -2,9 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from support import normal, two_devices
+from support import native_calls, normal, two_devices
 
+import rlx_jax as rlx
+from rlx_jax.ir import compat
 from rlx_jax.ir.walk import user_line, walk
 from rlx_jax.passes.marks import is_differentiated
 from rlx_jax.passes.matcher.graph import has_plain_derivative, is_plain_call
@@ -46,3 +49,16 @@ def test_the_frame_at_which_a_cached_trace_begins():
     call, inner, *_ = equations(lambda x: jax.nn.silu(x), normal(3, 7))
     assert __file__ in user_line(call)
     assert user_line(inner) is None
+
+
+def test_the_version_of_cudnn():
+    version = compat.cudnn_version()
+    assert version is None or version >= (8, 0, 0)
+
+
+def test_the_limit_on_shared_memory_for_mosaic_gpu():
+    heads = [np.zeros((1, 256, 1, 64), "f2")] * 3
+    if not compat.MOSAIC_GPU_HAS_MMA:
+        pytest.skip("no kernel then takes much shared memory")
+    with compat.mosaic_gpu_shared_memory(1024), pytest.raises(ValueError, match="shared memory"):
+        native_calls("mosaic_gpu", rlx.dot_product_attention, *heads)

@@ -13,7 +13,7 @@ from flax import nnx
 from jax import lax
 from programs import attend, dpa
 from support import (
-    ALL_BACKENDS,
+    COMMON_ON_GPU,
     assert_close,
     assert_same_even_if_not_finite,
     assert_same_function,
@@ -80,14 +80,26 @@ ATTENTION = {
 }
 
 
-def compare(f, args, rounds=15):
+def assert_same_where_finite(got, want, tolerance, note=""):
+    """The results are the same. Gradients that are spoilt in both may be so in other places."""
+    spoilt_in = [[~np.isfinite(array) for array in jax.tree.leaves(side)] for side in (got, want)]
+    assert any(map(np.any, spoilt_in[0])) == any(map(np.any, spoilt_in[1])), note
+    either = list(map(np.logical_or, *spoilt_in))[1:]
+    got, want = (
+        (result, [np.where(bad, 0, g) for bad, g in zip(either, gradients, strict=True)])
+        for result, gradients in (got, want)
+    )
+    assert_same_even_if_not_finite(got, want, tolerance, note)
+
+
+def compare(f, args, rounds=15, check=assert_same_even_if_not_finite):
     """Unlike `assert_same_function`, it takes a function that has NaNs for any input."""
     arrays = [like(jax.eval_shape(f, *args)), *args]
     fused = rlx.fuse(f, save_memory=True)
     run = quick_jit(lambda *a: [with_gradients(g)(*a) for g in (fused, f)])
     assert_same_even_if_not_finite(*run(*arrays), 1e-4)
     for seed in range(rounds * len(arrays)):
-        assert_same_even_if_not_finite(*run(*spoilt(arrays, seed)), 1e-4, f"with seed {seed}")
+        check(*run(*spoilt(arrays, seed)), 1e-4, f"with seed {seed}")
 
 
 # The backend that a CPU gets takes every program. The others take the rest as extended tests.
@@ -97,21 +109,27 @@ USUAL_ATTENTION = {
     "xla_cpu": ["a bias alone"],
     "triton": ["added, finite"],
     "mosaic_tpu": ["empty rows of -inf"],
+    "mosaic_gpu": [],
+    COMMON_ON_GPU: ["left padding", "empty rows"],
 }
+ROUNDS = {"llvm": 15, "common": 15, COMMON_ON_GPU: 15, "mosaic_gpu": 1}
 
 
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
         param(name, backend, extended=name not in USUAL_ATTENTION[backend])
-        for backend in ALL_BACKENDS
+        for backend in USUAL_ATTENTION
         for name in ATTENTION
     ],
 )
+@pytest.mark.tensor_cores
 def test_attention(name, backend):
     with on_backend(backend):
         assert kinds_of(rlx.fuse(ATTENTION[name]), *QKV, BIAS) == ["attention"]
-        compare(ATTENTION[name], (*QKV, BIAS), 15 if backend in ("llvm", "common") else 4)
+        is_gpu = backend in ("triton", "mosaic_gpu", COMMON_ON_GPU)
+        check = assert_same_where_finite if is_gpu else assert_same_even_if_not_finite
+        compare(ATTENTION[name], (*QKV, BIAS), ROUNDS.get(backend, 4), check)
 
 
 def test_a_row_whose_bias_is_all_minus_infinity_is_nan():

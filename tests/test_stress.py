@@ -118,8 +118,8 @@ def test_eight_threads_with_their_own_policies(third):
     ] * 2
     tags = {backend: number for number, (_, backend) in enumerate(settings[:3])}
     natives = {name: rlx.Native(lambda x, n=n: x * 0 + n) for name, n in tags.items() if n}
-    rlx.register_op("tag", num_inputs=1, common=lambda x: x * 0, native=natives)
-    f = rlx.jit(lambda x: (rlx.rms_norm(x), rlx.custom_op("tag", x)))
+    rlx.register_op(f"tag_{third}", num_inputs=1, common=lambda x: x * 0, native=natives)
+    f = rlx.jit(lambda x: (rlx.rms_norm(x), rlx.custom_op(f"tag_{third}", x)))
     start = threading.Barrier(len(settings))
 
     def work(options, backend):

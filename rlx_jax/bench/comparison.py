@@ -10,7 +10,7 @@ import jax
 import rlx_jax
 from rlx_jax.bench.measure import Measurement, measure
 from rlx_jax.bench.specs import BENCHMARKS
-from rlx_jax.bench.workload import training_dtype
+from rlx_jax.bench.workload import Size, training_dtype
 from rlx_jax.policy.targets import default_device, device_target
 from rlx_jax.timing import keep_freed_memory
 
@@ -29,6 +29,31 @@ class Comparison(TypedDict):
     versions: dict[str, str]
     allocator_keeps_memory: bool
     ops: list[OpFigures]
+
+
+def measure_op(
+    name: str,
+    dtype: str,
+    seconds: float,
+    *,
+    small: bool,
+    options: Size | None = None,
+    report: Callable[[float], None] = lambda done: None,
+    warn: Callable[[str], None] = print,
+) -> Measurement:
+    """Measures an op at this device's size, or at a CPU's if the device has too little memory."""
+    build, sizes = (
+        functools.partial(BENCHMARKS[name].build, dtype, **options or {}),
+        BENCHMARKS[name].sizes,
+    )
+    size = sizes.choose(device_target(default_device()).platform, small=small)
+    try:
+        return measure(build(**size), seconds, report)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) or size is not sizes.accelerator:
+            raise
+        warn(f"{name}: out of memory at full size, so it is made smaller")
+        return measure(build(**sizes.cpu), seconds, report)
 
 
 def compare_ops(
@@ -61,17 +86,9 @@ def compare_ops(
 
     results: list[OpFigures] = []
     for index, name in enumerate(names):
-        build, sizes = BENCHMARKS[name].build, BENCHMARKS[name].sizes
-        size = sizes.choose(target.platform, small=small)
         progress = functools.partial(report_on, index)
         progress(0)
-        try:
-            measured = measure(build(dtype, **size), seconds, progress)
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error) or size is not sizes.accelerator:
-                raise
-            warn(f"{name}: out of memory at full size, so it is made smaller")
-            measured = measure(build(dtype, **sizes.cpu), seconds, progress)
+        measured = measure_op(name, dtype, seconds, small=small, report=progress, warn=warn)
         results.append({"op": name, **measured})
 
     return {

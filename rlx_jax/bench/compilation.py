@@ -28,6 +28,10 @@ from rlx_jax.policy.backends import BACKENDS, PALLAS_BACKENDS
 from rlx_jax.policy.config import only_backend
 from rlx_jax.policy.targets import Target, named_target
 
+# Block sizes are chosen for an H100, where nothing may spill. Other cards hold a matmul's operands
+# in registers too, and a few words in their L1 cache cost less than a smaller tile would.
+_FEW_SPILLED = 128
+
 Program = dict[str, int | str]
 """This holds a toolchain's figures for one program, or its "error". A native has its "backend"."""
 
@@ -86,11 +90,14 @@ def compile_ops(
     """
     stay_on_host()
     target, toolchain = named_target(device), toolchain_for(device)
-    devices = toolchain.open_devices(device, chips)
     dtype, chosen = dtype or training_dtype(target), _choose_backend(backend, target)
 
     def has_backend(op: str) -> bool:
         return not backend or (op in KERNELS and backend in KERNELS[op].backends())
+
+    if lacking := [op for op in ops if op in KERNELS and not has_backend(op)]:
+        raise UsageError(f"{backend} has no kernel for {', '.join(lacking)}. Run: rlx-jax ops")
+    devices = toolchain.open_devices(device, chips)
 
     def build(f: Function, *types: object) -> Program:
         try:
@@ -130,6 +137,13 @@ def compile_ops(
                     "common": common,
                 }
             )
+    failures = [problem for result in results for problem in _problems(result, device)]
+    native_ops = {result["op"] for result in results if result["native"]}
+    failures += [
+        f"{op}: {backend} took none of its calls, so nothing native was compiled"
+        for op in ops
+        if backend and op not in native_ops
+    ]
     return {
         "device": target.device_kind,
         "chips": chips,
@@ -137,7 +151,7 @@ def compile_ops(
         "dtype": dtype,
         "jax": jax.__version__,
         "cases": results,
-        "failures": [problem for result in results for problem in _problems(result)],
+        "failures": failures,
     }
 
 
@@ -190,7 +204,7 @@ def _build_native(
         return None
 
 
-def _problems(result: Result) -> list[str]:
+def _problems(result: Result, device: str) -> list[str]:
     place = f"{result['op']} {result['size']} {result['pass']}"
     native, common = result["native"] or {}, result["common"]
     problems = [
@@ -198,8 +212,11 @@ def _problems(result: Result) -> list[str]:
         for path, program in (("native", native), ("common", common))
         if "error" in program
     ]
-    if spilled := native.get("spill_bytes"):
+    spilled = int(native.get("spill_bytes", 0))
+    if spilled > (0 if device == "h100" else _FEW_SPILLED):
         problems.append(f"{place}, native: spills {spilled} bytes of registers")
+    if native.get("serialized"):
+        problems.append(f"{place}, native: its matmuls on the tensor cores cannot overlap")
     if gathers := (native or common).get("all_gathers"):
         problems.append(f"{place}: has {gathers} all-gathers")
     return problems

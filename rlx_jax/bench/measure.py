@@ -161,10 +161,11 @@ def measure(workload: Workload, seconds: float, report: Callable[[float], None])
             backend = main_entry(rlx.explain(training_pass(workload.ours), *args)).backend
             contenders[variant] = compile_passes(workload.ours)
             variants[variant] = {"backend": backend}
-    others = {"stock": workload.stock}
-    if variants.get("native") == {"backend": "cudnn"}:
-        others |= workload.beside_cudnn
-    contenders |= {variant: compile_passes(function) for variant, function in others.items()}
+    contenders["stock"] = compile_passes(workload.stock)
+    has_cudnn = variants.get("native") == {"backend": "cudnn"}
+    for variant, function in workload.beside_cudnn.items() if has_cudnn else ():
+        with rlx.dispatch("force_native"), contextlib.suppress(rlx.LegalizeError):
+            contenders[variant] = compile_passes(function)
     if passes := torch_passes(workload, *args):
         contenders["pytorch"] = passes
 

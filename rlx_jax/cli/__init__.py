@@ -97,6 +97,22 @@ def _add_render_options(render: argparse.ArgumentParser) -> None:
     option("--background", _color, "white", "a name or #rrggbb", metavar="COLOUR")
 
 
+def _add_checkup_options(checkup: argparse.ArgumentParser) -> None:
+    checkup.add_argument("ops", nargs="*", type=_op, metavar="OP", help="default: every native")
+    checkup.add_argument(
+        "-o",
+        "--output",
+        type=_output,
+        default="rlx-jax-checkup.json",
+        metavar="FILE",
+        help="the file to send back (default: %(default)s)",
+    )
+    checkup.add_argument(
+        "--minutes", type=_seconds, default=7.5, help="stop after this long (default: %(default)s)"
+    )
+    checkup.add_argument("--small", action="store_true", help="use small inputs, for a quick check")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rlx-jax", description="Measure and run rlx kernels.")
     parser.add_argument("--version", action="version", version=f"rlx-jax {rlx_jax.__version__}")
@@ -118,6 +134,10 @@ def _parser() -> argparse.ArgumentParser:
         help="in a checkout, rewrite the generated parts of the README and the docs",
     )
     _add_render_options(command("render", "render", "draw a scene of Gaussian splats"))
+
+    _add_checkup_options(
+        command("checkup", "checkup", "check, time and tune every native on this device")
+    )
 
     tune = command("tune", "tune", "time each lowering on this device, and keep the winners")
     tune.add_argument(
@@ -150,7 +170,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     compare.add_argument("--seconds", type=_seconds, help="time to spend timing each op")
     accelerators = [name for name, target in NAMED_TARGETS.items() if target.platform != "cpu"]
-    compile_.add_argument("--device", required=True, type=str.lower, choices=accelerators)
+    compile_.add_argument(
+        "--device",
+        type=str.lower,
+        choices=accelerators,
+        help="with none, only whole training steps are compiled, for a T4, an A100 and an H100",
+    )
+    compile_.add_argument(
+        "--steps", action="store_true", help="compile only the training steps, stock and ours"
+    )
     compile_.add_argument(
         "--backend",
         choices=PALLAS_BACKENDS,

@@ -1,6 +1,5 @@
 """The spec of attention. Shapes are `[batch, length, heads, size]`."""
 
-import functools
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +12,7 @@ import rlx_jax as rlx
 from rlx_jax.bench.case import MATMUL_TOLERANCES, Case, Draw, normal
 from rlx_jax.bench.formulas import AnyArray, namespace
 from rlx_jax.bench.spec import Spec
-from rlx_jax.bench.workload import Shape, Sizes, Tensor, Workload, array_types
+from rlx_jax.bench.workload import Function, Shape, Sizes, Tensor, Workload, array_types
 from rlx_jax.policy.config import only_backend
 
 # Reference
@@ -136,6 +135,14 @@ _CASES = {
         dropout_rate=0.25,
         dropout_key=np.array([0, 7], np.uint32),
     ),
+    "causal, in whole tiles": attention_case((1, 384, 2, 64), (1, 384, 1, 64), is_causal=True),
+    "decoding": attention_case(
+        (2, 2, 4, 64),
+        (2, 1088, 1, 64),
+        is_causal=True,
+        query_offset=np.array([700, 3]),
+        key_value_seq_lengths=np.array([702, 0]),
+    ),
     "size 256": attention_case((1, 192, 1, 256), (1, 192, 1, 256), is_causal=True),
 }
 
@@ -150,6 +157,7 @@ def _dense(
     *,
     is_causal: bool,
     logit_softcap: float | None = None,
+    mask: Array | bool = True,
 ) -> Array:
     """Stands in for `jax.nn`'s attention, which has neither float64 nor a soft cap."""
     wide = jnp.promote_types(query.dtype, jnp.float32)
@@ -158,9 +166,14 @@ def _dense(
     scores *= query.shape[-1] ** -0.5
     if logit_softcap:
         scores = logit_softcap * jnp.tanh(scores / logit_softcap)
-    seen = jnp.tri(*scores.shape[2:], dtype=bool) if is_causal else True
+    seen = jnp.tri(*scores.shape[2:], dtype=bool) if is_causal else mask
     weights = jax.nn.softmax(jnp.where(seen, scores + (0 if bias is None else bias), -jnp.inf))
     return jnp.einsum("bnts,bsnh->btnh", weights.astype(value.dtype), value)
+
+
+def _prefix_mask(length: int) -> Array:
+    """Returns a causal mask, except that every query sees the first quarter of the keys."""
+    return (jnp.tri(length, dtype=bool) | (jnp.arange(length) < length // 4))[None, None]
 
 
 def _workload(
@@ -170,27 +183,39 @@ def _workload(
     keys: int | None = None,
     bias: bool = False,
     softcap: float | None = None,
+    masked: bool = False,
 ) -> Workload:
-    """The attention is causal, unless `keys` gives the length of a cache to decode from."""
+    """The attention is causal, unless `keys` gives the length of a cache to decode from.
+
+    If it is `masked`, it has an explicit mask that no option describes.
+    """
     batch, queries, heads, size = shape
     cache = (batch, keys or queries, key_heads or heads, size)
     shapes = [shape, cache, cache] + [(1, heads, queries, cache[1])] * bias
-    options: dict[str, Any] = {"is_causal": keys is None}
+    options: dict[str, Any] = {"is_causal": keys is None and not masked}
     options |= {"logit_softcap": softcap} if softcap else {}
+
+    def with_options(f: Function, **more: object) -> Function:
+        def run(*operands: Array) -> Array:
+            mask = {"mask": _prefix_mask(queries)} if masked else {}
+            return f(*operands, **options, **mask, **more)
+
+        return run
 
     def stock(*operands: Array) -> Array:
         is_covered = operands[0].dtype != jnp.float64 and not softcap
-        return (jax.nn.dot_product_attention if is_covered else _dense)(*operands, **options)
+        return with_options(jax.nn.dot_product_attention if is_covered else _dense)(*operands)
 
-    ours = functools.partial(rlx.dot_product_attention, **options)
-    cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn", **options)
+    ours = with_options(rlx.dot_product_attention)
+    natives = {name: only_backend(name)(ours) for name in ("mosaic_gpu", "triton")}
+    cudnn = with_options(jax.nn.dot_product_attention, implementation="cudnn")
 
     def pytorch(torch: ModuleType, *operands: Tensor) -> Tensor:
         moved = (array.transpose(1, 2) for array in operands)
         attend = torch.nn.functional.scaled_dot_product_attention
         return attend(*moved, **options, enable_gqa=key_heads is not None).transpose(1, 2)
 
-    extras = {"key heads": key_heads, "keys": keys, "bias": bias, "cap": softcap}
+    extras = {"key heads": key_heads, "keys": keys, "bias": bias, "cap": softcap, "mask": masked}
     notes = [
         name if value is True else f"{name} {value}" for name, value in extras.items() if value
     ]
@@ -199,8 +224,8 @@ def _workload(
         array_types(dtype, *shapes),
         ours,
         stock,
-        None if bias or softcap else pytorch,
-        beside_cudnn={"triton": only_backend("triton")(ours), "stock cudnn": cudnn},
+        None if bias or softcap or masked else pytorch,
+        beside_cudnn=natives | {"stock cudnn": cudnn},
         model_axes=(2, 2, 2),
     )
 

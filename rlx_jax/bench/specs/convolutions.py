@@ -15,6 +15,7 @@ import rlx_jax as rlx
 from rlx_jax.bench.case import Case, Draw, layer_case
 from rlx_jax.bench.formulas import AnyArray, activate, affine, namespace
 from rlx_jax.bench.spec import Spec
+from rlx_jax.bench.steps import Vae
 from rlx_jax.bench.workload import Benchmark, Shape, Sizes, Tensor, Workload, layer_workload
 
 Padding = Sequence[tuple[int, int]]
@@ -130,23 +131,12 @@ def _partitioned_workload(dtype: str, shape: Shape) -> Workload:
     return layer_workload(dtype, [shape[:2]], [shape[2:]], rlx.partitioned_conv, stock)
 
 
-class _Block(nn.Module):
-    """The residual block of Stable Diffusion's autoencoder, in plain Flax."""
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        h = x
-        for _ in range(2):
-            h = nn.Conv(x.shape[-1], (3, 3))(nn.silu(nn.GroupNorm()(h)))
-        return x + h
-
-
 def _vae_workload(dtype: str, shape: Shape) -> Workload:
     x = jax.ShapeDtypeStruct(shape, dtype)
-    types, tree = jax.tree.flatten(jax.eval_shape(_Block().init, jax.random.key(0), x))
+    types, tree = jax.tree.flatten(jax.eval_shape(Vae().init, jax.random.key(0), x))
     ours, stock = (
         lambda x, *weights, model=model: model.apply(tree.unflatten(weights), x)
-        for model in (rlx.accelerate(_Block()), _Block())
+        for model in (rlx.accelerate(Vae()), Vae())
     )
     weights = [t.shape for t in types]
     return layer_workload(dtype, [shape], weights, ours, stock, label=str(list(shape)))

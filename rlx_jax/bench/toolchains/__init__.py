@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from rlx_jax.bench.workload import Function
+from rlx_jax.ir.compat import mosaic_gpu_shared_memory
 from rlx_jax.policy.targets import device_target, platform_of, tracing_for
 
 FOUR_CHIPS = AbstractMesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
@@ -53,10 +55,12 @@ def lower_for(devices: Sequence[Any], f: Function, *types: object) -> jax.stages
 
     placed = jax.tree.map(place, types)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        with tracing_for(device_target(device)):
+        with tracing_for(target := device_target(device)):
             traced = jax.jit(f).trace(*placed)
         # Mosaic GPU takes the architecture from the default device.
-        with jax.default_device(device if device.platform == "gpu" else None):
+        is_gpu = device.platform == "gpu"
+        limit = mosaic_gpu_shared_memory(target.scratch_bytes) if is_gpu else nullcontext()
+        with jax.default_device(device if is_gpu else None), limit:
             return traced.lower(lowering_platforms=(platform_of(device),))
 
 

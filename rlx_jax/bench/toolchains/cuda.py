@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,16 +14,24 @@ from typing import Any
 
 import jax
 from jax.experimental import topologies
+from jax.interpreters import mlir
 
 from rlx_jax.bench.errors import UsageError
-from rlx_jax.bench.toolchains import shared_figures
+from rlx_jax.bench.toolchains import counts, shared_figures
 from rlx_jax.policy.targets import KIB, MIB, named_target
 
-COLUMNS = {"registers": "registers", "spill_bytes": "spilled bytes", "shared_bytes": "shared bytes"}
+COLUMNS = {
+    "moved_bytes": "bytes moved",
+    "host_syncs": "host syncs",
+    "registers": "registers",
+    "spill_bytes": "spilled bytes",
+    "shared_bytes": "shared bytes",
+}
 
 # From NVIDIA's data sheets: threads and float32 units a core, GB/s, MiB of L2, GHz, GiB.
 _DATA_SHEETS = {
     "h100": (2048, 128, 3352, 50, 1.98, 80),
+    "b200": (2048, 128, 8000, 126, 1.96, 180),
     "a100": (2048, 64, 1555, 40, 1.41, 40),
     "l4": (1536, 128, 300, 48, 2.04, 24),
     "t4": (1024, 64, 320, 4, 1.59, 16),
@@ -52,7 +61,7 @@ def open_devices(name: str, count: int) -> list[Any]:
     target = named_target(name)
     threads, units, bandwidth, cache, clock, memory = _DATA_SHEETS[name]
     major, minor = divmod(target.compute_capability, 10)
-    extension = {"feature_extension": "ACCELERATED_FEATURES"} if major == 9 else {}
+    extension = {"feature_extension": "ACCELERATED_FEATURES"} if major >= 9 else {}
     device = {
         "name": f'"{target.device_kind}"',
         "cuda_compute_capability": {"major": major, "minor": minor, **extension},
@@ -106,16 +115,40 @@ def _assemble(path: Path) -> str:
 
 @contextlib.contextmanager
 def _dumping_mosaic(folder: str) -> Iterator[None]:
-    """Makes Mosaic GPU write its PTX to `folder`, and its complaints of no disassembler too."""
-    os.environ["MOSAIC_GPU_DUMP_TO"], errors = folder, os.dup(2)
+    """Makes Mosaic GPU's kernels appear in `folder`, as a PTX file each.
+
+    It prints them here. If it were given the folder, it would also write 100 MB on its passes.
+    """
+    printed = Path(folder, "printed")
+    sys.stdout.flush()
+    os.environ["MOSAIC_GPU_DUMP_PTX"], output = "1", os.dup(1)
     try:
-        with Path(folder, "log").open("w") as log:
-            os.dup2(log.fileno(), 2)
+        with printed.open("w") as file:
+            os.dup2(file.fileno(), 1)
             yield
     finally:
-        os.dup2(errors, 2)
-        os.close(errors)
-        del os.environ["MOSAIC_GPU_DUMP_TO"]
+        os.dup2(output, 1)
+        os.close(output)
+        del os.environ["MOSAIC_GPU_DUMP_PTX"]
+    for index, text in enumerate(re.split(r"(?m)^(?=\.version )", printed.read_text())[1:]):
+        Path(folder, f"mosaic_{index}.ptx").write_text(text)
+
+
+def _mosaic_shared_bytes(lowered: jax.stages.Lowered) -> Iterator[int]:
+    """Yields the shared memory of each Mosaic GPU kernel, which it asks for when it is launched."""
+    for text in re.findall(r'@mosaic_gpu.*? module = ("[^"]*")', lowered.as_text()):
+        with mlir.make_ir_context() as context:
+            context.allow_unregistered_dialects = True
+            serialized = mlir.ir.StringAttr(mlir.ir.Attribute.parse(text)).value_bytes
+            module = str(mlir.ir.Module.parse(serialized))
+        # It is the last operand of the launch, and a constant.
+        for name in re.findall(r'gpu\.launch"\(.*?(%\d+)\)', module):
+            yield int(re.findall(rf"{name} = .*value = (\d+)", module)[0])
+
+
+def run_figures(compiled: jax.stages.Compiled) -> dict[str, int]:
+    """Returns the `shared_figures`, and what one run of the program launches and moves."""
+    return shared_figures(compiled) | counts.count(compiled.as_text() or "")
 
 
 def inspect(device: Any, lowered: jax.stages.Lowered) -> dict[str, int]:
@@ -130,14 +163,18 @@ def inspect(device: Any, lowered: jax.stages.Lowered) -> dict[str, int]:
     def numbers(pattern: str, text: str) -> list[int]:
         return [int(number) for number in re.findall(pattern, text)]
 
+    mosaic = list(_mosaic_shared_bytes(lowered))
     registers = numbers(r"Used (\d+) registers", log)
     if not registers:
         raise RuntimeError("XLA dumped no PTX, so registers and spills cannot be checked")
     return {
-        **shared_figures(compiled),
+        **run_figures(compiled),
+        # `ptxas` makes each `wgmma` wait for the last if it cannot prove that overlap is safe.
+        "serialized": log.count("wgmma.mma_async instructions are serialized"),
         "registers": max(registers),
         "spill_bytes": sum(numbers(r"(\d+) bytes spill stores", log)),
         "shared_bytes": max(
-            numbers(r"shmem_bytes=(\d+)", thunks) + numbers(r"(\d+) bytes smem", log), default=0
+            numbers(r"shmem_bytes=(\d+)", thunks) + numbers(r"(\d+) bytes smem", log) + mosaic,
+            default=0,
         ),
     }
