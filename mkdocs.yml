@@ -39,6 +39,7 @@ nav:
       - Layers: layers.md
       - Gaussian splats: splats.md
       - Compiled CPU kernels: cpu.md
+      - GPUs and TPUs: gpu.md
   - Reference:
       - rlx_jax: api/rlx_jax.md
       - Flax layers: api/flax.md
