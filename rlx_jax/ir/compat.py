@@ -88,6 +88,8 @@ MOSAIC_GPU_HAS_MMA = jax.__version_info__ >= (0, 11, 2)
 """Earlier versions of Mosaic GPU lack Ampere's matmul and its asynchronous copy."""
 MOSAIC_GPU_WIDENS_STORES = jax.__version_info__ >= (0, 12)
 """From here on, a matmul's result can be rearranged so that a thread holds four neighbours."""
+MOSAIC_GPU_INTERPRETS_ANY_WGMMA = jax.__version_info__ >= (0, 12)
+"""The interpreter of earlier versions takes no left operand that is in registers."""
 
 
 @dataclasses.dataclass(frozen=True)

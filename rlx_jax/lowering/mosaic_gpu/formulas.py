@@ -113,12 +113,13 @@ def _reduce(registers: Registers, eqn: JaxprEqn, value: Value) -> Value:
     if size == 1:
         return value
     axis, tile = _TRACED.index(size), registers.broadcast(value)
-    reduce = functools.partial(getattr(lax, name), axes=(axis,))
     if name in ("reduce_max", "reduce_min") and _lacks_max(registers, tile):
         # It finds the best among integers that sort as the floats do. A NaN may be missed.
-        best = _flip(reduce(_flip(lax.bitcast_convert_type(tile, jnp.int32))))
-        return Line(lax.bitcast_convert_type(best, jnp.float32), 1 - axis)
-    return Line(reduce(tile), 1 - axis)
+        # Their maximum needs a newer instruction too, so it is the negated minimum of the negated.
+        sign = -1.0 if name == "reduce_max" else 1.0
+        least = lax.reduce_min(_flip(lax.bitcast_convert_type(sign * tile, jnp.int32)), (axis,))
+        return Line(sign * lax.bitcast_convert_type(_flip(least), jnp.float32), 1 - axis)
+    return Line(getattr(lax, name)(tile, (axis,)), 1 - axis)
 
 
 def _lacks_max(registers: Registers, array: Array) -> bool:

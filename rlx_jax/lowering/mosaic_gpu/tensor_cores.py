@@ -22,7 +22,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from rlx_jax.ir.compat import MOSAIC_GPU_HAS_MMA, MOSAIC_GPU_WIDENS_STORES
+from rlx_jax.ir import compat
 from rlx_jax.lowering.contract import Launch
 from rlx_jax.lowering.mosaic_gpu.registers import Registers, inline
 from rlx_jax.lowering.pallas import Ref
@@ -39,7 +39,7 @@ def unsupported_reason(launch: Launch, *operands: object, **attrs: object) -> st
     target = launch.target
     if target.compute_capability < 80:
         return f"needs the tensor cores of compute capability 8.0, which {target.device_kind} lacks"
-    if not MOSAIC_GPU_HAS_MMA:
+    if not compat.MOSAIC_GPU_HAS_MMA:
         return f"needs JAX 0.11.2 or later for the tensor cores, and this is {jax.__version__}"
     return None
 
@@ -82,7 +82,8 @@ class TensorCores:
 
     @property
     def has_wgmma(self) -> bool:
-        return self.launch.target.compute_capability // 10 == 9
+        can_run = compat.MOSAIC_GPU_INTERPRETS_ANY_WGMMA or not self.launch.interpret
+        return self.launch.target.compute_capability // 10 == 9 and can_run
 
     @property
     def has_tma(self) -> bool:
@@ -133,7 +134,8 @@ class TensorCores:
     def store(self, window: Ref, tile: Array) -> None:
         """Stores a tile of results in global memory."""
         registers = self.registers(*tile.shape)
-        if window.dtype.itemsize == 2 and MOSAIC_GPU_WIDENS_STORES and not self.launch.interpret:
+        can_widen = compat.MOSAIC_GPU_WIDENS_STORES and not self.launch.interpret
+        if window.dtype.itemsize == 2 and can_widen:
             # Neighbouring threads trade elements, so that each row's write fills a 32-byte sector.
             registers = dataclasses.replace(registers, layout=plgpu.Layout.WGMMA_UPCAST_2X)
             tile = plgpu.layout_cast(tile.astype(window.dtype), registers.layout)
