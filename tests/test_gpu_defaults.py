@@ -91,6 +91,12 @@ def test_a_causal_mask_into_a_flax_layer_reaches_the_backend_as_an_option():
     assert [entry.backend for entry in report if entry.kind == "attention"] == ["cudnn"]
 
 
+def test_a_vmap_that_would_overflow_the_cuda_grid_is_declined():
+    f, x = jax.vmap(rlx.layer_norm), ShapeDtypeStruct((70000, 128), "f4")
+    (entry,) = rlx.explain(f, x, x, device="t4")
+    assert "up to 65,535, not 70,000" in entry.reason
+
+
 def test_small_work_stays_with_xla():
     x, w, labels = normal(256, 64), normal(64, 1000), np.arange(256)
 

@@ -175,6 +175,9 @@ class CallSite:
         sizes = [math.prod(shape) for shapes in self._shard_shapes() for shape in shapes]
         if backend.element_limit and max(sizes) >= backend.element_limit:
             return f"an array of {max(sizes):,} elements is too large for 32-bit offsets"
+        mapped = math.prod(self._shard_shapes()[1][0][: len(self.call.vmaps)])
+        if backend.mapped_limit and mapped > backend.mapped_limit:
+            return f"takes a vmap of up to {backend.mapped_limit:,}, not {mapped:,}"
         if self.is_empty:
             return None
         if 0 in sizes:

@@ -29,6 +29,8 @@ class Backend:
     """Whether its code exists only in the process that made it, so that it cannot be exported."""
     needs_device: bool = False
     """Whether its kernels can only be built where the device is."""
+    mapped_limit: int | None = None
+    """The most calls that `vmap` can make one, if it gives them an axis of the CUDA grid."""
     partitions: bool = False
     """Whether XLA can split its calls over a mesh, which it does if a call names the backend."""
 
@@ -82,6 +84,7 @@ BACKENDS = {
             "cuda",
             NAMED_TARGETS["h100"],
             least_capability=75,
+            mapped_limit=65535,
             element_limit=2**31,
             exportable=False,
         ),

@@ -20,6 +20,7 @@ from rlx_jax.lowering.mosaic_gpu.formulas import GENERATED, compute
 from rlx_jax.lowering.mosaic_gpu.launching import THREADS, launch_kernel, unsupported_reason
 from rlx_jax.lowering.mosaic_gpu.registers import ACROSS, DOWN, Line
 from rlx_jax.lowering.pallas import Ref, like, untimed
+from rlx_jax.policy.backends import BACKENDS
 from rlx_jax.policy.configs import grid
 
 # A thread can hold this many elements of a row without spilling registers.
@@ -281,6 +282,14 @@ def backward(
     return dx.reshape(x.shape), dscale, dbias
 
 
+def _why_not_adaptive(launch: Launch, x: Any, scale: Any, *others: Any, **attrs: Any) -> str | None:
+    # It maps over the samples, which puts them on an axis of the grid that CUDA limits.
+    samples, most = scale.size // scale.shape[-1], BACKENDS["mosaic_gpu"].mapped_limit or 0
+    if samples > most:
+        return f"takes up to {most:,} samples, not {samples:,}"
+    return unsupported_reason(launch, x, scale, *others, **attrs)
+
+
 LOWERING = Lowering(
     forward,
     backward,
@@ -290,4 +299,6 @@ LOWERING = Lowering(
     inlining=Inlining(GENERATED),
 )
 RESIDUAL = with_residual(LOWERING, adds=True)
-ADAPTIVE = with_adaptive_weights(LOWERING)
+ADAPTIVE = dataclasses.replace(
+    with_adaptive_weights(LOWERING), unsupported_reason=_why_not_adaptive
+)

@@ -63,7 +63,9 @@ class Scoring:
         """Returns the scores, and the derivative of the soft cap if there is one."""
         options, slope = self.options, None
         if options.softcap is None:
-            scores = products * options.scale
+            # The sum makes a GPU round here. It would otherwise fuse the product with the later
+            # subtraction of the top, and a huge top score would not cancel against itself.
+            scores = products * options.scale + 0.0
         else:
             scores, slope = soft_cap(products * (options.scale / options.softcap), options.softcap)
         scores = (options.plain or PlainMask()).apply(scores, self.operands.bias, self.visible)
