@@ -165,13 +165,14 @@ def inspect(device: Any, lowered: jax.stages.Lowered) -> dict[str, int]:
 
     mosaic = list(_mosaic_shared_bytes(lowered))
     registers = numbers(r"Used (\d+) registers", log)
-    if not registers:
+    # A program may be nothing but calls of cuBLAS.
+    if not registers and re.search(r" fusion\(|mosaic_gpu|triton", compiled.as_text() or ""):
         raise RuntimeError("XLA dumped no PTX, so registers and spills cannot be checked")
     return {
         **run_figures(compiled),
         # `ptxas` makes each `wgmma` wait for the last if it cannot prove that overlap is safe.
         "serialized": log.count("wgmma.mma_async instructions are serialized"),
-        "registers": max(registers),
+        "registers": max(registers, default=0),
         "spill_bytes": sum(numbers(r"(\d+) bytes spill stores", log)),
         "shared_bytes": max(
             numbers(r"shmem_bytes=(\d+)", thunks) + numbers(r"(\d+) bytes smem", log) + mosaic,
