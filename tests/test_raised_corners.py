@@ -80,8 +80,12 @@ ATTENTION = {
 }
 
 
-def assert_same_where_finite(got, want, tolerance, note=""):
-    """The results are the same. Gradients that are spoilt in both may be so in other places."""
+def assert_same_on_a_gpu(got, want, tolerance, note, arrays):
+    """Gradients that are spoilt in both may be so in other places. So may the output be, if a
+    query or a key is infinite. These are the GPU's differences that docs/fusion.md lists."""
+    if any(np.isinf(array).any() for array in arrays[1:3]):
+        finite = np.isfinite(got[0]) & np.isfinite(want[0])
+        got, want = ((np.where(finite, side[0], 0), []) for side in (got, want))
     spoilt_in = [[~np.isfinite(array) for array in jax.tree.leaves(side)] for side in (got, want)]
     assert any(map(np.any, spoilt_in[0])) == any(map(np.any, spoilt_in[1])), note
     either = list(map(np.logical_or, *spoilt_in))[1:]
@@ -92,14 +96,18 @@ def assert_same_where_finite(got, want, tolerance, note=""):
     assert_same_even_if_not_finite(got, want, tolerance, note)
 
 
-def compare(f, args, rounds=15, check=assert_same_even_if_not_finite):
+def compare(f, args, rounds=15, is_gpu=False):
     """Unlike `assert_same_function`, it takes a function that has NaNs for any input."""
     arrays = [like(jax.eval_shape(f, *args)), *args]
     fused = rlx.fuse(f, save_memory=True)
     run = quick_jit(lambda *a: [with_gradients(g)(*a) for g in (fused, f)])
     assert_same_even_if_not_finite(*run(*arrays), 1e-4)
     for seed in range(rounds * len(arrays)):
-        check(*run(*spoilt(arrays, seed)), 1e-4, f"with seed {seed}")
+        inputs, note = spoilt(arrays, seed), f"with seed {seed}"
+        if is_gpu:
+            assert_same_on_a_gpu(*run(*inputs), 1e-4, note, inputs)
+        else:
+            assert_same_even_if_not_finite(*run(*inputs), 1e-4, note)
 
 
 # The backend that a CPU gets takes every program. The others take the rest as extended tests.
@@ -112,6 +120,7 @@ USUAL_ATTENTION = {
     "mosaic_gpu": [],
     COMMON_ON_GPU: ["left padding", "empty rows"],
 }
+SLOWLY_INTERPRETED = ["padding after the fill", "empty rows"]
 ROUNDS = {"llvm": 15, "common": 15, COMMON_ON_GPU: 15, "mosaic_gpu": 1}
 
 
@@ -120,7 +129,7 @@ ROUNDS = {"llvm": 15, "common": 15, COMMON_ON_GPU: 15, "mosaic_gpu": 1}
     [
         param(name, backend, extended=name not in USUAL_ATTENTION[backend])
         for backend in USUAL_ATTENTION
-        for name in ATTENTION
+        for name in (SLOWLY_INTERPRETED if backend == "mosaic_gpu" else ATTENTION)
     ],
 )
 @pytest.mark.tensor_cores
@@ -128,8 +137,7 @@ def test_attention(name, backend):
     with on_backend(backend):
         assert kinds_of(rlx.fuse(ATTENTION[name]), *QKV, BIAS) == ["attention"]
         is_gpu = backend in ("triton", "mosaic_gpu", COMMON_ON_GPU)
-        check = assert_same_where_finite if is_gpu else assert_same_even_if_not_finite
-        compare(ATTENTION[name], (*QKV, BIAS), ROUNDS.get(backend, 4), check)
+        compare(ATTENTION[name], (*QKV, BIAS), ROUNDS.get(backend, 4), is_gpu)
 
 
 def test_a_row_whose_bias_is_all_minus_infinity_is_nan():

@@ -162,7 +162,9 @@ class PlainAttention(PlainMask):
 
     def _spoilt(self, call: Operands, options: Options, total: Array) -> Array | bool:
         """Returns where plain code has NaNs in its output that such a kernel may not have."""
-        spoilt = call.bias is not None and arrange(total == 0, ROWS, OUTPUT)
+        # Every query sees a key here, so a total of 0 means that all its scores are -inf.
+        is_checked = call.bias is not None or call.is_masked(options)
+        spoilt = is_checked and arrange(total == 0, ROWS, OUTPUT)
         first, stop = masking.key_range(call, options, arrange(_positions(call, "t"), "t", OUTPUT))
         for name in self.skipped_operands(call, options):
             # A weight of 0 does not cancel a value that is not finite. Such a key spoils every one.
