@@ -1,6 +1,6 @@
 """Fast, drop-in ops for JAX and Flax.
 
-Only the names that `rlx_jax` and its `nnx`, `linen` and `splat` modules export are public.
+Only the names that `rlx_jax` and its `nnx`, `linen`, `quant` and `splat` modules export are public.
 """
 
 import importlib
@@ -43,6 +43,7 @@ from rlx_jax.primitives.matmuls import (
 from rlx_jax.primitives.norm_variants import ada_layer_norm, residual_layer_norm, residual_rms_norm
 from rlx_jax.primitives.norms import group_norm, layer_norm, rms_norm
 from rlx_jax.primitives.positions import rope
+from rlx_jax.primitives.quant.matmuls import dequant_grouped_matmul, dequant_matmul
 from rlx_jax.primitives.recurrent import gru, lstm, rnn
 from rlx_jax.primitives.reductions import reduce
 from rlx_jax.primitives.resize import resize_nearest_2x
@@ -58,6 +59,7 @@ from rlx_jax.tuning.tune import tune
 if typing.TYPE_CHECKING:
     from rlx_jax import linen as linen
     from rlx_jax import nnx as nnx
+    from rlx_jax import quant as quant
     from rlx_jax import splat as splat
 
 __version__ = "0.1.0"
@@ -73,6 +75,8 @@ __all__ = [
     "compare",
     "custom_op",
     "custom_op_packed",
+    "dequant_grouped_matmul",
+    "dequant_matmul",
     "dispatch",
     "dot_product_attention",
     "explain",
@@ -121,6 +125,10 @@ __all__ = [
 ]
 
 
+# `rlx_jax.quant` loads on first use, but policies and reports must know its kernels from the start.
+for _family in ("codebooks", "integer_products", "scaled", "uniform"):
+    importlib.import_module(f"{__name__}.primitives.quant.{_family}")
+
 released_paths.install()
 # A new pickle then names the public path of a function, which no move of its file can break.
 for _function in filter(inspect.isfunction, map(globals().get, __all__)):
@@ -128,6 +136,6 @@ for _function in filter(inspect.isfunction, map(globals().get, __all__)):
 
 
 def __getattr__(name: str) -> types.ModuleType:
-    if name in ("nnx", "linen", "splat"):  # These, and so Flax, are imported on first use.
+    if name in ("nnx", "linen", "quant", "splat"):  # These, and so Flax, load on first use.
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

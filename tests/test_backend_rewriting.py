@@ -27,6 +27,9 @@ BASIC = [
 ]
 NEED_MORE = ["fft", "reduce", "grouped_matmul", "fused_conv_bias_act", "partitioned_conv"]
 NEED_MORE += ["selective_scan", "mamba2", "gated_delta_net", "lstm", "gru", "rnn"]
+NEED_MORE += ["synth_reconstruct", "synth_matmul", "q_matmul", "q_conv_2d"]  # These gather.
+NEED_MORE += ["scaled_quant_scale", "scaled_quantize", "scaled_grouped_matmul"]
+NEED_MORE += [kind for kind in SPECS if kind.startswith("dequant_")]
 
 
 class Block(nn.Module):

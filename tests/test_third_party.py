@@ -328,3 +328,28 @@ def test_a_torch_module_is_told_that_nothing_works():
     for f in (rlx.accelerate, rlx.compare):
         with pytest.raises(TypeError, match="PyTorch"):
             f(module)
+
+
+def unpacked(tree):
+    def is_packed(leaf):
+        return isinstance(leaf, rlx.quant.Packed)
+
+    assert any(map(is_packed, jax.tree.leaves(tree, is_leaf=is_packed)))
+    return jax.tree.map(lambda a: jnp.asarray(a) if is_packed(a) else a, tree, is_leaf=is_packed)
+
+
+def test_packed_weights_in_transformers():
+    t = pytest.importorskip("transformers")
+    config = t.GPT2Config(**SMALL | {"hidden_size": 64, "vocab_size": 128}, n_positions=16)
+    stock = t.FlaxGPT2LMHeadModel(config)
+    packed = rlx.quant.pack_weights(stock, "q8_0", verbose=False)
+    assert_trees_close(packed(IDS).logits, stock(IDS, params=unpacked(packed.params)).logits)
+    assert "dequant_matmul" in str(rlx.explain(lambda ids: packed(ids).logits, IDS))
+
+
+def test_packed_weights_in_equinox(eqx):
+    stock = eqx.nn.MLP(64, 64, 128, 1, key=jax.random.key(0))
+    packed, x = rlx.quant.pack_weights(stock, "q4_0", verbose=False), normal(5, 64)
+    run = eqx.filter_jit(lambda model: jax.vmap(model)(x))
+    assert_trees_close(run(packed), run(unpacked(packed)))
+    assert "dequant_matmul" in str(rlx.explain(jax.vmap(packed), x))

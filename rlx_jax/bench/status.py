@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import rlx_jax as rlx
 from rlx_jax.bench.record import Record
 from rlx_jax.core.kernel import KERNELS, Kernel
 from rlx_jax.ir.kinds import OpKind
@@ -82,7 +83,8 @@ def _kind_status(kind: OpKind, record: Record) -> tuple[str, str]:
         if kernel.kind == kind:
             backends = ("common", *kernel.backends())
             statuses = [f"{b} ({backend_status(name, b, record)})" for b in backends]
-            return "rlx kernel", f"rlx.{name}: {', '.join(statuses)}"
+            module = "rlx" if name in rlx.__all__ else "rlx.quant"
+            return "rlx kernel", f"{module}.{name}: {', '.join(statuses)}"
     if kind in JAX_FUNCTIONS:
         return "JAX's own", JAX_FUNCTIONS[kind]
     if forward := forward_of(kind):

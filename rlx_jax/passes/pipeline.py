@@ -21,12 +21,24 @@ from rlx_jax.passes.matcher.table import Pattern
 from rlx_jax.passes.nesting import Pass, in_bodies
 from rlx_jax.passes.notes import note_derivatives, note_symbolic_shapes
 from rlx_jax.passes.ordering import postpone_bookkeeping
-from rlx_jax.passes.patterns import attention, gating, losses, norms, resize, rotary, scans
+from rlx_jax.passes.patterns import (
+    attention,
+    gating,
+    losses,
+    norms,
+    packed,
+    ragged,
+    resize,
+    rotary,
+    scans,
+)
 
 Sweep = tuple[Pattern, ...]
 """Patterns that share one walk over the graph. A node goes to the first match that holds it."""
 
 RAISING: tuple[Sweep, ...] = (
+    # Any other pattern that took such a matmul would keep its weights dense.
+    (packed.match, ragged.match),
     # Other patterns would take a resize for a mere view.
     (resize.match,),
     # SwiGLU would take a scan's `dt * silu(x)` for its own.
@@ -52,14 +64,14 @@ ABSORBING: tuple[Sweep, ...] = (
     (epilogues.match,),
     (prologues.match,),
     (gates.match,),
-    (regions.match_elementwise, regions.match_transforms),
+    (regions.match_elementwise, regions.match_transforms, packed.report_dense),
 )
 """These take in whatever is left. They wait until every body is raised, because a matmul or a chain
 inside a kernel would be hidden from a formula that spans a call."""
 
 
 def _raise(jaxpr: AnyJaxpr) -> AnyJaxpr:
-    jaxpr = drop_dead_code(in_bodies(jaxpr, _raise))
+    jaxpr = packed.index_before_unpacking(drop_dead_code(in_bodies(jaxpr, _raise)))
     for sweep in RAISING:
         jaxpr = apply_patterns(postpone_bookkeeping(jaxpr), sweep)
     return note_derivatives(fold_constants(merge_duplicates(jaxpr)))

@@ -3,6 +3,7 @@
 The function is traced at every call, so it sees its closures and globals as they are then.
 """
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -26,6 +27,7 @@ from rlx_jax.ir.walk import is_library
 from rlx_jax.passes.marks import Mark
 from rlx_jax.passes.nesting import Pass
 from rlx_jax.policy.config import report
+from rlx_jax.primitives.quant.packed import is_packed
 
 _INERT = (jax.Array, np.ndarray, np.generic, np.dtype, numbers.Number, str, bytes, enum.Enum, type)
 
@@ -170,6 +172,9 @@ def stage_if_possible(
         return stage(f, change, *args)
     except Untraceable as error:
         reason = str(error)
+    if _has_packed(args):  # `jax.lax` takes only real arrays.
+        with contextlib.suppress(Untraceable):
+            return stage(lambda *own: f(*_unpacked(own)), change, *args)
     mark = str(Mark("unfused", None, reason))
     report(f"a function runs unfused, as {reason}")
     try:
@@ -179,6 +184,15 @@ def stage_if_possible(
         # `explain` then has no jaxpr to read, so the error carries the mark to it.
         error.add_note(mark)
         raise
+
+
+def _has_packed(tree: object) -> bool:
+    return any(map(is_packed, jax.tree.leaves(tree, is_packed)))
+
+
+def _unpacked(tree: Any) -> Any:
+    leaves, structure = flatten(tree, is_packed)
+    return unflatten(structure, (leaf.unbox() if is_packed(leaf) else leaf for leaf in leaves))
 
 
 def has_tracer(tree: object, is_leaf: Callable[[object], bool] | None = None) -> bool:

@@ -85,6 +85,28 @@ def _padding(
     return tuple(tuple(integer(op, "padding", n) for n in pair) for pair in pairs)
 
 
+def checked_convolution(
+    sizes: Sizes, strides: Any, padding: Any, kernel_dilation: Any, feature_group_count: int
+) -> affine.Convolution:
+    """Checks Flax's options against the sizes of an image and a kernel, and notes the result's."""
+    op, x, kernel = sizes.op, sizes.shape("B H W C"), sizes.shape("height width I O")
+    sizes.require_some("height", "width", "I", "O")
+    groups = checks.count(op, "feature_group_count", feature_group_count)
+    if groups * sizes["I"] != sizes["C"] or sizes["O"] % groups:
+        raise ValueError(
+            f"{op}: with feature_group_count={groups}, x must have that many times the kernel's "
+            f"input channels, and it must divide the output channels, but x is {x} and the "
+            f"kernel {kernel}. Images are [B, H, W, C] and kernels [height, width, in, out]."
+        )
+    strides, dilation = _pair(op, "strides", strides), _pair(op, "kernel_dilation", kernel_dilation)
+    window = [(size - 1) * step + 1 for size, step in zip(kernel, dilation, strict=False)]
+    pads = _padding(op, padding, x[1:3], window, strides)
+    for name, size, pad, reach, step in zip("YX", x[1:3], pads, window, strides, strict=True):
+        count = (size + sum(pad) - reach) // step + 1
+        sizes[name] = max(count, 0) if isinstance(count, int) else count
+    return affine.Convolution(strides, pads, dilation, groups)
+
+
 @checked_options
 def fused_conv_bias_act(
     x: ArrayLike,
@@ -120,27 +142,13 @@ def fused_conv_bias_act(
     op = "fused_conv_bias_act"
     sizes = Sizes(op)
     x, kernel = sizes.real("x", x, "B H W C"), sizes.real("kernel", kernel, "height width I O")
-    sizes.require_some("height", "width", "I", "O")
-    groups = checks.count(op, "feature_group_count", feature_group_count)
-    if groups * sizes["I"] != sizes["C"] or sizes["O"] % groups:
-        raise ValueError(
-            f"{op}: with feature_group_count={groups}, x must have that many times the kernel's "
-            f"input channels, and it must divide the output channels, but x is {x.shape} and the "
-            f"kernel {kernel.shape}. Images are [B, H, W, C] and kernels [height, width, in, out]."
-        )
-    strides, dilation = _pair(op, "strides", strides), _pair(op, "kernel_dilation", kernel_dilation)
-    window = [(size - 1) * step + 1 for size, step in zip(kernel.shape, dilation, strict=False)]
-    pads = _padding(op, padding, x.shape[1:3], window, strides)
-    # The output's height and width are worked out only to check the residual's shape.
-    for name, size, pad, reach, step in zip("YX", x.shape[1:3], pads, window, strides, strict=True):
-        count = (size + sum(pad) - reach) // step + 1
-        sizes[name] = max(count, 0) if isinstance(count, int) else count
+    linear_map = checked_convolution(sizes, strides, padding, kernel_dilation, feature_group_count)
     return _conv(
         x,
         kernel,
         sizes.optional("bias", bias, "O"),
         sizes.optional("residual", residual, "B Y X O"),
-        linear_map=affine.Convolution(strides, pads, dilation, groups),
+        linear_map=linear_map,
         activation=checks.activation(op, activation),
     )
 

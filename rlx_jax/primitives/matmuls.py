@@ -54,7 +54,7 @@ _grouped = Kernel(
     "m* k, e k n*, m* -> m* n*",
     forward=grouped.forward,
     autodiff=WithResiduals(grouped.backward),
-    natives=(mosaic_gpu.grouped_matmul, mosaic_tpu.grouped_matmul),
+    natives=(llvm.grouped_matmul, mosaic_gpu.grouped_matmul, mosaic_tpu.grouped_matmul),
     maps_in_a_loop=True,
 )
 

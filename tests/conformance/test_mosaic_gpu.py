@@ -34,6 +34,7 @@ import rlx_jax as rlx
 from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS
 from rlx_jax.bench.specs.attention import attention_case
 from rlx_jax.bench.specs.losses import linear_loss_case
+from rlx_jax.bench.specs.packed import matmul_case
 from rlx_jax.core.call_site import CallSite
 from rlx_jax.core.kernel import KERNELS
 from rlx_jax.ir.compat import MOSAIC_GPU_HAS_MMA
@@ -80,8 +81,13 @@ ATTENTION_CASES = {
         "float32",
     ),
 }
+SCHEMES = "q8_0", "q4_1", "q6_k", "iq4_xs", "mxfp4"
 OWN_CASES = {
     ATTENTION: ATTENTION_CASES,
+    "dequant_matmul": {
+        "ragged": (matmul_case((40, 512), 70, "q4_k"), "bfloat16"),
+        **{s: (matmul_case((3, 256), 10, s), "float32") for s in SCHEMES},
+    },
     "linear_cross_entropy": {"ragged": (linear_loss_case((130, 72), 300), "float32")},
 }
 
@@ -151,7 +157,8 @@ def test_values_and_gradients(kind, name):
         for name in ATTENTION_CASES
         for card in ("h100", "a100")
     ]
-    + [case_of(kind, "ragged", card, extended=True) for kind in MATMULS for card in ("h100", "l4")],
+    + [case_of(kind, "ragged", card, extended=True) for kind in MATMULS for card in ("h100", "l4")]
+    + [case_of("dequant_matmul", scheme, "h100", extended=True) for scheme in SCHEMES],
     indirect=["card"],
 )
 def test_pipelines_on_hopper_and_ampere(kind, name, card):
@@ -160,9 +167,9 @@ def test_pipelines_on_hopper_and_ampere(kind, name, card):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("card", ["t4"], indirect=True)
-@pytest.mark.parametrize("kind", ["softmax_cross_entropy", "reduce"])
-def test_a_t4_has_its_own_maximum(kind, card):
-    check(kind)
+@pytest.mark.parametrize(("kind", "name"), [("softmax_cross_entropy", "wide"), ("reduce", "usual")])
+def test_a_t4_has_its_own_maximum(kind, name, card):
+    check(kind, name)
 
 
 @pytest.mark.parametrize("kind", [case_of(kind, extended=True) for kind in NATIVES])

@@ -28,7 +28,9 @@ EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
 INTERPRETED = [
     kind for kind, kernel in KERNELS.items() if INTERPRETER in kernel.backends("backward")
 ]
-GATHERED_BY_XLA = ("grouped_matmul", "fft", "partitioned_conv")  # On an Auto mesh.
+# On an Auto mesh.
+GATHERED_BY_XLA = ("grouped_matmul", "scaled_grouped_matmul", "fft", "partitioned_conv")
+GATHERED_BY_XLA += ("dequant_grouped_matmul", "dequant_grouped_matmul_mlx")
 USUAL = ("rms_norm", "group_norm", "dot_product_attention", "softmax_cross_entropy")
 # With `interpret=None`, a call gets this CPU's native.
 every_native = pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from support import (
 
 import rlx_jax as rlx
 from rlx_jax.bench.case import Case, Draw, layer_case
-from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS
+from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS, packed
 from rlx_jax.bench.specs.attention import attention_case
 from rlx_jax.bench.specs.losses import integer_labels_case, linear_loss_case
 from rlx_jax.bench.specs.norm_variants import residual_case
@@ -55,6 +55,10 @@ RAGGED = [
     ("softmax_cross_entropy_with_integer_labels", "83 classes", integer_labels_case((7, 83))),
     ("linear_cross_entropy", "three rounds", linear_loss_case((4099, 19), 1101, logit_softcap=3.0)),
     ("selective_scan", "67 wide", mamba_case((2, 37, 67), (2, 37, 19), (2, 67, 19))),
+    ("dequant_matmul", "3 rows", packed.matmul_case((3, 96), 75, "q5_1")),
+    ("dequant_matmul", "two slabs", packed.matmul_case((7, 1120), 75, "iq4_nl")),
+    ("dequant_grouped_matmul", "75 wide", packed.grouped_case((19, 96), 4, 75, "q8_0")),
+    ("grouped_matmul", "ragged", SPECS["grouped_matmul"].cases["ragged"]),
     product("3 rows", 3, 1031, 203, "gelu_exact"),
     product("two slabs", 101, 1031, 75, "silu"),
     product("transposed once", 275, 301, 261),

@@ -57,14 +57,14 @@ class SortedRows(NamedTuple):
 
     def sort(self, matrix: Array) -> Array:
         """Returns the rows of all the tiles, with zeros as the padding."""
-        return _take(matrix, self.rows.ravel())
+        return take(matrix, self.rows.ravel())
 
     def unsort(self, tiles: Array, fill: float) -> Array:
         """Puts the tiles' rows back in their own order, with `fill` for those with no expert."""
-        return _take(lax.collapse(tiles, 0, tiles.ndim - 1), self.places, fill)
+        return take(lax.collapse(tiles, 0, tiles.ndim - 1), self.places, fill)
 
 
-def _take(array: Array, rows: Array, fill: float = 0) -> Array:
+def take(array: Array, rows: Array, fill: float = 0) -> Array:
     return array.at[rows].get(mode="fill", fill_value=fill)
 
 
@@ -76,7 +76,7 @@ def forward(x: Array, kernel: Array, experts: Array) -> Array:
     tiles = SortedRows.of(experts, kernel.shape[0])
 
     def multiply(tile: tuple[Array, Array]) -> Array:
-        return _take(x, tile[1]) @ kernel[tile[0]].astype(x.dtype)
+        return take(x, tile[1]) @ kernel[tile[0]].astype(x.dtype)
 
     return tiles.unsort(lax.map(multiply, tiles[:2]), jnp.nan)
 
@@ -92,8 +92,8 @@ def backward(x: Array, kernel: Array, experts: Array, dy: Array) -> tuple[Array,
     tiles = SortedRows.of(experts, kernel.shape[0])
 
     def step(dkernel: Array, tile: tuple[Array, Array]) -> tuple[Array, Array]:
-        expert, seed = tile[0], _take(dy, tile[1])
-        total = dkernel[expert] + jnp.dot(_take(x, tile[1]).T, seed, preferred_element_type=wide)
+        expert, seed = tile[0], take(dy, tile[1])
+        total = dkernel[expert] + jnp.dot(take(x, tile[1]).T, seed, preferred_element_type=wide)
         dkernel = lax.dynamic_update_index_in_dim(dkernel, total, expert, 0)
         return dkernel, seed @ kernel[expert].astype(x.dtype).T
 

@@ -99,3 +99,24 @@ def swiglu() -> Lowering:
     from rlx_jax.lowering.llvm.rows import SWIGLU
 
     return SWIGLU
+
+
+@lazy("llvm")
+def dequant_matmul() -> Lowering:
+    from rlx_jax.lowering.llvm.quant.matmul import LOWERING
+
+    return LOWERING
+
+
+@lazy("llvm")
+def dequant_grouped_matmul() -> Lowering:
+    from rlx_jax.lowering.llvm.quant.matmul import GROUPED
+
+    return GROUPED
+
+
+@lazy("llvm")
+def grouped_matmul() -> Lowering:
+    from rlx_jax.lowering.llvm.grouped_matmul import LOWERING
+
+    return LOWERING

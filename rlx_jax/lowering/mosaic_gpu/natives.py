@@ -120,3 +120,10 @@ def swiglu() -> Lowering:
     from rlx_jax.lowering.mosaic_gpu.rows import SWIGLU
 
     return SWIGLU
+
+
+@lazy("mosaic_gpu", roles=("forward",))
+def dequant_matmul() -> Lowering:
+    from rlx_jax.lowering.mosaic_gpu.dequant_matmul import LOWERING
+
+    return LOWERING

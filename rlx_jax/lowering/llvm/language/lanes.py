@@ -32,7 +32,7 @@ def splat(x: Operand) -> Value:
     return convert(x, as_value(x).kind, machine().lanes)
 
 
-def _shuffle(a: Value, b: Value, picks: Iterable[int]) -> Value:
+def shuffle(a: Value, b: Value, picks: Iterable[int]) -> Value:
     """Returns the lanes `picks` of `a` and `b`, which are numbered as one vector."""
     order = _integers(picks)
     return instruction(a.kind, order.lanes, f"shufflevector {a}, {b}, {order}")
@@ -40,13 +40,13 @@ def _shuffle(a: Value, b: Value, picks: Iterable[int]) -> Value:
 
 def swap_pairs(x: Value) -> Value:
     """Exchanges each even lane with the odd lane after it."""
-    return _shuffle(x, x, (lane ^ 1 for lane in range(x.lanes)))
+    return shuffle(x, x, (lane ^ 1 for lane in range(x.lanes)))
 
 
 def _reduce(combine: Callable[[Value, Value], Value], x: Value) -> Value:
     """Combines all the lanes into a scalar, by halving the vector in a fixed order."""
     while (half := x.lanes // 2) > 1:
-        x = combine(_shuffle(x, x, range(half)), _shuffle(x, x, range(half, 2 * half)))
+        x = combine(shuffle(x, x, range(half)), shuffle(x, x, range(half, 2 * half)))
     return combine(*(instruction(x.kind, 1, f"extractelement {x}, i32 {i}") for i in range(2)))
 
 
@@ -65,7 +65,7 @@ def lane_any(x: Value) -> Value:
 def _exchange(a: Value, b: Value, run: int) -> tuple[Value, Value]:
     """Swaps the odd runs of lanes of `a` with the even ones of `b`."""
     evens = [i + (a.lanes - run) * bool(i & run) for i in range(a.lanes)]
-    return _shuffle(a, b, evens), _shuffle(a, b, [i + run for i in evens])
+    return shuffle(a, b, evens), shuffle(a, b, [i + run for i in evens])
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
