@@ -11,6 +11,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+WINDOW = 512
+"""The tokens in each window of text over which the perplexity is measured."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -225,6 +228,19 @@ def loss(model: Llama, tokens: Array) -> Array:
     """The mean cross-entropy of each next token."""
     hidden = model.hidden(tokens[:, :-1])
     return model.cross_entropy(hidden, model.output_kernel(), tokens[:, 1:]).mean()
+
+
+@jax.jit
+def _later_losses(model: Llama, window: Array) -> Array:
+    half = len(window) // 2
+    logits = jax.nn.log_softmax(model(window[None])[0, half:-1])
+    return -jnp.take_along_axis(logits, window[half + 1 :, None], 1).mean()
+
+
+def perplexity(model: Llama, tokens: list[int]) -> float:
+    """The perplexity as llama.cpp measures it: over the second half of each window of the text."""
+    windows = jnp.array(tokens[: len(tokens) // WINDOW * WINDOW]).reshape(-1, WINDOW)
+    return float(jnp.exp(jnp.stack([_later_losses(model, window) for window in windows]).mean()))
 
 
 class Generation(NamedTuple):
