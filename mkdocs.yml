@@ -28,6 +28,7 @@ nav:
   - Using it:
       - Flax: flax.md
       - Fusion: fusion.md
+      - Packed weights: packed-weights.md
       - Checking your model: compare.md
       - Dispatch and tuning: dispatch.md
       - Sharding and export: sharding.md
@@ -37,12 +38,14 @@ nav:
       - Overview: ops.md
       - Attention: attention.md
       - Layers: layers.md
+      - Quantisation: quantization.md
       - Gaussian splats: splats.md
       - Compiled CPU kernels: cpu.md
       - GPUs and TPUs: gpu.md
   - Reference:
       - rlx_jax: api/rlx_jax.md
       - Flax layers: api/flax.md
+      - Quantisation: api/quant.md
       - Splat scenes: api/splat.md
       - Kinds: kinds.md
       - Glossary: glossary.md
