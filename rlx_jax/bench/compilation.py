@@ -215,7 +215,8 @@ def _problems(result: Result, device: str) -> list[str]:
     spilled = int(native.get("spill_bytes", 0))
     if spilled > (0 if device == "h100" else _FEW_SPILLED):
         problems.append(f"{place}, native: spills {spilled} bytes of registers")
-    if native.get("serialized"):
+    # In Mosaic GPU the order of the `wgmma`s is ours. In Triton it is its compiler's.
+    if native.get("serialized") and native["backend"] == "mosaic_gpu":
         problems.append(f"{place}, native: its matmuls on the tensor cores cannot overlap")
     if gathers := (native or common).get("all_gathers"):
         problems.append(f"{place}: has {gathers} all-gathers")
