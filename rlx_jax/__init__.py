@@ -24,6 +24,7 @@ from rlx_jax.policy.config import DispatchConfig, dispatch
 from rlx_jax.policy.errors import LegalizeError
 from rlx_jax.primitives.attention import dot_product_attention
 from rlx_jax.primitives.blocks import fused_attention_block, fused_transformer_layer
+from rlx_jax.primitives.causal_conv import causal_conv_1d
 from rlx_jax.primitives.convolutions import fused_conv_bias_act, partitioned_conv
 from rlx_jax.primitives.custom.kernel import Native
 from rlx_jax.primitives.custom.registry import custom_op, custom_op_packed, register_op
@@ -72,6 +73,7 @@ __all__ = [
     "OpKind",
     "accelerate",
     "ada_layer_norm",
+    "causal_conv_1d",
     "compare",
     "custom_op",
     "custom_op_packed",

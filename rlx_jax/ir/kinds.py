@@ -289,6 +289,7 @@ class OpKind(Classified):
     MAX_POOL_3D_BACKWARD = "max_pool_3d_backward", _C.NONE
     CONV_3D_BACKWARD_INPUT = "conv_3d_backward_input", _C.NONE
     CONV_3D_BACKWARD_WEIGHT = "conv_3d_backward_weight", _C.NONE
+    CAUSAL_CONV_1D = "causal_conv_1d", _C.BLAS | _C.FUSION_BOUNDARY
     FUSED_CONV_BIAS_ACT = "fused_conv_bias_act", _C.BLAS | _C.FUSION_BOUNDARY | _C.FUSED
 
     # Losses

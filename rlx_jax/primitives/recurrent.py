@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -12,6 +13,7 @@ from rlx_jax.core.autodiff import WithResiduals
 from rlx_jax.core.kernel import Kernel
 from rlx_jax.core.sizes import Sizes
 from rlx_jax.ir.kinds import OpKind
+from rlx_jax.lowering.common.numerics import wide_index
 from rlx_jax.lowering.common.recurrences import cells
 from rlx_jax.policy.options import checked_options
 
@@ -23,16 +25,17 @@ def _define(
 
     The cell has `gates` gates, and `parts` arrays in its state.
     """
-    # The operands are `x`, two kernels, two biases and the state. The residuals are every step's
-    # gates and the state before it, with time first.
+    # The operands are `x`, two kernels, two biases, the live steps and the state. The residuals are
+    # every step's gates and the state before it, with time first.
     state, saved = ", b* h" * parts, ", t b* h" * parts
-    signature = f"b* t i, i g, h g, g, g{state} -> b* t h{state} | t b* z{saved}"
+    signature = f"b* t i, i g, h g, g, g, b* t{state} -> b* t h{state} | t b* z{saved}"
     kernel = Kernel(kind, signature, forward=cell.forward, autodiff=WithResiduals(cell.backward))
 
     def layer(
         x: ArrayLike,
         weights: dict[str, Any],
         state: Sequence[ArrayLike | None],
+        lengths: ArrayLike | None,
         reverse: bool,
         both: bool,
         **attrs: object,
@@ -47,20 +50,25 @@ def _define(
         arrays += [
             sizes.optional(n, weights.get(n), each + width) for n in ("bias", "recurrent_bias")
         ]
-        arrays += [sizes.optional("initial_state", part, f"{each}B H") for part in state]
+        first = [sizes.optional("initial_state", part, f"{each}B H") for part in state]
+        live = None
+        if lengths is not None:
+            lengths = wide_index(sizes.integers("seq_lengths", lengths, "B"))
+            live = jnp.arange(x.shape[1], dtype=lengths.dtype)[None] < lengths[:, None]
         if not both:
-            y, *last = kernel(x, *arrays, reverse=reverse, **attrs)
+            y, *last = kernel(x, *arrays, live, *first, reverse=reverse, **attrs)
             return y, last
         if reverse:
             raise ValueError(
                 f"{kind}: a bidirectional layer runs both ways, but got reverse=True too. Leave "
                 "one of the two out."
             )
-        runs = [
-            kernel(x, *(None if a is None else a[way] for a in arrays), reverse=bool(way), **attrs)
-            for way in (0, 1)
-        ]
-        ys, *lasts = zip(*runs, strict=True)
+
+        def run(way: int) -> tuple[Array, ...]:
+            weights, state = jax.tree.map(lambda array: array[way], (arrays, first))
+            return kernel(x, *weights, live, *state, reverse=bool(way), **attrs)
+
+        ys, *lasts = zip(run(0), run(1), strict=True)
         return jnp.concatenate(ys, -1), list(map(jnp.stack, lasts))
 
     return layer
@@ -81,6 +89,7 @@ def lstm(
     initial_state: tuple[ArrayLike, ArrayLike] | None = None,
     reverse: bool = False,
     bidirectional: bool = False,
+    seq_lengths: ArrayLike | None = None,
 ) -> tuple[Array, tuple[Array, Array]]:
     """Runs one LSTM layer over a batch of sequences.
 
@@ -96,6 +105,8 @@ def lstm(
         reverse: Whether to go from the last step to the first. The output keeps the order of `x`.
         bidirectional: Whether to run both ways. Weights and states then have a leading axis of 2,
             forwards first, and the two outputs are joined on the last axis.
+        seq_lengths: Integers, `[B]`. Later steps are padding, which may hold NaN and outputs 0. As
+            in Flax, the last state is that of the last real step, and a reversed run starts there.
 
     Returns:
         The pair `(y, (c, h))`. `y` holds every step's `h`, as `[B, T, H]`. The last state has the
@@ -108,7 +119,7 @@ def lstm(
             "state that an earlier call returned, or None."
         )
     weights = {"input_kernel": input_kernel, "recurrent_kernel": recurrent_kernel, "bias": bias}
-    y, (c, h) = _lstm(x, weights, state, reverse, bidirectional)
+    y, (c, h) = _lstm(x, weights, state, seq_lengths, reverse, bidirectional)
     return y, (c, h)
 
 
@@ -123,6 +134,7 @@ def gru(
     initial_state: ArrayLike | None = None,
     reverse: bool = False,
     bidirectional: bool = False,
+    seq_lengths: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
     """Runs one GRU layer over a batch of sequences.
 
@@ -139,6 +151,7 @@ def gru(
         initial_state: `[B, H]`, or None for zeros.
         reverse: Whether to go from the last step to the first. The output keeps the order of `x`.
         bidirectional: Whether to run both ways, with weights and states stacked as in `lstm`.
+        seq_lengths: Integers, `[B]`. Later steps are padding, as in `lstm`.
 
     Returns:
         The pair `(y, h)`. `y` holds every step's state, as `[B, T, H]`. The last state has the
@@ -146,7 +159,7 @@ def gru(
     """
     weights = {"input_kernel": input_kernel, "recurrent_kernel": recurrent_kernel}
     weights |= {"bias": bias, "recurrent_bias": recurrent_bias}
-    y, (h,) = _gru(x, weights, [initial_state], reverse, bidirectional)
+    y, (h,) = _gru(x, weights, [initial_state], seq_lengths, reverse, bidirectional)
     return y, h
 
 
@@ -161,6 +174,7 @@ def rnn(
     initial_state: ArrayLike | None = None,
     reverse: bool = False,
     bidirectional: bool = False,
+    seq_lengths: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
     """Runs one Elman RNN layer over a batch of sequences.
 
@@ -175,6 +189,7 @@ def rnn(
         initial_state: `[B, H]`, or None for zeros.
         reverse: Whether to go from the last step to the first. The output keeps the order of `x`.
         bidirectional: Whether to run both ways, with weights and states stacked as in `lstm`.
+        seq_lengths: Integers, `[B]`. Later steps are padding, as in `lstm`.
 
     Returns:
         The pair `(y, h)`. `y` holds every step's state, as `[B, T, H]`. The last state has the
@@ -182,5 +197,5 @@ def rnn(
     """
     weights = {"input_kernel": input_kernel, "recurrent_kernel": recurrent_kernel, "bias": bias}
     activation = checks.activation("rnn", activation)
-    y, (h,) = _rnn(x, weights, [initial_state], reverse, bidirectional, activation=activation)
+    y, (h,) = _rnn(x, weights, [initial_state], seq_lengths, reverse, bidirectional, activation=activation)
     return y, h

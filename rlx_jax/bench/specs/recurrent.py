@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
@@ -27,6 +28,18 @@ Pair = tuple[AnyArray, AnyArray]
 # References
 
 
+def _run(step: Function, state: Any, x: AnyArray, reverse: bool, lengths: np.ndarray | None) -> Any:
+    """Runs the steps. With lengths, it runs each sequence by itself, without its padding."""
+    if lengths is None:
+        return run_steps(step, state, x, reverse=reverse)
+    xp, results = namespace(x), []
+    for row, length in enumerate(lengths):
+        own = jax.tree.map(lambda part, row=row: part[row : row + 1], state)
+        y, last = run_steps(step, own, x[row : row + 1, :length], reverse=reverse)
+        results.append((xp.pad(y, [(0, 0), (0, x.shape[1] - length), (0, 0)]), last))
+    return jax.tree.map(lambda *parts: xp.concatenate(parts), *results)
+
+
 def lstm(
     x: AnyArray,
     input_kernel: AnyArray,
@@ -35,6 +48,7 @@ def lstm(
     *,
     initial_state: Pair | None = None,
     reverse: bool = False,
+    seq_lengths: np.ndarray | None = None,
 ) -> tuple[AnyArray, Pair]:
     def step(state: Pair, x: AnyArray) -> tuple[AnyArray, Pair]:
         xp, (c, h) = namespace(x), state
@@ -44,7 +58,7 @@ def lstm(
         return h, (c, h)
 
     zeros = np.zeros((len(x), len(recurrent_kernel)))
-    return run_steps(step, initial_state or (zeros, zeros), x, reverse=reverse)
+    return _run(step, initial_state or (zeros, zeros), x, reverse, seq_lengths)
 
 
 def gru(
@@ -56,6 +70,7 @@ def gru(
     *,
     initial_state: AnyArray | None = None,
     reverse: bool = False,
+    seq_lengths: np.ndarray | None = None,
 ) -> Pair:
     def step(h: AnyArray, x: AnyArray) -> Pair:
         xp = namespace(x)
@@ -66,7 +81,7 @@ def gru(
         return h, h
 
     state = or_zeros(initial_state, len(x), len(recurrent_kernel))
-    return run_steps(step, state, x, reverse=reverse)
+    return _run(step, state, x, reverse, seq_lengths)
 
 
 def rnn(
@@ -78,13 +93,14 @@ def rnn(
     activation: str = "tanh",
     initial_state: AnyArray | None = None,
     reverse: bool = False,
+    seq_lengths: np.ndarray | None = None,
 ) -> Pair:
     def step(h: AnyArray, x: AnyArray) -> Pair:
         h = activate(affine(x @ input_kernel + h @ recurrent_kernel, None, bias), activation)
         return h, h
 
     state = or_zeros(initial_state, len(x), len(recurrent_kernel))
-    return run_steps(step, state, x, reverse=reverse)
+    return _run(step, state, x, reverse, seq_lengths)
 
 
 # Cases
@@ -95,21 +111,23 @@ def _weights(gates: int, inputs: int, size: int, biases: int) -> list[Shape]:
 
 
 def _cases(gates: int, states: int = 1, biases: int = 1, **options: object) -> dict[str, Case]:
-    """Returns a small case with biases and a state, and one in reverse that has neither."""
+    """Returns a small case with biases and a state, and a padded one in reverse with neither."""
 
     def call(f: Function, x: AnyArray, *others: AnyArray) -> object:
         return f(x, *others[states:], initial_state=others[:states] if states > 1 else others[0])
 
+    options |= {"reverse": True, "seq_lengths": np.array([37, 11])}
     data = [(4, 3, 5), *[(4, 6)] * states]
     return {
         "small": layer_case(data, _weights(gates, 5, 6, biases), call=call),
-        "ragged": layer_case([(2, 37, 9)], _weights(gates, 9, 20, 0), {"reverse": True, **options}),
+        "ragged": layer_case([(2, 37, 9)], _weights(gates, 9, 20, 0), options),
     }
 
 
 def _random_case(gates: int, d: Draw) -> Case:
     x, size = (d.few(), d.few() + 1, d.size()), d.size()
-    return layer_case([x], _weights(gates, x[2], size, d.flag()), {"reverse": d.flag()})
+    options = {"reverse": d.flag(), "seq_lengths": d.one_of([None, d.rng.integers(1, x[1], x[0])])}
+    return layer_case([x], _weights(gates, x[2], size, d.flag()), options)
 
 
 # Workloads

@@ -20,6 +20,12 @@ OutputAndState = tuple[AnyArray, AnyArray]
 # References
 
 
+def going_on(x: AnyArray, segment_ids: np.ndarray | None) -> AnyArray:
+    """Returns which steps of `x` continue the segment of the step before."""
+    ids = np.zeros(x.shape[:2]) if segment_ids is None else segment_ids
+    return np.diff(ids, prepend=ids[:, :1]) == 0
+
+
 def selective_scan(
     x: AnyArray,
     dt: AnyArray,
@@ -36,9 +42,8 @@ def selective_scan(
         h = h + (dt * x)[..., None] * b[:, None]
         return (h * c[:, None]).sum(-1), h
 
-    ids = np.zeros(x.shape[:2]) if segment_ids is None else segment_ids
-    goes_on = np.diff(ids, prepend=ids[:, :1]) == 0
-    return run_steps(step, or_zeros(initial_state, len(x), *a.shape), x, dt, b, c, goes_on)
+    state = or_zeros(initial_state, len(x), *a.shape)
+    return run_steps(step, state, x, dt, b, c, going_on(x, segment_ids))
 
 
 def mamba2(
@@ -49,14 +54,17 @@ def mamba2(
     c: AnyArray,
     *,
     initial_state: AnyArray | None = None,
+    segment_ids: np.ndarray | None = None,
 ) -> OutputAndState:
-    def step(s: AnyArray, x: AnyArray, dt: AnyArray, b: AnyArray, c: AnyArray) -> OutputAndState:
-        s = namespace(x).exp(dt * a)[..., None, None] * s
+    def step(s: AnyArray, *inputs: AnyArray) -> OutputAndState:
+        x, dt, b, c, goes_on = inputs
+        s = (namespace(x).exp(dt * a) * goes_on[:, None])[..., None, None] * s
         s = s + (dt[..., None] * x)[..., None] * b[:, :, None]
         return (s * c[:, :, None]).sum(-1), s
 
     b, c = (array.repeat(len(a) // array.shape[2], 2) for array in (b, c))
-    return run_steps(step, or_zeros(initial_state, len(x), *x.shape[2:], b.shape[-1]), x, dt, b, c)
+    state = or_zeros(initial_state, len(x), *x.shape[2:], b.shape[-1])
+    return run_steps(step, state, x, dt, b, c, going_on(x, segment_ids))
 
 
 def gated_delta_net(
@@ -67,16 +75,18 @@ def gated_delta_net(
     beta: AnyArray,
     *,
     initial_state: AnyArray | None = None,
+    segment_ids: np.ndarray | None = None,
 ) -> OutputAndState:
     def step(s: AnyArray, *inputs: AnyArray) -> OutputAndState:
-        q, k, v, g, beta = inputs
-        s = s * namespace(q).exp(g).reshape(*beta.shape, -1, 1)
+        q, k, v, g, beta, goes_on = inputs
+        s = s * namespace(q).exp(g).reshape(*beta.shape, -1, 1) * goes_on[:, None, None, None]
         error = v - (s * k[..., None]).sum(-2)
         s = s + beta[..., None, None] * k[..., None] * error[..., None, :]
         return (s * q[..., None]).sum(-2) / math.sqrt(q.shape[-1]), s
 
+    query, key = (array.repeat(value.shape[2] // array.shape[2], 2) for array in (query, key))
     state = or_zeros(initial_state, len(key), *key.shape[2:], value.shape[-1])
-    return run_steps(step, state, query, key, value, g, beta)
+    return run_steps(step, state, query, key, value, g, beta, going_on(key, segment_ids))
 
 
 # Cases
@@ -94,22 +104,27 @@ def mamba_case(x: Shape, b: Shape, state: Shape | None = None, **options: object
     return layer_case(data, [a], options, call, values=[normal(*x), abs(normal(*x[:3]))])
 
 
-def _delta_case(shape: Shape, size: int, per_channel: bool = False, has_state: bool = True) -> Case:
+def delta_case(shape: Shape, size: int, per_channel: bool = False, has_state: bool = True, key_heads: int | None = None, **options: object) -> Case:
     """Returns a case with unit keys, `g <= 0` and `0 <= beta <= 1`, which keep a state bounded."""
-    keys, g = normal(*shape, seed=1), -2 * abs(normal(*shape[: 3 + per_channel], seed=2))
+    shared = *shape[:2], key_heads or shape[2], shape[3]
+    keys, g = normal(*shared, seed=1), -2 * abs(normal(*shape[: 3 + per_channel], seed=2))
     keys /= np.linalg.norm(keys, axis=-1, keepdims=True)
-    values = [normal(*shape), keys, normal(*shape[:3], size), g, np.cos(normal(*shape[:3])) ** 2]
+    values = [normal(*shared), keys, normal(*shape[:3], size), g, np.cos(normal(*shape[:3])) ** 2]
     data = [value.shape for value in values] + [(shape[0], *shape[2:], size)] * has_state
 
     def call(f: Function, *operands: AnyArray) -> OutputAndState:
         return f(*operands[:5], initial_state=operands[5] if has_state else None)
 
-    return layer_case(data, [], None, call, values)
+    return layer_case(data, [], options, call, values)
+
+
+def random_segments(d: Draw, shape: Shape) -> np.ndarray | None:
+    return d.one_of([None, d.rng.integers(2, size=shape[:2]).cumsum(1) // 4])
 
 
 def _random_selective_scan(d: Draw) -> Case:
     batch, steps, channels, size = d.few(), d.size() + 1, d.size(), d.few()
-    ids = d.one_of([None, d.rng.integers(2, size=(batch, steps)).cumsum(1) // 4])
+    ids = random_segments(d, (batch, steps))
     state = d.one_of([None, (batch, channels, size)])
     return mamba_case((batch, steps, channels), (batch, steps, size), state, segment_ids=ids)
 
@@ -117,11 +132,13 @@ def _random_selective_scan(d: Draw) -> Case:
 def _random_mamba2(d: Draw) -> Case:
     x, size = (d.few(), d.size() + 1, d.few(), d.few()), d.few()
     state = d.one_of([None, (x[0], *x[2:], size)])
-    return mamba_case(x, (*x[:2], d.one_of([1, x[2]]), size), state)
+    return mamba_case(x, (*x[:2], d.one_of([1, x[2]]), size), state, segment_ids=random_segments(d, x))
 
 
 def _random_delta(d: Draw) -> Case:
-    return _delta_case((d.few(), d.size() + 1, d.few(), 4), d.few(), d.flag(), d.flag())
+    shape = d.few(), d.size() + 1, 2 * d.few(), 4
+    key_heads, ids = d.one_of([None, 1, 2]), random_segments(d, shape)
+    return delta_case(shape, d.few(), d.flag(), d.flag(), key_heads, segment_ids=ids)
 
 
 # Workloads
@@ -206,6 +223,8 @@ def _delta_workload(dtype: str, shape: Shape) -> Workload:
     return _scan_workload(dtype, rlx.gated_delta_net, stock, str(list(shape)), *operands)
 
 
+_SEGMENTS = np.arange(150) // [[64], [47]]
+
 SPECS = [
     Spec(
         rlx.selective_scan,
@@ -213,7 +232,7 @@ SPECS = [
         cases={
             "small": mamba_case((4, 5, 6), (4, 5, 3), (4, 6, 3)),
             "ragged": mamba_case(
-                (2, 150, 40), (2, 150, 5), segment_ids=np.arange(150) // [[64], [47]]
+                (2, 150, 40), (2, 150, 5), segment_ids=_SEGMENTS
             ),
             "wide": mamba_case((1, 9, 600), (1, 9, 16), (1, 600, 16)),
         },
@@ -228,7 +247,8 @@ SPECS = [
         reference=mamba2,
         cases={
             "small": mamba_case((4, 5, 2, 3), (4, 5, 2, 6), (4, 2, 3, 6)),
-            "ragged": mamba_case((2, 150, 3, 8), (2, 150, 1, 5)),
+            "ragged": mamba_case((2, 150, 3, 8), (2, 150, 1, 5), (2, 3, 8, 5), segment_ids=_SEGMENTS),
+            "two groups": mamba_case((1, 70, 4, 75), (1, 70, 2, 19)),
         },
         random_case=_random_mamba2,
         workload=_mamba2_workload,
@@ -238,9 +258,9 @@ SPECS = [
         rlx.gated_delta_net,
         reference=gated_delta_net,
         cases={
-            "small": _delta_case((4, 5, 2, 6), 3),
-            "ragged": _delta_case((2, 150, 2, 8), 8, has_state=False),
-            "a gate for each channel": _delta_case((2, 37, 2, 8), 5, per_channel=True),
+            "small": delta_case((4, 5, 2, 6), 3),
+            "ragged": delta_case((2, 150, 4, 8), 8, has_state=False, key_heads=2, segment_ids=_SEGMENTS),
+            "a gate for each channel": delta_case((2, 37, 2, 8), 5, per_channel=True, key_heads=1),
         },
         random_case=_random_delta,
         workload=_delta_workload,

@@ -120,3 +120,38 @@ def grouped_matmul() -> Lowering:
     from rlx_jax.lowering.llvm.grouped_matmul import LOWERING
 
     return LOWERING
+
+
+@lazy("llvm")
+def mamba2() -> Lowering:
+    from rlx_jax.lowering.llvm.linear_attention import MAMBA2
+
+    return MAMBA2
+
+
+@lazy("llvm")
+def gated_delta_net() -> Lowering:
+    from rlx_jax.lowering.llvm.linear_attention import DELTA_NET
+
+    return DELTA_NET
+
+
+@lazy("llvm")
+def causal_conv() -> Lowering:
+    from rlx_jax.lowering.llvm.causal_conv import LOWERING
+
+    return LOWERING
+
+
+@lazy("llvm")
+def spline() -> Lowering:
+    from rlx_jax.lowering.llvm.spline import LOWERING
+
+    return LOWERING
+
+
+@lazy("llvm", roles=("forward",))
+def eigh() -> Lowering:
+    from rlx_jax.lowering.llvm.eigh import LOWERING
+
+    return LOWERING

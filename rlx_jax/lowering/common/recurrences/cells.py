@@ -1,7 +1,8 @@
 """Recurrent layers. Only the matmul with the last output is inside the loop, in both passes.
 
-Operands are `(x, input_kernel, recurrent_kernel, bias, recurrent_bias, *state)`, where the state
-ends in the output `h`.
+Operands are `(x, input_kernel, recurrent_kernel, bias, recurrent_bias, live, *state)`, where the
+state ends in the output `h`. `live` marks the steps that are not padding, or is None. A step of
+padding keeps the state and outputs 0. Its input is taken for 0, so that a NaN there harms nothing.
 """
 
 import dataclasses
@@ -32,43 +33,47 @@ class Cell:
         self, *operands: Any, reverse: bool, **attrs: object
     ) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
         """Returns `(y, *last_state)`, and as residuals every step's gates and incoming state."""
-        x, input_kernel, recurrent_kernel, bias, recurrent_bias, *given = operands
-        wide = accumulator(*operands)
+        x, input_kernel, recurrent_kernel, bias, recurrent_bias, live, *given = operands
+        x, wide = _choose(live, x, 0), accumulator(*operands)
         kernel = recurrent_kernel.astype(x.dtype)
 
-        def step(state: State, projected: Array) -> tuple[State, tuple[Array, Array, State]]:
+        def step(state: State, inputs: Any) -> tuple[State, tuple[Array, Array, State]]:
+            projected, is_live = inputs
             recurrent = _project(state[-1].astype(x.dtype), kernel, recurrent_bias, wide)
             gates = lax.optimization_barrier(self.mix(projected, recurrent))
             after = self.update(state, gates, **attrs)
-            return after, (after[-1].astype(x.dtype), gates, state)
+            kept = tuple(_choose(is_live, *pair) for pair in zip(after, state, strict=True))
+            return kept, (_choose(is_live, after[-1], 0).astype(x.dtype), gates, state)
 
         state = tuple(first_state(part, (x.shape[0], len(kernel)), wide) for part in given)
         # The input's projection does not depend on the state, so it is one matmul for all steps.
         projected = _project(x.swapaxes(0, 1), input_kernel.astype(x.dtype), bias, wide)
-        state, (y, gates, before) = lax.scan(step, state, projected, reverse=reverse)
+        inputs = projected, None if live is None else live.T
+        state, (y, gates, before) = lax.scan(step, state, inputs, reverse=reverse)
         return (y.swapaxes(0, 1), *map(last_state, state, given)), (gates, *before)
 
-    def backward(self, *inputs: Any, reverse: bool, **attrs: object) -> tuple[Array, ...]:
+    def backward(self, *inputs: Any, reverse: bool, **attrs: object) -> tuple[Array | None, ...]:
         """Returns each operand's gradient, by running the steps in the opposite order."""
-        # Beside five operands, the residuals and `dy`, each part of the state appears twice: as an
+        # Beside six operands, the residuals and `dy`, each part of the state appears twice: as an
         # operand and as a cotangent.
-        count = (len(inputs) - 7) // 2
-        x, input_kernel, recurrent_kernel = inputs[:3]
-        (gates, *before), dy, *dstate = inputs[5 + count :]
+        count = (len(inputs) - 8) // 2
+        x, input_kernel, recurrent_kernel, _, _, live = inputs[:6]
+        x, ((gates, *before), dy, *dstate) = _choose(live, x, 0), inputs[6 + count :]
         wide, transposed = gates.dtype, recurrent_kernel.astype(x.dtype).T
 
         def unmix(dgates: Array) -> tuple[Array, Array]:
             projection = jax.ShapeDtypeStruct((*dgates.shape[:-1], len(transposed)), wide)
             return jax.linear_transpose(self.mix, projection, projection)(dgates)
 
-        def step(dstate: State, saved: tuple[State, Array, Array]) -> tuple[State, Array]:
-            state, gates, dy = saved
+        def step(dstate: State, saved: Any) -> tuple[State, Array]:
+            state, gates, dy, is_live = saved
             _, pull_back = jax.vjp(lambda *args: self.update(*args, **attrs), state, gates)
             (*others, dh), dgates = pull_back((*dstate[:-1], dstate[-1] + dy.astype(wide)))
             dh += _project(unmix(dgates)[1].astype(x.dtype), transposed, None, wide)
-            return (*others, dh), dgates
+            pairs = zip((*others, dh), dstate, strict=True)
+            return tuple(_choose(is_live, *pair) for pair in pairs), _choose(is_live, dgates, 0)
 
-        saved = tuple(before), gates, dy.swapaxes(0, 1)
+        saved = tuple(before), gates, dy.swapaxes(0, 1), None if live is None else live.T
         start = tuple(part.astype(wide) for part in dstate)
         dstate, dgates = lax.scan(step, start, saved, reverse=not reverse)
         # The loop only collects the gates' gradients. Each weight's is then one large matmul.
@@ -85,8 +90,14 @@ class Cell:
             outer(before[-1], drecurrent),
             dprojected.sum((0, 1)),
             drecurrent.sum((0, 1)),
+            None,
             *dstate,
         )
+
+
+def _choose(live: Array | None, new: Array, old: Array | int) -> Array:
+    """Returns `new` for the rows that are live, and `old` for those of padding."""
+    return new if live is None else jnp.where(live[..., None], new, old)
 
 
 def _project(x: Array, kernel: Array, bias: Array | None, wide: DTypeLike) -> Array:

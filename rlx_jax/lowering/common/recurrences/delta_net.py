@@ -5,6 +5,7 @@ depends on the chunk's earlier writes, so together they solve one triangular sys
 """
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,18 +13,18 @@ from jax import Array, lax
 
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.common.recurrences.chunks import (
-    Chunked,
     first_state,
     last_state,
     matmul_nt,
     matmul_tn,
 )
 from rlx_jax.lowering.common.recurrences.decays import Decays
+from rlx_jax.lowering.common.recurrences.linear_attention import InChunks, Scan, Steps
 
 
-def _chunk(state: Array, weights: None, *pieces: Array) -> tuple[Array, Array]:
+def _chunk(state: Array, value: Array, query: Array, key: Array, gate: Array, beta: Array) -> tuple[Array, Array]:
     """Returns the state after a chunk, and the chunk's outputs."""
-    value, query, key, gate, beta = (piece.swapaxes(1, 2) for piece in pieces)
+    query, key = (jnp.broadcast_to(a, (*beta.shape, a.shape[-1])) for a in (query, key))
     decays, beta = Decays.of(gate.mT), beta[..., None]
     since_start = decays.since_start.mT
     # Queries and keys meet the same two matrices, so they go through each matmul together.
@@ -40,7 +41,7 @@ def _chunk(state: Array, weights: None, *pieces: Array) -> tuple[Array, Array]:
         recalled, predicted = (part * since_start @ state for part in _halves(rows))
     written = _solve(jnp.tril(system, -1), beta * value - predicted)
     state = state * decays.whole[..., None] + matmul_tn(key * decays.until_end.mT, written)
-    return state, (recalled + reads @ written).swapaxes(1, 2)
+    return state, recalled + reads @ written
 
 
 def _solve(lower: Array, right: Array) -> Array:
@@ -80,33 +81,25 @@ def _halves(rows: Array) -> list[Array]:
     return jnp.split(rows, 2, -2)
 
 
-def _scan(gate: Array) -> Chunked:
-    """Returns the recurrence, with a length of chunk that suits the gate."""
-    # With a gate for each channel, a chunk's work is elementwise and grows with its square.
-    return Chunked(_chunk, 32 if gate.shape[-1] == 1 else 16)
+def _start(steps: Steps, given: Array | None) -> Array:
+    (batch, _, heads, size), wide = steps.value.shape, accumulator(*steps[:5], given)
+    return first_state(given, (batch, heads, steps.key.shape[-1], size), wide)
 
 
-def forward(
-    query: Array, key: Array, value: Array, gate: Array, beta: Array, given: Array | None
-) -> tuple[tuple[Array, Array], tuple[Array]]:
-    wide = accumulator(query, key, value, gate, beta, given)
-    state = first_state(given, (key.shape[0], *key.shape[2:], value.shape[-1]), wide)
-    # The values go first, because the output is shaped like the first sequence.
-    y, state, firsts = _scan(gate).forward(state, None, value, query, key, gate, beta)
-    return (y.astype(query.dtype), last_state(state, given)), (firsts,)
+def forward_with(scan: Scan, *operands: Any) -> tuple[tuple[Array, Array], tuple[Array]]:
+    """Runs the scan. The operands are the `Steps`, and then the first state."""
+    steps, given = Steps(*operands[:-1]), operands[-1]
+    y, state, firsts = scan.forward(_start(steps, given), steps)
+    return (y.astype(steps.query.dtype), last_state(state, given)), (firsts,)
 
 
-def backward(
-    query: Array,
-    key: Array,
-    value: Array,
-    gate: Array,
-    beta: Array,
-    given: Array | None,
-    saved: tuple[Array],
-    dy: Array,
-    dstate: Array,
-) -> tuple[Array, ...]:
-    (firsts,) = saved
-    dstate, _, parts = _scan(gate).backward(firsts, dy, dstate, None, value, query, key, gate, beta)
-    return *parts[1:3], parts[0], *parts[3:], dstate
+def backward_with(scan: Scan, *inputs: Any) -> tuple[Array | None, ...]:
+    *sequences, given, (firsts,), dy, dlast = inputs
+    steps = Steps(*sequences)
+    dstate, gradients = scan.backward(_start(steps, given), steps, firsts, dy, dlast)
+    return *gradients, dstate
+
+
+_SCAN = InChunks(_chunk, is_delta=True)
+forward = functools.partial(forward_with, _SCAN)
+backward = functools.partial(backward_with, _SCAN)

@@ -1,57 +1,56 @@
 """Mamba-2's recurrence (Dao and Gu, 2024).
 
-Within a chunk it is causal attention with a decay in place of the softmax, and so all matmuls.
+It is linear attention with `c` as the queries, `b` as the keys and `x` as the values. Within a
+chunk that is causal attention with a decay in place of the softmax, and so all matmuls.
 """
+
+import functools
+from typing import Any
 
 from jax import Array
 
 from rlx_jax.lowering.common.numerics import accumulator
-from rlx_jax.lowering.common.recurrences.chunks import (
-    Chunked,
-    first_state,
-    last_state,
-    matmul_nt,
-    matmul_tn,
-)
+from rlx_jax.lowering.common.recurrences.chunks import first_state, last_state, matmul_nt, matmul_tn
 from rlx_jax.lowering.common.recurrences.decays import Decays
+from rlx_jax.lowering.common.recurrences.linear_attention import InChunks, Scan, Steps
 
 
-def _chunk(state: Array, a: Array, *pieces: Array) -> tuple[Array, Array]:
+def _chunk(
+    state: Array, x: Array, c: Array, b: Array, gate: Array, dt: Array
+) -> tuple[Array, Array]:
     """Returns the state after a chunk, and the chunk's outputs."""
-    x, dt, b, c = (piece.swapaxes(1, 2) for piece in pieces)
-    decays, drive = Decays.of(dt * a[:, None]), x * dt[..., None]
-    # `c` acts as the queries, `b` as the keys, and `x · dt` as the values.
+    decays, drive = Decays.of(gate[..., 0]), x * dt[..., None]
     y = (matmul_nt(c, b) * decays.between) @ drive
     # Earlier chunks contribute only through the state.
-    y += matmul_nt(c, state) * decays.since_start[..., None]
+    y += c @ state * decays.since_start[..., None]
     state *= decays.whole[..., None, None]
-    state += matmul_tn(drive * decays.until_end[..., None], b)
-    return state, y.swapaxes(1, 2)
+    return state + matmul_tn(b, drive * decays.until_end[..., None]), y
 
 
-_SCAN = Chunked(_chunk, 64)
-
-
-def forward(
-    x: Array, dt: Array, a: Array, b: Array, c: Array, given: Array | None
-) -> tuple[tuple[Array, Array], tuple[Array]]:
+def _as_attention(
+    x: Array, dt: Array, a: Array, b: Array, c: Array, given: Array | None, restarts: Array | None
+) -> tuple[Array, Steps]:
+    """Returns the first state and the steps. Mamba-2's state is the transpose of attention's."""
     wide = accumulator(x, dt, a, b, c, given)
     state = first_state(given, (x.shape[0], *x.shape[2:], b.shape[-1]), wide)
-    y, state, firsts = _SCAN.forward(state, a.astype(wide), x, dt, b, c)
-    return (y, last_state(state, given)), (firsts,)
+    dt = dt.astype(wide)
+    return state.mT, Steps(x, c, b, (dt * a.astype(wide))[..., None], dt, restarts)
 
 
-def backward(
-    x: Array,
-    dt: Array,
-    a: Array,
-    b: Array,
-    c: Array,
-    given: Array | None,
-    saved: tuple[Array],
-    dy: Array,
-    dstate: Array,
-) -> tuple[Array, ...]:
-    (firsts,) = saved
-    dstate, da, parts = _SCAN.backward(firsts, dy, dstate, a.astype(firsts.dtype), x, dt, b, c)
-    return *parts[:2], da, *parts[2:], dstate
+def forward_with(scan: Scan, *operands: Any) -> tuple[tuple[Array, Array], tuple[Array]]:
+    y, state, firsts = scan.forward(*_as_attention(*operands))
+    return (y, last_state(state.mT, operands[5])), (firsts,)
+
+
+def backward_with(scan: Scan, *inputs: Any) -> tuple[Array | None, ...]:
+    *operands, (firsts,), dy, dlast = inputs
+    state, steps = _as_attention(*operands)
+    dstate, (dx, dc, db, dgate, dbeta, _) = scan.backward(state, steps, firsts, dy, dlast.mT)
+    # The gate is `dt · a`, and beta is `dt`.
+    ddt = dbeta + dgate[..., 0] * operands[2].astype(dgate.dtype)
+    return dx, ddt, (dgate[..., 0] * steps.beta).sum((0, 1)), db, dc, dstate.mT, None
+
+
+_SCAN = InChunks(_chunk, is_delta=False)
+forward = functools.partial(forward_with, _SCAN)
+backward = functools.partial(backward_with, _SCAN)
