@@ -77,6 +77,32 @@ def picked(logits, labels=LABELS, **options):
     return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], -1, **options)
 
 
+def smoothed(logits, labels=LABELS):
+    targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), 0.1)
+    return optax.softmax_cross_entropy(logits, targets)
+
+
+def mixed(logits, pick=lambda p: jnp.take_along_axis(p, LABELS[..., None], -1)[..., 0]):
+    logarithms = jax.nn.log_softmax(logits)
+    return -0.8 * pick(logarithms) - 0.2 * logarithms.mean(-1)
+
+
+def shared_z_loss(logits, *, is_z_first=False):
+    total = jax.nn.logsumexp(logits, -1)
+    z_loss = total**2 if is_z_first else None
+    loss = total - jnp.take_along_axis(logits, LABELS[..., None], -1)[..., 0]
+    return loss + 0.1 * (z_loss if is_z_first else total**2)
+
+
+def with_z_loss(loss):
+    def run(logits):
+        mean_loss = loss(logits).mean()
+        z_loss = jnp.square(jax.nn.logsumexp(logits, -1)).mean()
+        return mean_loss + 0.1 * z_loss, z_loss
+
+    return run
+
+
 def doubled(x):
     return x.repeat(2, 1).repeat(2, 2)
 
@@ -226,6 +252,32 @@ RAISED = {
         lambda x: nn.logsumexp(x, -1) - x[jnp.arange(2)[:, None], np.arange(6), LABELS],
         (X,),
     ),
+    "smoothed": (INTEGER, lambda x: smoothed(x, LABELS * 2 - 1), (X,)),
+    "on and off values": (
+        INTEGER,
+        lambda x: (
+            jnp.where(LABELS[..., None] == jnp.arange(16), 0.9, 0.02) * nn.log_softmax(x)
+        ).sum(),
+        (X,),
+    ),
+    "mixed with the mean": (INTEGER, mixed, (X,)),
+    "mixed, by arange": (
+        INTEGER,
+        lambda x: mixed(x, lambda p: p[jnp.arange(6), 4 * LABELS[0]]),
+        (X[0],),
+    ),
+    "z-loss, shared": (INTEGER, shared_z_loss, (X,)),
+    "z-loss, shared and first": (
+        LINEAR,
+        lambda x, w: shared_z_loss(x @ w, is_z_first=True),
+        (X, HEAD),
+    ),
+    "z-loss beside optax": (
+        LINEAR,
+        lambda x, w: with_z_loss(lambda z: integer_loss(z, LABELS))(x @ w),
+        (X, HEAD),
+    ),
+    "smoothed, with a z-loss": (LINEAR, lambda x, w: with_z_loss(smoothed)(x @ w), (X, HEAD)),
     "projection": (LINEAR, lambda x, w: integer_loss(x @ w, LABELS), (X, HEAD)),
     "tied, with a bias": (LINEAR, lambda x, e, b: picked(x @ e.T + b), (X, HEAD.T, B[:10])),
     "shifted": (LINEAR, lambda x, w: picked((x @ w)[:, :-1], LABELS[:, 1:]), (X, HEAD)),

@@ -1,7 +1,7 @@
-"""Moves the bookkeeping on a norm's statistics to the end of a program.
+"""Reorders a program, so that a kernel with several results can come before all their readers.
 
-A batch norm updates its running averages before it normalises. The kernel that takes its place
-stands where the norm ends, and can hand its statistics only to readers that come after it.
+A kernel stands where the code that it replaces ends. But a batch norm updates its running averages
+before it normalises, and a loss may be read before its z-loss is formed.
 """
 
 from jax.extend.core import JaxprEqn, Var
@@ -34,6 +34,29 @@ def postpone_bookkeeping(jaxpr: AnyJaxpr) -> AnyJaxpr:
             sources.update(var for var in eqn.outvars if not may_wait and _long_axes(var) == 1)
     is_same = all(new is old for new, old in zip(first, eqns, strict=False))
     return jaxpr if is_same else with_equations(jaxpr, first + last)
+
+
+def bring_forward(jaxpr: AnyJaxpr, first: JaxprEqn, second: JaxprEqn) -> AnyJaxpr:
+    """Returns the jaxpr with `first` after the operands of `second`, and before `second` itself.
+
+    Neither's readers come between them. The jaxpr stays as it is if one of the two needs the other,
+    or if an effect would have to move.
+    """
+    eqns = open_jaxpr(jaxpr).eqns
+    places = [index for index, eqn in enumerate(eqns) if eqn is first or eqn is second]
+    start, stop = places[0], places[-1] + 1
+    needed = {atom for eqn in (first, second) for atom in eqn.invars if isinstance(atom, Var)}
+    early, late = [], []
+    for eqn in reversed(eqns[start:stop]):
+        is_needed, is_one = not needed.isdisjoint(eqn.outvars), eqn is first or eqn is second
+        if (is_needed and is_one) or ((is_needed or is_one) and not is_pure(eqn)):
+            return jaxpr
+        if is_needed:
+            needed.update(atom for atom in eqn.invars if isinstance(atom, Var))
+        if not is_one:
+            (early if is_needed else late).append(eqn)
+    moved = [*early[::-1], first, second, *late[::-1]]
+    return with_equations(jaxpr, [*eqns[:start], *moved, *eqns[stop:]])
 
 
 def _is_bookkeeping(eqn: JaxprEqn) -> bool:

@@ -8,6 +8,7 @@ from rlx_jax.passes.fusions import (
     attention_masks,
     epilogues,
     gates,
+    logsumexps,
     matmuls,
     projection,
     prologues,
@@ -51,6 +52,7 @@ RAISING: tuple[Sweep, ...] = (
         losses.match,
         gating.match,
     ),
+    (logsumexps.match,),
     # Norms take their weights, modulation and casts, losses their matmul, and attention
     # the structure of its mask.
     (weights.match, projection.match, attention_masks.match),
@@ -73,7 +75,10 @@ inside a kernel would be hidden from a formula that spans a call."""
 def _raise(jaxpr: AnyJaxpr) -> AnyJaxpr:
     jaxpr = packed.index_before_unpacking(drop_dead_code(in_bodies(jaxpr, _raise)))
     for sweep in RAISING:
-        jaxpr = apply_patterns(postpone_bookkeeping(jaxpr), sweep)
+        reorder = (
+            logsumexps.put_before_losses if logsumexps.match in sweep else postpone_bookkeeping
+        )
+        jaxpr = apply_patterns(reorder(jaxpr), sweep)
     return note_derivatives(fold_constants(merge_duplicates(jaxpr)))
 
 

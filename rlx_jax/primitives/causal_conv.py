@@ -63,7 +63,10 @@ def causal_conv_1d(
             "For a long filter, use partitioned_conv."
         )
     sizes["taps-1"] = len(kernel) - 1
-    bias, state = sizes.optional("bias", bias, "C"), sizes.optional("initial_state", initial_state, "B taps-1 C")
+    bias, state = (
+        sizes.optional("bias", bias, "C"),
+        sizes.optional("initial_state", initial_state, "B taps-1 C"),
+    )
     restarts, activation = find_restarts(sizes, segment_ids), checks.activation(op, activation)
     if sizes["T"] == 0:
         return x, common.earlier_inputs(x, None, len(kernel)) if state is None else state

@@ -1,5 +1,7 @@
 """Cross-entropy losses."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -11,7 +13,7 @@ from rlx_jax.core.sharding import Axes, broadcast_over_batch
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import cross_entropy, plain
 from rlx_jax.lowering.common import linear_cross_entropy as projected
-from rlx_jax.lowering.common.cross_entropy import ELSEWHERE, IGNORED, INVALID
+from rlx_jax.lowering.common.loss_terms import ELSEWHERE, IGNORED, INVALID, Terms
 from rlx_jax.lowering.common.reduction import as_rows
 from rlx_jax.lowering.common.sources.losses import PlainProjectedLoss
 from rlx_jax.lowering.natives import llvm, mosaic_gpu, mosaic_tpu, triton
@@ -26,6 +28,11 @@ _NATIVES = (
     mosaic_tpu.cross_entropy,
 )
 
+
+def _losses(terms: Terms) -> str:
+    return "..., ..." if terms.with_logsumexp else "..."
+
+
 # The two losses share their lowerings, which tell probabilities from class indices by their rank.
 # Each saves three numbers for each example, and never the softmax.
 SOFT_LOSS = Kernel(
@@ -38,10 +45,11 @@ SOFT_LOSS = Kernel(
 )
 INTEGER_LOSS = Kernel(
     OpKind.SOFTMAX_CROSS_ENTROPY_WITH_LOGITS,
-    "... classes, ... -> ... | ..., ..., ...",
+    lambda terms: f"... classes, ... -> {_losses(terms)} | ..., ..., ...",
     forward=cross_entropy.forward,
     autodiff=WithResiduals(cross_entropy.backward),
     natives=_NATIVES,
+    public_options=lambda terms: terms.public_options,
     alias="softmax_cross_entropy_with_integer_labels",
     backward_kinds=(OpKind.SOFTMAX_CROSS_ENTROPY_BACKWARD,),
     decomposed=plain.cross_entropy,
@@ -50,7 +58,7 @@ INTEGER_LOSS = Kernel(
 # operands and two saved statistics for each token.
 _linear = Kernel(
     OpKind.LINEAR_CROSS_ENTROPY,
-    "... depth, depth classes, classes, ... -> ... | ..., ...",
+    lambda softcap, terms: f"... depth, depth classes, classes, ... -> {_losses(terms)} | ..., ...",
     forward=projected.forward,
     autodiff=WithResiduals(projected.backward, reversible=projected.differentiable),
     natives=(
@@ -59,7 +67,7 @@ _linear = Kernel(
         triton.linear_cross_entropy,
         mosaic_tpu.linear_cross_entropy,
     ),
-    public_options=lambda softcap: {"logit_softcap": softcap},
+    public_options=lambda softcap, terms: {"logit_softcap": softcap, **terms.public_options},
     decomposed=plain.linear_cross_entropy,
 )
 
@@ -75,6 +83,15 @@ def _class_axes(op: str, axis: Axis, logits: Array) -> tuple[int, ...]:
             f"shape {logits.shape}. Use -1 for classes last."
         )
     return tuple(item % logits.ndim for item in axes)
+
+
+def _terms(op: str, label_smoothing: float, z_loss: float) -> Terms:
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(
+            f"{op}: label_smoothing must be from 0 to 1, but got {label_smoothing}. It is the share "
+            "of the label that is spread over all the classes, such as 0.1."
+        )
+    return Terms(label_smoothing, checks.number(op, "z_loss", z_loss, least=0))
 
 
 def _mask(op: str, where: ArrayLike, axes: tuple[int, ...], logits: Array) -> Array:
@@ -143,6 +160,8 @@ def softmax_cross_entropy_with_integer_labels(
     where: ArrayLike | None = None,
     *,
     ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
 ) -> Array:
     """Computes each example's cross-entropy with a class index as its label.
 
@@ -156,6 +175,10 @@ def softmax_cross_entropy_with_integer_labels(
         axis: The axis of the classes. With several, a label indexes them flattened.
         where: The classes that take part; or, without the class axes, the examples that do.
         ignore_index: A label whose loss and gradient are 0, or None.
+        label_smoothing: The share of the label that is spread evenly over the classes that take
+            part, as by `optax.smooth_labels`.
+        z_loss: Adds this many times `logsumexp(logits)²` ([Chowdhery et al.,
+            2022](https://arxiv.org/abs/2204.02311)).
 
     Returns:
         The losses, of the logits' shape without the class axes, computed and returned in float32 or
@@ -175,8 +198,9 @@ def softmax_cross_entropy_with_integer_labels(
     mask = None if where is None else _mask(op, where, axes, logits)
     logits = as_rows(logits, axes)
     labels = _integer_labels(op, labels, logits.shape[:-1], ignore_index)
+    terms = _terms(op, label_smoothing, z_loss)
     if mask is None:
-        return INTEGER_LOSS(logits, labels)
+        return INTEGER_LOSS(logits, labels, terms=terms)
 
     # optax reads the label's logit even if it is masked. The kernel would see -inf there, so it is
     # given the likeliest class instead, and the gap between the two logits is added afterwards.
@@ -186,13 +210,21 @@ def softmax_cross_entropy_with_integer_labels(
     is_label = jnp.arange(logits.shape[-1]) == labels[..., None]
     is_hidden = (is_label & ~mask).any(-1)
     likeliest = masked.argmax(-1).astype(jnp.int32)
-    loss = INTEGER_LOSS(masked, jnp.where(is_hidden, likeliest, labels))
+    loss = INTEGER_LOSS(
+        masked, jnp.where(is_hidden, likeliest, labels), terms=Terms(0.0, terms.z_loss)
+    )
     is_best = jnp.arange(logits.shape[-1]) == likeliest[..., None]
     best, own = (
         jnp.where(_like(logits, chosen), logits, 0).sum(-1, dtype=loss.dtype)
         for chosen in (is_best, is_label)
     )
-    return loss + jnp.where(is_hidden, best - own, 0)
+    loss += jnp.where(is_hidden, best - own, 0)
+    if not label_smoothing:
+        return loss
+    mean = jnp.where(mask, logits, 0).sum(-1, dtype=loss.dtype) / jnp.maximum(
+        mask.sum(-1), 1
+    ).astype(loss.dtype)
+    return loss + jnp.where(labels == IGNORED, 0, label_smoothing * (own - mean))
 
 
 @checked_options
@@ -205,6 +237,8 @@ def linear_cross_entropy(
     ignore_index: int | None = -100,
     logit_softcap: float | None = None,
     axis_name: str | tuple[str, ...] | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
 ) -> Array:
     """Computes each token's cross-entropy of `hidden @ kernel + bias`, without storing the logits.
 
@@ -222,6 +256,10 @@ def linear_cross_entropy(
         axis_name: Inside `shard_map`, the mesh axes that split the vocabulary. `kernel` and `bias`
             are then this device's classes. Each device has the same tokens, whose labels count the
             classes of all.
+        label_smoothing: The share of the label that is spread evenly over all the classes, as by
+            `optax.smooth_labels`.
+        z_loss: Adds this many times `logsumexp(logits)²` ([Chowdhery et al.,
+            2022](https://arxiv.org/abs/2204.02311)).
 
     Returns:
         The losses, `[...]`, in float32 or wider.
@@ -246,7 +284,8 @@ def linear_cross_entropy(
     bias = checks.weight(op, "bias", bias, kernel.shape[1])
     labels = _integer_labels(op, labels, hidden.shape[:-1], ignore_index)
     softcap, axes = checks.softcap(op, logit_softcap), sharded_loss.named_axes(op, axis_name)
-    return projected_loss(hidden, kernel, bias, labels, softcap, axes)
+    terms = _terms(op, label_smoothing, z_loss)
+    return projected_loss(hidden, kernel, bias, labels, softcap, terms, axes)
 
 
 def projected_loss(
@@ -255,18 +294,19 @@ def projected_loss(
     bias: Array | None,
     labels: Array,
     softcap: float | None,
+    terms: Terms,
     axes: Axes = (),
     source: PlainProjectedLoss | None = None,
-) -> Array:
+) -> Any:
     """Calls the kernel of `linear_cross_entropy`, on labels that `_integer_labels` has encoded."""
     hidden = hidden.astype(jnp.promote_types(hidden.dtype, kernel.dtype))
     if axes:
         return sharded_loss.loss_across(
-            _linear, hidden, kernel, bias, labels, softcap=softcap, axes=axes
+            _linear, hidden, kernel, bias, labels, softcap=softcap, terms=terms, axes=axes
         )
     if sharded_loss.splitting_axes(hidden, kernel):
-        return sharded_loss.split_loss(_linear, hidden, kernel, bias, labels, softcap)
-    return _linear.in_place_of(source)(hidden, kernel, bias, labels, softcap=softcap)
+        return sharded_loss.split_loss(_linear, hidden, kernel, bias, labels, softcap, terms)
+    return _linear.in_place_of(source)(hidden, kernel, bias, labels, softcap=softcap, terms=terms)
 
 
 def _integer_labels(

@@ -197,5 +197,7 @@ def rnn(
     """
     weights = {"input_kernel": input_kernel, "recurrent_kernel": recurrent_kernel, "bias": bias}
     activation = checks.activation("rnn", activation)
-    y, (h,) = _rnn(x, weights, [initial_state], seq_lengths, reverse, bidirectional, activation=activation)
+    y, (h,) = _rnn(
+        x, weights, [initial_state], seq_lengths, reverse, bidirectional, activation=activation
+    )
     return y, h

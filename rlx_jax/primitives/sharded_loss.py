@@ -5,6 +5,7 @@ Each device takes the loss over its own classes, and only a number for each toke
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from rlx_jax.core.sharding import Axes, mesh_axes
-from rlx_jax.lowering.common.cross_entropy import ELSEWHERE, INVALID
+from rlx_jax.lowering.common.loss_terms import ELSEWHERE, IGNORED, INVALID, PLAIN, Terms
 from rlx_jax.lowering.common.numerics import apply_cap
 
 
@@ -47,8 +48,9 @@ def loss_across(
     labels: Array,
     *,
     softcap: float | None,
+    terms: Terms,
     axes: Axes,
-) -> Array:
+) -> Any:
     """Returns the whole loss from one device's columns of the kernel, inside a `shard_map`.
 
     The other columns lie along the manual mesh axes `axes`. Megatron-LM splits its loss over the
@@ -60,9 +62,8 @@ def loss_across(
     is_here = exists & (own >= 0) & (own < width)
     # For a label on another device, `ELSEWHERE` makes the kernel return just its log-sum-exp.
     codes = jnp.where(is_here, own, jnp.where(exists, ELSEWHERE, labels))
-    part = loss(
-        hidden, kernel, bias, jnp.where(exists | (labels < 0), codes, INVALID), softcap=softcap
-    )
+    local = functools.partial(loss, hidden, kernel, bias, softcap=softcap)
+    part = local(jnp.where(exists | (labels < 0), codes, INVALID), terms=PLAIN)
 
     # The other devices have a log-sum-exp, from which the label's logit is still to be taken.
     own = jnp.where(is_here, own, 0)
@@ -74,8 +75,23 @@ def loss_across(
     term = jnp.where(exists, jnp.where(is_here, part, part - logit), 0)
     top = lax.pmax(lax.stop_gradient(jnp.where(jnp.isfinite(term), term, 0)), axes)
     total = top + jnp.log(lax.psum(jnp.exp(term - top), axes))
+    logsumexp = total + logit
+    if terms.smoothing and softcap:
+        # A label that is all smoothing has the logsumexp less the mean logit for its loss.
+        uniform = local(jnp.where(exists, ELSEWHERE, IGNORED), terms=Terms(smoothing=1.0))
+        total -= terms.smoothing * lax.pmean(term - uniform, axes)
+    elif terms.smoothing:  # With no cap the mean logit is linear, and needs no second pass.
+        rows = jnp.where(exists[..., None], hidden, 0).astype(part.dtype)
+        mean = (rows * kernel.astype(hidden.dtype).mean(1, part.dtype)[(None,) * labels.ndim]).sum(
+            -1
+        )
+        mean = mean if bias is None else mean + bias.mean(dtype=part.dtype)
+        total += terms.smoothing * (logit - lax.pmean(mean, axes))
+    if terms.z_loss:
+        total += terms.z_loss * jnp.square(logsumexp)
     # An ignored label keeps the kernel's 0, and an invalid one its NaN.
-    return jnp.where(exists, total, lax.psum(jnp.where(exists, 0, part), axes))
+    total = jnp.where(exists, total, lax.psum(jnp.where(exists, 0, part), axes))
+    return (total, logsumexp) if terms.with_logsumexp else total
 
 
 def split_loss(
@@ -85,10 +101,11 @@ def split_loss(
     bias: Array | None,
     labels: Array,
     softcap: float | None,
-) -> Array:
+    terms: Terms,
+) -> Any:
     """Returns the loss from a global kernel that has `splitting_axes`, by way of a `shard_map`."""
     axes = splitting_axes(hidden, kernel)
-    local = functools.partial(loss_across, loss, softcap=softcap, axes=axes)
+    local = functools.partial(loss_across, loss, softcap=softcap, terms=terms, axes=axes)
     mesh, tokens = jax.typeof(kernel).sharding.mesh, jax.typeof(hidden).sharding.spec[:-1]
     specs = P(*tokens), P(None, axes), None if bias is None else P(axes), P(*tokens)
     with jax.sharding.use_abstract_mesh(mesh):

@@ -206,7 +206,9 @@ def gated_delta_net(
         else sizes.real("g", g, "B T H")[..., None]
     )
     state = sizes.optional("initial_state", initial_state, "B H N E")
-    query, key = _for_each_head(sizes, (query, key), "Give the values a multiple of the keys' heads.")
+    query, key = _for_each_head(
+        sizes, (query, key), "Give the values a multiple of the keys' heads."
+    )
     restarts = find_restarts(sizes, segment_ids)
     if sizes["T"] == 0:
         return _without_steps(value.astype(query.dtype), state, sizes.shape("B H N E"))

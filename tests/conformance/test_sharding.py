@@ -22,6 +22,7 @@ from support import (
 import rlx_jax as rlx
 from rlx_jax.bench.case import LAYER_TOLERANCES
 from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS
+from rlx_jax.bench.specs.losses import TERMS
 from rlx_jax.core.kernel import KERNELS
 
 EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
@@ -213,14 +214,16 @@ def test_attention_loops_on_an_auto_mesh_gather_nothing():
     assert "all-gather" not in compiled.as_text()
 
 
-def vocabulary_loss(labels, **options):
+def vocabulary_loss(labels, axis_name=None, **options):
+    options = {"logit_softcap": 9.0, **options}
+
     def reference(hidden, kernel, bias):
-        loss = references.linear_cross_entropy(hidden, kernel, labels, bias=bias, logit_softcap=9.0)
+        loss = references.linear_cross_entropy(hidden, kernel, labels, bias=bias, **options)
         return loss * (labels >= 0)
 
     def ours(hidden, kernel, bias, labels=labels):
         return rlx.linear_cross_entropy(
-            hidden, kernel, labels, bias=bias, logit_softcap=9.0, **options
+            hidden, kernel, labels, bias=bias, axis_name=axis_name, **options
         )
 
     return ours, reference
@@ -230,13 +233,18 @@ SPLIT = P("data"), P("data"), P(None, "model"), P("model")
 
 
 @pytest.mark.parametrize(
-    ("is_manual", "interpret"),
-    [(False, None), (True, None), param(False, INTERPRETER, extended=True)],
+    ("is_manual", "interpret", "options"),
+    [
+        (False, None, {**TERMS, "logit_softcap": None}),
+        (True, None, TERMS),
+        param(True, None, {}, extended=True),
+        param(False, INTERPRETER, {}, extended=True),
+    ],
 )
-def test_a_vocabulary_is_never_gathered(is_manual, interpret):
+def test_a_vocabulary_is_never_gathered(is_manual, interpret, options):
     labels = np.arange(12).reshape(4, 3) * 5 % 24
     labels[1, 1] = -100
-    ours, reference = vocabulary_loss(labels, axis_name="model" if is_manual else None)
+    ours, reference = vocabulary_loss(labels, "model" if is_manual else None, **options)
     if is_manual:
         ours = jax.shard_map(ours, in_specs=(*SPLIT[1:], P("data")), out_specs=P("data"))
     args = normal(4, 3), normal(4, 3, 8), normal(8, 24), normal(24)
@@ -246,7 +254,8 @@ def test_a_vocabulary_is_never_gathered(is_manual, interpret):
         placed = jax.device_put(args, SPLIT)
         labels, invalid = jax.device_put((labels, np.tile([24, -1, 0], (4, 1))), P("data"))
         f = jax.jit(with_gradients(lambda *operands: ours(*operands, labels)))
-        assert paths(rlx.explain(f, *placed)) == ["native"] * 2
+        calls = 2 if options is TERMS else 1  # The mean of capped logits takes a pass of its own.
+        assert paths(rlx.explain(f, *placed)) == ["native"] * 2 * calls
         compiled = f.lower(*placed).compile()
         assert_close(compiled(*placed), want, 2e-5)
         invalid = jax.jit(ours)(*placed[1:], invalid)

@@ -77,7 +77,9 @@ SPECS = [
         cases={
             "small": conv_case((4, 5, 6), 4, activation="silu"),
             "ragged": conv_case((2, 150, 531), 4, segment_ids=_SEGMENTS),
-            "shorter than its state": conv_case((2, 2, 19), 7, segment_ids=np.array([[0, 0], [0, 1]])),
+            "shorter than its state": conv_case(
+                (2, 2, 19), 7, segment_ids=np.array([[0, 0], [0, 1]])
+            ),
         },
         random_case=_random_case,
         workload=_workload,

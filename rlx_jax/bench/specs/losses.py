@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 import rlx_jax as rlx
-from rlx_jax.bench.case import MATMUL_TOLERANCES, Case, as_indices
+from rlx_jax.bench.case import MATMUL_TOLERANCES, Case, Draw, as_indices
 from rlx_jax.bench.formulas import AnyArray, namespace
 from rlx_jax.bench.spec import Spec, Tiny
 from rlx_jax.bench.workload import Function, Shape, Sizes, Tensor, Workload, array_types
@@ -22,8 +22,15 @@ def softmax_cross_entropy(logits: AnyArray, labels: AnyArray) -> AnyArray:
     return (labels * (xp.log(xp.exp(logits).sum(-1, keepdims=True)) - logits)).sum(-1)
 
 
-def softmax_cross_entropy_with_integer_labels(logits: AnyArray, labels: AnyArray) -> AnyArray:
-    return softmax_cross_entropy(logits, labels[..., None] == np.arange(logits.shape[-1]))
+def softmax_cross_entropy_with_integer_labels(
+    logits: AnyArray, labels: AnyArray, *, label_smoothing: float = 0.0, z_loss: float = 0.0
+) -> AnyArray:
+    xp, classes = namespace(logits), logits.shape[-1]
+    one_hot = labels[..., None] == np.arange(classes)
+    loss = softmax_cross_entropy(
+        logits, (1 - label_smoothing) * one_hot + label_smoothing / classes
+    )
+    return loss + z_loss * xp.log(xp.exp(logits).sum(-1)) ** 2 if z_loss else loss
 
 
 def linear_cross_entropy(
@@ -33,19 +40,22 @@ def linear_cross_entropy(
     *,
     bias: AnyArray | None = None,
     logit_softcap: float | None = None,
+    **terms: float,
 ) -> AnyArray:
     logits = hidden @ kernel + (0 if bias is None else bias)
     if logit_softcap:
         logits = logit_softcap * namespace(logits).tanh(logits / logit_softcap)
-    return softmax_cross_entropy_with_integer_labels(logits, labels)
+    return softmax_cross_entropy_with_integer_labels(logits, labels, **terms)
 
 
 # Cases
 
 
-def integer_labels_case(shape: Shape) -> Case:
+def integer_labels_case(shape: Shape, **options: object) -> Case:
     """Returns a case whose labels are the `argmax` of a second floating-point operand."""
-    return Case([shape, shape], adapt=lambda f: lambda logits, votes: f(logits, votes.argmax(-1)))
+    return Case(
+        [shape, shape], options, adapt=lambda f: lambda logits, votes: f(logits, votes.argmax(-1))
+    )
 
 
 def linear_loss_case(hidden: Shape, classes: int, **options: object) -> Case:
@@ -62,6 +72,11 @@ def linear_loss_case(hidden: Shape, classes: int, **options: object) -> Case:
     return Case(shapes, options, adapt=adapt, tolerances=MATMUL_TOLERANCES)
 
 
+def _random_terms(d: Draw) -> dict[str, float]:
+    return {"label_smoothing": d.one_of([0.0, 0.2]), "z_loss": d.one_of([0.0, 0.1])}
+
+
+TERMS = {"label_smoothing": 0.3, "z_loss": 0.1}
 _LOGITS = {"small": (4, 3, 10), "ragged": (130, 5003)}
 _NARROW, _WIDE = Tiny((3, 128), "bfloat16"), Tiny((2, 2100), "float32")
 
@@ -136,9 +151,13 @@ SPECS = [
     Spec(
         rlx.softmax_cross_entropy_with_integer_labels,
         reference=softmax_cross_entropy_with_integer_labels,
-        cases={name: integer_labels_case(shape) for name, shape in _LOGITS.items()},
-        random_case=lambda d: integer_labels_case(d.rows()),
-        tiny={"usual": _WIDE, "narrow": _NARROW},
+        cases={
+            "small": integer_labels_case(_LOGITS["small"]),
+            "ragged": integer_labels_case(_LOGITS["ragged"], **TERMS),
+            "ragged, plain": integer_labels_case(_LOGITS["ragged"]),
+        },
+        random_case=lambda d: integer_labels_case(d.rows(), **_random_terms(d)),
+        tiny={"usual": _WIDE, "narrow": _NARROW, "smoothed": Tiny((2, 2100), "float32", TERMS)},
         workload=_integer_labels_workload,
         sizes=_SIZES,
         widens_result=True,
@@ -148,9 +167,10 @@ SPECS = [
         reference=linear_cross_entropy,
         cases={
             "small": linear_loss_case((4, 3, 8), 10, logit_softcap=3.0),
-            "ragged": linear_loss_case((1030, 72), 2200),
+            "ragged": linear_loss_case((1030, 72), 2200, **TERMS),
+            "ragged, plain": linear_loss_case((1030, 72), 2200),
         },
-        random_case=lambda d: linear_loss_case(d.rows(), d.size() + 1),
+        random_case=lambda d: linear_loss_case(d.rows(), d.size() + 1, **_random_terms(d)),
         workload=_linear_workload,
         sizes=Sizes.of_shapes(
             (16, 32, 500), (2048, 512, 32000), (16384, 4096, 128256), (1000, 576, 50257)

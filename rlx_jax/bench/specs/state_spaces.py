@@ -104,7 +104,14 @@ def mamba_case(x: Shape, b: Shape, state: Shape | None = None, **options: object
     return layer_case(data, [a], options, call, values=[normal(*x), abs(normal(*x[:3]))])
 
 
-def delta_case(shape: Shape, size: int, per_channel: bool = False, has_state: bool = True, key_heads: int | None = None, **options: object) -> Case:
+def delta_case(
+    shape: Shape,
+    size: int,
+    per_channel: bool = False,
+    has_state: bool = True,
+    key_heads: int | None = None,
+    **options: object,
+) -> Case:
     """Returns a case with unit keys, `g <= 0` and `0 <= beta <= 1`, which keep a state bounded."""
     shared = *shape[:2], key_heads or shape[2], shape[3]
     keys, g = normal(*shared, seed=1), -2 * abs(normal(*shape[: 3 + per_channel], seed=2))
@@ -132,7 +139,9 @@ def _random_selective_scan(d: Draw) -> Case:
 def _random_mamba2(d: Draw) -> Case:
     x, size = (d.few(), d.size() + 1, d.few(), d.few()), d.few()
     state = d.one_of([None, (x[0], *x[2:], size)])
-    return mamba_case(x, (*x[:2], d.one_of([1, x[2]]), size), state, segment_ids=random_segments(d, x))
+    return mamba_case(
+        x, (*x[:2], d.one_of([1, x[2]]), size), state, segment_ids=random_segments(d, x)
+    )
 
 
 def _random_delta(d: Draw) -> Case:
@@ -231,9 +240,7 @@ SPECS = [
         reference=selective_scan,
         cases={
             "small": mamba_case((4, 5, 6), (4, 5, 3), (4, 6, 3)),
-            "ragged": mamba_case(
-                (2, 150, 40), (2, 150, 5), segment_ids=_SEGMENTS
-            ),
+            "ragged": mamba_case((2, 150, 40), (2, 150, 5), segment_ids=_SEGMENTS),
             "wide": mamba_case((1, 9, 600), (1, 9, 16), (1, 600, 16)),
         },
         random_case=_random_selective_scan,
@@ -247,7 +254,9 @@ SPECS = [
         reference=mamba2,
         cases={
             "small": mamba_case((4, 5, 2, 3), (4, 5, 2, 6), (4, 2, 3, 6)),
-            "ragged": mamba_case((2, 150, 3, 8), (2, 150, 1, 5), (2, 3, 8, 5), segment_ids=_SEGMENTS),
+            "ragged": mamba_case(
+                (2, 150, 3, 8), (2, 150, 1, 5), (2, 3, 8, 5), segment_ids=_SEGMENTS
+            ),
             "two groups": mamba_case((1, 70, 4, 75), (1, 70, 2, 19)),
         },
         random_case=_random_mamba2,
@@ -259,7 +268,9 @@ SPECS = [
         reference=gated_delta_net,
         cases={
             "small": delta_case((4, 5, 2, 6), 3),
-            "ragged": delta_case((2, 150, 4, 8), 8, has_state=False, key_heads=2, segment_ids=_SEGMENTS),
+            "ragged": delta_case(
+                (2, 150, 4, 8), 8, has_state=False, key_heads=2, segment_ids=_SEGMENTS
+            ),
             "a gate for each channel": delta_case((2, 37, 2, 8), 5, per_channel=True, key_heads=1),
         },
         random_case=_random_delta,

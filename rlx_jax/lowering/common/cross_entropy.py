@@ -1,34 +1,32 @@
 """Softmax cross-entropy over the last axis, with soft or integer labels.
 
 A native forward folds pieces of a row into four numbers, so it never needs the whole row. Labels
-are `[..., classes]` probabilities, or else `[...]` integers, which stand for one-hot rows.
+are `[..., classes]` probabilities, or else `[...]` integers, which stand for the weights of
+`loss_terms.Terms`.
 """
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from rlx_jax.lowering.common.loss_terms import ELSEWHERE, PLAIN, Terms, divide_by_total
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.common.rows import FoldingRows, PlainRows, Rows
 from rlx_jax.policy.targets import expects_gpu
-
-IGNORED, INVALID = -2, -1
-"""An `IGNORED` label has a loss of 0. An `INVALID` one has NaN, as has any other out of range."""
-ELSEWHERE = 2**31 - 1
-"""This label's class is not among the logits, as on another device. Its loss is the logsumexp."""
 
 State = tuple[Array, ...]
 """Holds the top (the largest logit), `Σ exp(logit - top)`, `Σ label`, and
 `Σ label · (top - logit)`. The code calls the last three the total, the mass and the gap."""
 
 
-def _weights(labels: Array, index: Array, dtype: DTypeLike) -> Array:
+def _weights(labels: Array, index: Array, dtype: DTypeLike, terms: Terms, classes: int) -> Array:
     """Returns the labels' probabilities for the classes `index`."""
     is_soft = jnp.issubdtype(labels.dtype, jnp.floating)
-    return labels if is_soft else (index == labels).astype(dtype)
+    return labels if is_soft else terms.weights(index == labels, classes).astype(dtype)
 
 
 def _gaps(top: Array, logits: Array, weights: Array) -> Array:
@@ -42,13 +40,15 @@ def finite_top(top: Array) -> Array:
     return jnp.where(top > largest, largest, top)
 
 
-def _fold(classes: int, state: State, index: Array, logits: Array, labels: Array) -> State:
+def _fold(
+    terms: Terms, classes: int, state: State, index: Array, logits: Array, labels: Array
+) -> State:
     """Adds one piece of some rows to their state, as an online softmax does."""
     top, total, mass, gap = state
     # The last piece may pass the end of the row, and holds garbage there.
     inside = index < classes
     logits = jnp.where(inside, logits, -jnp.inf)
-    weights = jnp.where(inside, _weights(labels, index, logits.dtype), 0.0)
+    weights = jnp.where(inside, _weights(labels, index, logits.dtype, terms, classes), 0.0)
 
     def row_sum(values: Array) -> Array:
         return values.sum(-1)[..., None]
@@ -71,31 +71,19 @@ def _split(logits: Array, labels: Array) -> tuple[list[Array], list[Array]]:
     return ([logits, labels], []) if labels.ndim == logits.ndim else ([logits], [labels])
 
 
-def _in_range(labels: Array, classes: int) -> Array:
-    return (labels >= 0) & ((labels < classes) | (labels == ELSEWHERE))
-
-
-def mask_loss(loss: Array, labels: Array, classes: int) -> Array:
-    """Sets the loss to 0 for an ignored integer label, and to NaN for an invalid one."""
-    loss *= jnp.where(_in_range(labels, classes), 1.0, jnp.nan)
-    return jnp.where(labels == IGNORED, 0.0, loss)
-
-
-def mask_cotangent(dloss: Array, labels: Array, classes: int) -> Array:
-    """Sets the cotangent to 0 for an ignored label, and to NaN for an invalid one that is used."""
-    dloss = jnp.where(labels == IGNORED, 0.0, dloss)
-    return jnp.where(_in_range(labels, classes) | (dloss == 0), dloss, jnp.nan)
-
-
-def forward_with(rows: FoldingRows, logits: Array, labels: Array) -> tuple[Array, State]:
+def forward_with(
+    rows: FoldingRows, logits: Array, labels: Array, *, terms: Terms = PLAIN
+) -> tuple[Any, State]:
     """Returns the loss and the residuals, by folding the pieces that a backend's `rows` give."""
     wide, classes = accumulator(*_split(logits, labels)[0]), logits.shape[-1]
     start = (float(jnp.finfo(wide).min), 0.0, 0.0, 0.0)
-    fold = functools.partial(_fold, classes)
-    return finish(rows.fold(fold, start, *_split(logits, labels), wide), logits, labels)
+    fold = functools.partial(_fold, terms, classes)
+    return finish(
+        rows.fold(fold, start, *_split(logits, labels), wide), logits, labels, terms=terms
+    )
 
 
-def forward(logits: Array, labels: Array) -> tuple[Array, State]:
+def forward(logits: Array, labels: Array, *, terms: Terms = PLAIN) -> tuple[Any, State]:
     """Returns the loss and the residuals. With whole rows, an integer label is one lookup."""
     wide = accumulator(*_split(logits, labels)[0])
     top = jnp.maximum(lax.stop_gradient(logits).max(-1).astype(wide), jnp.finfo(wide).min)
@@ -116,7 +104,15 @@ def forward(logits: Array, labels: Array) -> tuple[Array, State]:
     else:
         picked = jnp.take_along_axis(logits, labels[..., None], -1, mode="clip")[..., 0]
         mass, gap = jnp.ones_like(top), top - picked.astype(wide)
-    return finish((top, total, mass, gap), logits, labels)
+        if terms.smoothing:
+            gap = smooth_gap(gap, -shifted.mean(-1), labels, terms)
+    return finish((top, total, mass, gap), logits, labels, terms=terms)
+
+
+def smooth_gap(of_label: Array, mean: Array, labels: Array, terms: Terms) -> Array:
+    """Returns a smoothed label's gap, from that of its own class and the mean of all."""
+    has_weight = (labels != ELSEWHERE) & (terms.smoothing < 1)
+    return jnp.where(has_weight, (1 - terms.smoothing) * of_label, 0.0) + terms.smoothing * mean
 
 
 def saved_statistics(top: Array, total: Array) -> tuple[Array, Array]:
@@ -127,14 +123,18 @@ def saved_statistics(top: Array, total: Array) -> tuple[Array, Array]:
     return jnp.where(total == 0, jnp.inf, top), jnp.where(total == 0, 1.0, total)
 
 
-def finish(state: Sequence[Array], logits: Array, labels: Array) -> tuple[Array, State]:
+def finish(
+    state: Sequence[Array], logits: Array, labels: Array, *, terms: Terms = PLAIN
+) -> tuple[Any, State]:
     """Returns the loss and the residuals, from the state of whole rows."""
     top, total, mass, gap = state
-    saved_top, total = saved_statistics(top, total)
+    saved = saved_statistics(top, total)
     if labels.ndim == logits.ndim:
-        return gap + mass * jnp.log(total), (saved_top, total, mass)
-    loss = jnp.where(labels == ELSEWHERE, top, gap) + jnp.log(total)
-    return mask_loss(loss, labels, logits.shape[-1]), (saved_top, total, jnp.ones_like(mass))
+        return gap + mass * jnp.log(saved[1]), (*saved, mass)
+    # A label that is elsewhere has a logit of 0, and so the whole top for its gap.
+    outside = (1 - terms.smoothing) * top + gap if terms.smoothing else top
+    loss = jnp.where(labels == ELSEWHERE, outside, gap) + jnp.log(saved[1])
+    return terms.outputs(loss, top, total, labels, logits.shape[-1]), (*saved, jnp.ones_like(mass))
 
 
 def backward_with(
@@ -143,28 +143,31 @@ def backward_with(
     labels: Array,
     saved: State,
     dloss: Array,
-    *,
+    *more: Array,
+    terms: Terms = PLAIN,
     wanted: Sequence[bool] = (True, True),
 ) -> tuple[Array, Array | None]:
     """Returns the gradients of the logits, and of soft labels if they are wanted."""
     top, total, mass = saved
-    is_soft = labels.ndim == logits.ndim
-    if not is_soft:
-        dloss = mask_cotangent(dloss, labels, logits.shape[-1])
+    is_soft, classes = labels.ndim == logits.ndim, logits.shape[-1]
+    if is_soft:
+        dsoftmax = jnp.where(dloss == 0, 0.0, dloss * mass)
+    else:
+        dloss, dsoftmax = terms.cotangents(top, total, labels, classes, dloss, *more)
     dtypes = [logits.dtype, labels.dtype] if is_soft and wanted[1] else [logits.dtype]
 
     def gradients(index: Array, logits: Array, labels: Array, *columns: Array) -> list[Array]:
         top, share, log_total, dloss = columns
         # The logits' gradient is `softmax · Σ label - label`, and the labels' is `-log_softmax`.
-        difference = jnp.exp(logits - top) * share - _weights(labels, index, logits.dtype)
-        surprise = jnp.where(logits == -jnp.inf, 0.0, top - logits + log_total)
+        weights = _weights(labels, index, logits.dtype, terms, classes)
+        difference = jnp.exp(logits - top) * share - weights * dloss
+        surprise = dloss * jnp.where(logits == -jnp.inf, 0.0, top - logits + log_total)
         # A row that the loss does not use gets no gradient, whatever it holds.
-        return [
-            jnp.where(dloss == 0, 0.0, dloss * g) for g in (difference, surprise)[: len(dtypes)]
-        ]
+        is_unused = (dloss == 0) & (share == 0)
+        return [jnp.where(is_unused, 0.0, g) for g in (difference, surprise)[: len(dtypes)]]
 
     matrices, columns = _split(logits, labels)
-    columns += [top, mass / total, jnp.log(total), dloss]
+    columns += [top, divide_by_total(dsoftmax, total), jnp.log(total), dloss]
     dlogits, *dlabels = rows.map(gradients, matrices, columns, dtypes, top.dtype)
     return dlogits, dlabels[0] if dlabels else None
 

@@ -7,6 +7,7 @@ On an Auto mesh XLA may have split the vocabulary, and would gather it to cut a 
 place. There a piece takes columns from several equal stripes, so that every device holds a share.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -17,14 +18,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from rlx_jax.lowering.common.cross_entropy import (
-    IGNORED,
-    INVALID,
-    finite_top,
-    mask_cotangent,
-    mask_loss,
-    saved_statistics,
-)
+from rlx_jax.lowering.common.cross_entropy import finite_top, saved_statistics
+from rlx_jax.lowering.common.loss_terms import IGNORED, INVALID, Terms, divide_by_total
 from rlx_jax.lowering.common.numerics import accumulator, even_piece, largest_divisor, soft_cap
 
 T = TypeVar("T")
@@ -35,8 +30,18 @@ _MOST_STRIPES = 16
 _NO_LABEL = min(IGNORED, INVALID) - 1  # A class with this number matches no label.
 
 
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """What is static about the logits of a call."""
+
+    softcap: float | None
+    terms: Terms
+    classes: int
+    """How many there are in all the pieces together."""
+
+
 class Summary(NamedTuple, Generic[T]):
-    """For each token: its largest logit, `Σ exp(logit - top)`, and the logit of its label.
+    """For each token: its largest logit, `Σ exp(logit - top)`, and `Σ weight · logit`.
 
     The fields are arrays, their types, or a kernel's references to them.
     """
@@ -63,8 +68,13 @@ class Tokens(NamedTuple, Generic[T]):
     labels: T
     top: T
     share: T
-    """This is `1 / total`, which turns `exp(logit - top)` into a probability."""
+    """The factor of `exp(logit - top)`, which holds the softmax's total and its cotangent."""
     dloss: T
+    """The factor of the weights. For a token that is not used, both are 0."""
+
+
+def is_unused(tokens: Tokens[Array]) -> Array:
+    return (tokens.dloss == 0) & (tokens.share == 0)
 
 
 class Logits(NamedTuple):
@@ -76,7 +86,7 @@ class Logits(NamedTuple):
     classes: Array
     counted: Array | None
     """Says which classes take part. None means that all do."""
-    softcap: float | None
+    form: Form
     exp: Callable[[Array], Array] = jnp.exp
 
     def fold(self, state: Summary[Array], labels: Array, *, gather: bool = False) -> Summary[Array]:
@@ -88,23 +98,26 @@ class Logits(NamedTuple):
         logits, _ = self._values()
         top = finite_top(jnp.maximum(state.top, lax.stop_gradient(logits).max(-1)[:, None]))
         total = state.total * self.exp(state.top - top) + self.exp(logits - top).sum(-1)[:, None]
-        if gather:
+        if self.form.terms.smoothing:
+            weighted = self._weights(labels).astype(logits.dtype) * self._or(logits, 0.0)
+            picked = weighted.sum(-1)[:, None]
+        elif gather:
             # The clamp keeps the lookup in this tile, and `found` drops it if the label is not.
             index = jnp.clip(labels - self.classes[:, :1], 0, logits.shape[1] - 1)
             found = self._or(self.classes, _NO_LABEL)[0, index] == labels
             picked = jnp.where(found, jnp.take_along_axis(logits, index, 1, mode="clip"), 0.0)
         else:
             picked = jnp.where(self._is_label(labels), logits, 0.0).sum(-1)[:, None]
-        # A label's class counts in at most one tile, and all the others add 0.
+        # A class counts in at most one tile.
         return Summary(top, total, state.picked + picked)
 
     def gradient(self, tokens: Tokens[Array]) -> Array:
-        """Returns the logits' gradient, `(softmax - one_hot) · dloss`, times the cap's slope."""
+        """Returns the logits' gradient, times the cap's slope."""
         logits, slope = self._values()
-        chance = self.exp(logits - tokens.top) * tokens.share
-        result = jnp.where(self._is_label(tokens.labels), chance - 1, chance) * tokens.dloss
+        weights = self._or(self._weights(tokens.labels).astype(logits.dtype), 0.0)
+        result = self.exp(logits - tokens.top) * tokens.share - weights * tokens.dloss
         # A token whose loss is not used gets no gradient, even if its logits are NaN.
-        return jnp.where(tokens.dloss == 0, 0.0, result if slope is None else result * slope)
+        return jnp.where(is_unused(tokens), 0.0, result if slope is None else result * slope)
 
     def after(self, repeated: Any) -> "Logits":
         """Leaves out the classes that `Piece.localize` says are repeated. Native kernels use it."""
@@ -112,6 +125,9 @@ class Logits(NamedTuple):
 
     def _is_label(self, labels: Array) -> Array:
         return self._or(self.classes, _NO_LABEL) == labels
+
+    def _weights(self, labels: Array) -> Array:
+        return self.form.terms.weights(self._is_label(labels), self.form.classes)
 
     def _or(self, values: Array, other: float) -> Array:
         """Returns `values`, with `other` for the classes that do not count."""
@@ -122,8 +138,8 @@ class Logits(NamedTuple):
         logits, slope = self.products, None
         if self.bias is not None:
             logits += self.bias.astype(logits.dtype)
-        if self.softcap is not None:
-            logits, slope = soft_cap(logits / self.softcap, self.softcap)
+        if (cap := self.form.softcap) is not None:
+            logits, slope = soft_cap(logits / cap, cap)
         return self._or(logits, -jnp.inf), slope
 
 
@@ -214,7 +230,7 @@ def _each_piece(
     return lax.scan(jax.checkpoint(step, prevent_cse=False), carry, firsts, reverse=True)[0]
 
 
-def _logits(hidden: Array, piece: Piece, softcap: float | None) -> Logits:
+def _logits(hidden: Array, piece: Piece, form: Form) -> Logits:
     index = jnp.arange(piece.kernel.shape[1], dtype=jnp.int32)[None]
     start = piece.start
     if piece.stripes > 1:
@@ -223,14 +239,14 @@ def _logits(hidden: Array, piece: Piece, softcap: float | None) -> Logits:
         start += stripe * piece.span
     counted = None if piece.repeated is None else index >= piece.repeated
     products = jnp.dot(hidden, piece.kernel, preferred_element_type=accumulator(hidden))
-    return Logits(products, piece.bias, start + index, counted, softcap)
+    return Logits(products, piece.bias, start + index, counted, form)
 
 
 def _summarize(
-    hidden: Array, kernel: Array, bias: Array | None, labels: Array, softcap: float | None
+    hidden: Array, kernel: Array, bias: Array | None, labels: Array, form: Form
 ) -> Summary[Array]:
     def fold(state: Summary[Array], piece: Piece) -> Summary[Array]:
-        logits = _logits(hidden, piece, softcap)
+        logits = _logits(hidden, piece, form)
         return logits.fold(state, labels[:, None], gather=piece.stripes == 1)
 
     return _each_piece(
@@ -238,10 +254,8 @@ def _summarize(
     )
 
 
-def _logit_gradient(
-    hidden: Array, piece: Piece, tokens: Tokens[Array], softcap: float | None
-) -> Array:
-    return _logits(hidden, piece, softcap).gradient(Tokens(*(t[:, None] for t in tokens)))
+def _logit_gradient(hidden: Array, piece: Piece, tokens: Tokens[Array], form: Form) -> Array:
+    return _logits(hidden, piece, form).gradient(Tokens(*(t[:, None] for t in tokens)))
 
 
 def _rows(hidden: Array, is_used: Array) -> Array:
@@ -257,23 +271,24 @@ def forward_with(
     labels: Array,
     *,
     softcap: float | None,
-) -> tuple[Array, tuple[Array, Array]]:
-    """Returns the loss and the residuals. `summarize` is a backend's form of `_summarize`."""
-    rows = hidden.reshape(labels.size, hidden.shape[-1])
-    summary = summarize(rows, kernel, bias, labels.ravel(), softcap)
+    terms: Terms,
+) -> tuple[Any, tuple[Array, Array]]:
+    """Returns the outputs and the residuals. `summarize` is a backend's form of `_summarize`."""
+    rows, classes = hidden.reshape(labels.size, hidden.shape[-1]), kernel.shape[1]
+    summary = summarize(rows, kernel, bias, labels.ravel(), Form(softcap, terms, classes))
     top, total, picked = (array.reshape(labels.shape) for array in summary)
-    saved_top, total = saved_statistics(top, total)
-    return mask_loss(top - picked + jnp.log(total), labels, kernel.shape[1]), (saved_top, total)
+    saved = saved_statistics(top, total)
+    return terms.outputs(top - picked + jnp.log(saved[1]), top, total, labels, classes), saved
 
 
 def used_tokens(
-    kernel: Array, labels: Array, saved: tuple[Array, Array], dloss: Array
+    form: Form, labels: Array, saved: tuple[Array, Array], *cotangents: Array
 ) -> Tokens[Array]:
-    """Returns flat `Tokens`. One whose loss is not used gives every class a probability of 0."""
-    dloss = mask_cotangent(dloss, labels, kernel.shape[1])
-    is_used = dloss != 0
-    top, share = jnp.where(is_used, saved[0], jnp.inf), jnp.where(is_used, 1 / saved[1], 0.0)
-    return Tokens(*map(jnp.ravel, (labels, top, share, dloss)))
+    """Returns flat `Tokens`. One that is not used gives every class a probability of 0."""
+    dloss, dsoftmax = form.terms.cotangents(*saved, labels, form.classes, *cotangents)
+    tokens = Tokens(labels, saved[0], divide_by_total(dsoftmax, saved[1]), dloss)
+    tokens = tokens._replace(top=jnp.where(is_unused(tokens), jnp.inf, tokens.top))
+    return Tokens(*map(jnp.ravel, tokens))
 
 
 def backward_with(
@@ -283,13 +298,14 @@ def backward_with(
     bias: Array | None,
     labels: Array,
     saved: tuple[Array, Array],
-    dloss: Array,
-    *,
+    *cotangents: Array,
     softcap: float | None,
+    terms: Terms,
 ) -> tuple[Array, Array, Array | None, None]:
     """Returns the gradients. `logit_gradient` is a backend's form of `_logit_gradient`."""
-    tokens, wide = used_tokens(kernel, labels, saved, dloss), accumulator(hidden)
-    rows = _rows(hidden, tokens.dloss.reshape(labels.shape) != 0)
+    form, wide = Form(softcap, terms, kernel.shape[1]), accumulator(hidden)
+    tokens = used_tokens(form, labels, saved, *cotangents)
+    rows = _rows(hidden, ~is_unused(tokens).reshape(labels.shape))
     dot, stripes = functools.partial(jnp.dot, preferred_element_type=wide), _stripes(kernel)
 
     def visit(gradients: _Sums, piece: Piece) -> _Sums:
@@ -299,7 +315,7 @@ def backward_with(
 
         # Every piece adds to `drows`, so it stays wide. A piece owns its columns of the others.
         drows, dkernel, dbias = gradients
-        dlogits = logit_gradient(rows, piece, tokens, softcap)
+        dlogits = logit_gradient(rows, piece, tokens, form)
         # The matmuls take the tokens' dtype, and the bias's sum takes the unrounded gradient.
         narrow = dlogits.astype(rows.dtype)
         return (
@@ -321,8 +337,14 @@ backward = functools.partial(backward_with, _logit_gradient)
 
 
 def differentiable(
-    hidden: Array, kernel: Array, bias: Array | None, labels: Array, *, softcap: float | None
-) -> tuple[Array, tuple[Array, Array]]:
+    hidden: Array,
+    kernel: Array,
+    bias: Array | None,
+    labels: Array,
+    *,
+    softcap: float | None,
+    terms: Terms,
+) -> tuple[Any, tuple[Array, Array]]:
     """Runs `forward` for autodiff. Ignored tokens are zeroed, so their NaNs reach no gradient."""
-    clean = _rows(hidden, labels >= 0).reshape(hidden.shape)
-    return forward(clean, kernel, bias, labels, softcap=softcap)
+    clean = hidden if terms.with_logsumexp else _rows(hidden, labels >= 0).reshape(hidden.shape)
+    return forward(clean, kernel, bias, labels, softcap=softcap, terms=terms)

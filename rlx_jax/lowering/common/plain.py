@@ -3,6 +3,8 @@
 They are for backends that claim little, and make no effort to save time or memory.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -16,9 +18,10 @@ from rlx_jax.lowering.common.attention.operands import (
     zero_padding,
 )
 from rlx_jax.lowering.common.attention.passes import Outputs, forward_results
-from rlx_jax.lowering.common.cross_entropy import ELSEWHERE, finite_top, mask_loss
+from rlx_jax.lowering.common.cross_entropy import finite_top
 from rlx_jax.lowering.common.group_norm import GroupNorm
 from rlx_jax.lowering.common.group_norm import Outputs as NormOutputs
+from rlx_jax.lowering.common.loss_terms import ELSEWHERE, PLAIN, Terms
 from rlx_jax.lowering.common.numerics import accumulator, activate, apply_cap
 
 
@@ -50,27 +53,34 @@ def _subtract_top(scores: Array) -> tuple[Array, Array, Array]:
     return scores - top, top, jnp.exp(scores - top).sum(-1, keepdims=True)
 
 
-def cross_entropy(logits: Array, labels: Array) -> Array:
+def cross_entropy(logits: Array, labels: Array, *, terms: Terms = PLAIN) -> Any:
     is_soft, classes = labels.ndim == logits.ndim, logits.shape[-1]
-    wide = accumulator(logits, labels if is_soft else None)
-    weights = labels if is_soft else jnp.arange(classes, dtype=jnp.int32) == labels[..., None]
+    wide, index = accumulator(logits, labels if is_soft else None), jnp.arange(classes, dtype="i4")
+    weights = labels if is_soft else terms.weights(index == labels[..., None], classes)
     shifted, top, total = _subtract_top(logits.astype(wide))
     # An infinite logit with no weight must add nothing, where `0 · inf` would be NaN.
     is_idle = (weights == 0) & (abs(shifted) == jnp.inf)
     surprise = jnp.log(jnp.where(total == 0, 1.0, total)) - jnp.where(is_idle, 0.0, shifted)
     if is_soft:
         return (weights.astype(wide) * surprise).sum(-1)
-    loss = jnp.where(weights, surprise, 0.0).sum(-1)
-    loss = jnp.where(labels == ELSEWHERE, (top + jnp.log(total)).squeeze(-1), loss)
-    return mask_loss(loss, labels, classes)
+    loss = jnp.where(weights == 0, 0.0, weights.astype(wide) * surprise).sum(-1)
+    top, total = top.squeeze(-1), total.squeeze(-1)
+    loss += jnp.where(labels == ELSEWHERE, (1 - terms.smoothing) * (top + jnp.log(total)), 0.0)
+    return terms.outputs(loss, top, total, labels, classes)
 
 
 def linear_cross_entropy(
-    hidden: Array, kernel: Array, bias: Array | None, labels: Array, *, softcap: float | None
-) -> Array:
+    hidden: Array,
+    kernel: Array,
+    bias: Array | None,
+    labels: Array,
+    *,
+    softcap: float | None,
+    terms: Terms,
+) -> Any:
     # An ignored token may hold NaN, which would otherwise reach the kernel's gradient.
-    hidden = jnp.where(labels[..., None] >= 0, hidden, 0)
-    return cross_entropy(project_logits(hidden, kernel, bias, softcap), labels)
+    hidden = hidden if terms.with_logsumexp else jnp.where(labels[..., None] >= 0, hidden, 0)
+    return cross_entropy(project_logits(hidden, kernel, bias, softcap), labels, terms=terms)
 
 
 def project_logits(

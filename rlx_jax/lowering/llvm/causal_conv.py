@@ -144,7 +144,9 @@ def _differentiate(
                 for span in spans(count):
                     total = splat(0.0)
                     for tap, (reader, line) in enumerate(zip(readers, lines, strict=True)):
-                        term = own.hide(line[span] * kernel[tap, span + left], minimum(reader, steps - 1), tap)
+                        term = own.hide(
+                            line[span] * kernel[tap, span + left], minimum(reader, steps - 1), tap
+                        )
                         total += where(reader < steps, term, 0.0)
                     dx[batch, step - (taps - 1), span + left] = total
         for tap in loop(taps + 1):

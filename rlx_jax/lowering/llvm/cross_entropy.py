@@ -3,12 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from rlx_jax.lowering.common import cross_entropy, rows
+from rlx_jax.lowering.common.loss_terms import PLAIN, Terms
 from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.llvm.elementwise import Formula
 from rlx_jax.lowering.llvm.language import (
@@ -35,7 +37,9 @@ from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
 _FEWEST_CLASSES = 8
 
 
-def slower_reason(launch: Launch, logits: ShapeDtypeStruct, labels: ShapeDtypeStruct) -> str | None:
+def slower_reason(
+    launch: Launch, logits: ShapeDtypeStruct, labels: ShapeDtypeStruct, **_: object
+) -> str | None:
     classes = logits.shape[-1]
     return f"rows of {classes} classes leave most lanes idle" if classes < _FEWEST_CLASSES else None
 
@@ -51,8 +55,8 @@ def highest(logits: Ref, count: Index) -> Value:
     return minimum(lane_max(top.value), -LOWEST)
 
 
-def _summarize_row(logits: Ref, labels: Ref, row: Index) -> list[Operand]:
-    """Returns the row's `cross_entropy.State`."""
+def _summarize_row(logits: Ref, labels: Ref, row: Index, is_smoothed: bool) -> list[Operand]:
+    """Returns the row's `cross_entropy.State`. A smoothed label has the mean gap for its mass."""
     line, classes, is_soft = logits[row], logits.shape[1], len(labels.shape) == 2
     top = highest(line, classes)
 
@@ -64,31 +68,37 @@ def _summarize_row(logits: Ref, labels: Ref, row: Index) -> list[Operand]:
         # So the two are summed apart.
         parts = [where(gap.equals(0.0), 1.0, 0.0), where(gap.equals(0.0), 0.0, exp(-gap))]
         if not is_soft:
-            return parts
+            return [*parts, gap] if is_smoothed else parts
         weights = labels[row, span]
         # A logit of -inf with no weight adds nothing, where `0 · inf` would be NaN.
         is_impossible = weights.equals(0.0) & line[span].equals(-math.inf)
         return [*parts, weights, where(is_impossible, 0.0, weights * gap)]
 
-    likeliest, others, *soft = sums_over(classes, terms, 4 if is_soft else 2)
+    likeliest, others, *more = sums_over(classes, terms, 4 if is_soft else 2 + is_smoothed)
     if is_soft:
-        return [top, likeliest + others, *soft]
+        return [top, likeliest + others, *more]
     # The clamp keeps the read inside the row. `finish` deals with labels that are out of range.
     picked = line[minimum(maximum(labels[row], 0), classes - 1)]
-    return [top, likeliest + others, 1.0, top - picked]
+    return [top, likeliest + others, more[0] / classes if is_smoothed else 1.0, top - picked]
 
 
-def _summarize(program: Program, logits: Ref, labels: Ref, *state: Ref) -> None:
+def _summarize(program: Program, logits: Ref, labels: Ref, *state: Ref, is_smoothed: bool) -> None:
     for row in each_row(program, len(logits), logits.shape[1]):
-        for ref, value in zip(state, _summarize_row(logits, labels, row), strict=True):
+        for ref, value in zip(state, _summarize_row(logits, labels, row, is_smoothed), strict=True):
             ref[row] = value
 
 
-def forward(launch: Launch, logits: Array, labels: Array) -> tuple[Array, cross_entropy.State]:
+def forward(
+    launch: Launch, logits: Array, labels: Array, *, terms: Terms = PLAIN
+) -> tuple[Any, cross_entropy.State]:
     operands = as_rows(logits), as_rows(labels) if labels.ndim == logits.ndim else labels.ravel()
     types = [floats(len(operands[0]))] * 4
-    state = launch_kernel(launch, _summarize, operands, types, work=logits.size)
-    return cross_entropy.finish([part.reshape(logits.shape[:-1]) for part in state], logits, labels)
+    options = {"work": logits.size, "is_smoothed": bool(terms.smoothing)}
+    state = launch_kernel(launch, _summarize, operands, types, **options)
+    top, total, mass, gap = (part.reshape(logits.shape[:-1]) for part in state)
+    if terms.smoothing:
+        gap = cross_entropy.smooth_gap(gap, mass, labels, terms)
+    return cross_entropy.finish((top, total, mass, gap), logits, labels, terms=terms)
 
 
 def _map(
@@ -126,12 +136,8 @@ class _Rows:
         return [result.reshape(matrices[0].shape) for result in results]
 
 
-def backward(
-    launch: Launch, logits: Array, labels: Array, saved: cross_entropy.State, dloss: Array
-) -> tuple[Array, Array | None]:
-    return cross_entropy.backward_with(
-        _Rows(launch), logits, labels, saved, dloss, wanted=launch.wanted
-    )
+def backward(launch: Launch, *inputs: Any, terms: Terms = PLAIN) -> tuple[Array, Array | None]:
+    return cross_entropy.backward_with(_Rows(launch), *inputs, terms=terms, wanted=launch.wanted)
 
 
 LOWERING = Lowering(forward, backward, slower_reason=slower_reason)

@@ -340,7 +340,9 @@ def _lowering(common: Any, *, is_delta: bool) -> Lowering:
     def run(role: Callable[..., Any], launch: Launch, *inputs: Any) -> Any:
         return role(_Scan(launch, is_delta), *inputs)
 
-    return Lowering(*(functools.partial(run, f) for f in (common.forward_with, common.backward_with)))
+    return Lowering(
+        *(functools.partial(run, f) for f in (common.forward_with, common.backward_with))
+    )
 
 
 MAMBA2 = _lowering(mamba2, is_delta=False)

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from rlx_jax.lowering.common import linear_cross_entropy as common
-from rlx_jax.lowering.common.linear_cross_entropy import Summary, Tokens
+from rlx_jax.lowering.common.linear_cross_entropy import Form, Summary, Tokens
+from rlx_jax.lowering.common.loss_terms import Terms
 from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.llvm.affine import cast_weights
 from rlx_jax.lowering.llvm.cross_entropy import highest
@@ -57,7 +58,7 @@ class _Piece:
     hidden: Ref
     kernel: Ref
     bias: Ref | None
-    softcap: float | None
+    form: Form
     config: Config
 
     def __post_init__(self) -> None:
@@ -82,7 +83,7 @@ class _Piece:
     def logits(self, products: Value, columns: Span) -> tuple[Value, Value | None]:
         """Returns the logits of some of the piece's columns, and the soft cap's derivative."""
         logits = products + self.bias[columns + self.start] if self.bias else products
-        return soft_cap(logits, self.softcap)
+        return soft_cap(logits, self.form.softcap)
 
 
 def _summarize(
@@ -97,16 +98,24 @@ def _summarize(
     """Generates the forward. One stage summarises blocks of logits, and the next merges them."""
     piece, tokens = _Piece(program, hidden, kernel, bias, **options), len(hidden)
     width = piece.blocking.columns
-    tops, totals = (program.shared(ceil_div(piece.width, width), tokens) for _ in range(2))
+    blocks, smoothing = ceil_div(piece.width, width), piece.form.terms.smoothing
+    tops, totals = (program.shared(blocks, tokens) for _ in range(2))
+    # With smoothing, these have the sum of each block's logits, and that of the rounds so far.
+    sums = program.shared(blocks + 1, tokens) if smoothing else None
 
     def fold(token: Index, first: Index, count: Index, logits: Ref) -> None:
-        if bias or piece.softcap:
+        if bias or piece.form.softcap:
             for span in spans(count):
                 logits[span] = piece.logits(logits[span], span + first)[0]
         top, total = highest(logits, count), Variable(splat(0.0))
         for span in spans(count):
             total.value += span.keep(exp(logits[span] - top), 0.0)
         tops[first // width, token], totals[first // width, token] = top, lane_sum(total.value)
+        if sums:
+            total.value = splat(0.0)
+            for span in spans(count):
+                total.value += logits[span]
+            sums[first // width, token] = lane_sum(total.value)
         place = labels[token] - (piece.start + first)
         # At most one block holds the label, so no two tasks write this element.
         with when((place >= 0) & (place < count)):
@@ -129,13 +138,19 @@ def _summarize(
             # No block wrote `picked` for a label that is out of range.
             is_outside = (labels[span] < 0) | (labels[span] >= kernel.shape[1])
             summary.picked[span] = where(is_outside, 0.0, summary.picked[span])
+            if sums:
+                total.value = where(piece.start > 0, sums[blocks, span], 0.0)
+                for block in loop(ceil_div(piece.count, width)):
+                    total.value += sums[block, span]
+                sums[blocks, span] = total.value
+                with when(piece.start + piece.count >= kernel.shape[1]):
+                    own = summary.picked[span] * (1 - smoothing) if smoothing < 1 else 0.0
+                    summary.picked[span] = fma(total.value, smoothing / kernel.shape[1], own)
 
 
-def forward(
-    launch: Launch, *operands: Any, softcap: float | None
-) -> tuple[Array, tuple[Array, Array]]:
+def forward(launch: Launch, *operands: Any, **attrs: Any) -> tuple[Any, tuple[Array, Array]]:
     def summarize(
-        hidden: Array, kernel: Array, bias: Array | None, labels: Array, softcap: float | None
+        hidden: Array, kernel: Array, bias: Array | None, labels: Array, form: Form
     ) -> Summary[Array]:
         return launch_kernel(
             launch,
@@ -143,14 +158,18 @@ def forward(
             (hidden, cast_weights(kernel, hidden), bias, labels),
             [Summary(*[floats(len(hidden))] * 3)],
             work=kernel.size * (1 + len(hidden) // 32),
-            softcap=softcap,
+            form=form,
             config=launch.config,
         )[0]
 
-    return common.forward_with(summarize, *operands, softcap=softcap)
+    return common.forward_with(summarize, *operands, **attrs)
 
 
-def _transpose_hidden(piece: _Piece, dloss: Ref) -> Ref:
+def _is_unused(tokens: Tokens[Ref], index: "Index | Span") -> Value:
+    return tokens.dloss[index].equals(0.0) & tokens.share[index].equals(0.0)
+
+
+def _transpose_hidden(piece: _Piece, used: Tokens[Ref]) -> Ref:
     """Returns `hidden.T`, which the first round makes for all the rounds."""
     (tokens, depth), program = piece.hidden.shape, piece.program
     padded = program.shared(round_up(depth, 16), round_up(tokens, 16) + PADDING)
@@ -162,7 +181,7 @@ def _transpose_hidden(piece: _Piece, dloss: Ref) -> Ref:
             # A token whose loss is not used becomes 0, or a NaN in it would reach `dkernel`.
             for row in loop(depth):
                 for span in spans(count, first):
-                    padded[row, span] = where(dloss[span].equals(0.0), 0.0, padded[row, span])
+                    padded[row, span] = where(_is_unused(used, span), 0.0, padded[row, span])
     return padded.corner(depth, tokens)
 
 
@@ -173,13 +192,15 @@ def _logit_gradient(piece: _Piece, tokens: Tokens[Ref]) -> Ref:
 
     def finish(token: Index, first: Index, count: Index, products: Ref) -> None:
         label, top, share, dloss = (ref[token] for ref in tokens)
+        smoothing, is_unused = piece.form.terms.smoothing, _is_unused(tokens, token)
+        of_each = dloss * (smoothing / piece.form.classes) if smoothing else 0.0
+        of_label = fma(dloss, 1 - smoothing, of_each)
         for span in spans(count):
             logits, slope = piece.logits(products[span], span + first)
-            chance = exp(logits - top) * share
             is_label = (span + (piece.start + first)).indices.equals(label)
-            gradient = where(is_label, chance - 1, chance) * dloss
+            gradient = fma(exp(logits - top), share, -where(is_label, of_label, of_each))
             gradient = gradient if slope is None else gradient * slope
-            dlogits[token, span + first] = where(splat(dloss).equals(0.0), 0.0, gradient)
+            dlogits[token, span + first] = where(is_unused, 0.0, gradient)
 
     piece.project(finish)
     return dlogits
@@ -199,7 +220,7 @@ def _differentiate(
     """Generates the backward. A gradient that nobody wants is None, and costs nothing."""
     piece = _Piece(program, hidden, kernel, bias, **options)
     dlogits = _logit_gradient(piece, tokens)
-    transposed = dkernel and _transpose_hidden(piece, tokens.dloss)
+    transposed = dkernel and _transpose_hidden(piece, tokens)
     program.barrier()  # The three gradients are independent, and share the next stage.
     if dhidden:
 
@@ -235,11 +256,12 @@ def backward(
     bias: Array | None,
     labels: Array,
     saved: tuple[Array, Array],
-    dloss: Array,
-    *,
+    *cotangents: Array,
     softcap: float | None,
+    terms: Terms,
 ) -> tuple[Array | None, ...]:
-    rows, tokens = as_rows(hidden), common.used_tokens(kernel, labels, saved, dloss)
+    form = Form(softcap, terms, kernel.shape[1])
+    rows, tokens = as_rows(hidden), common.used_tokens(form, labels, saved, *cotangents)
     types = like(rows, jnp.float32), like(kernel), like(bias, jnp.float32)
     dhidden, dkernel, dbias = launch_kernel(
         launch,
@@ -247,7 +269,7 @@ def backward(
         (rows, cast_weights(kernel, hidden), bias, tokens),
         [own if is_wanted else None for own, is_wanted in zip(types, launch.wanted, strict=False)],
         work=3 * kernel.size * (1 + len(rows) // 32),
-        softcap=softcap,
+        form=form,
         config=launch.config,
     )
     return None if dhidden is None else dhidden.reshape(hidden.shape), dkernel, dbias, None

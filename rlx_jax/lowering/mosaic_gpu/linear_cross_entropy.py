@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from rlx_jax.lowering.common import linear_cross_entropy as common
-from rlx_jax.lowering.common.linear_cross_entropy import Logits, Piece, Summary, Tokens
+from rlx_jax.lowering.common.linear_cross_entropy import Form, Logits, Piece, Summary, Tokens
 from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.mosaic_gpu import tensor_cores
 from rlx_jax.lowering.mosaic_gpu.blocks import Block
@@ -55,11 +55,11 @@ class _Projection:
         classes = block.registers.index(ACROSS) + block.columns.start
         return products, block.per_column(bias), classes
 
-    def logits(self, known: tuple[Any, ...], softcap: float | None) -> Logits:
+    def logits(self, known: tuple[Any, ...], form: Form) -> Logits:
         products, bias, classes = known
         # A class past the end of the vocabulary has a logit of 0, which must not enter the softmax.
         counted = classes < self.classes if self.classes < self.shape[1] else None
-        return Logits(products, bias, classes, counted, softcap)
+        return Logits(products, bias, classes, counted, form)
 
 
 def _summarize(
@@ -68,7 +68,7 @@ def _summarize(
     kernel: Array,
     bias: Array | None,
     labels: Array,
-    softcap: float | None,
+    form: Form,
 ) -> Summary:
     """Returns each token's largest logit, its sum of exponentials, and its label's logit."""
     projection = _Projection(launch, hidden, kernel, bias)
@@ -77,7 +77,7 @@ def _summarize(
     parts = min(max(_PARTS, launch.resident_programs(2) // blocks), across)
 
     def add(known: Any, state: Summary, labels: Array) -> Summary:
-        return projection.logits(known, softcap).fold(state, labels)
+        return projection.logits(known, form).fold(state, labels)
 
     def summarize(i: Array, part: Array, *refs: Any) -> None:
         left, right, bias_ref, labels_ref, outs, ring = refs
@@ -115,7 +115,7 @@ def _summarize(
 
 
 def _logit_gradient(
-    launch: Launch, hidden: Array, piece: Piece, tokens: Tokens, softcap: float | None
+    launch: Launch, hidden: Array, piece: Piece, tokens: Tokens, form: Form
 ) -> Array:
     """Returns the gradient of the logits of one piece of the vocabulary."""
     projection = _Projection(launch, hidden, piece.kernel, piece.bias)
@@ -123,7 +123,7 @@ def _logit_gradient(
 
     def pull_back(known: Any, tokens: Tokens, repeated: list[Array] | None) -> Array:
         # The last piece may overlap the one before, and the classes in both must count only once.
-        return projection.logits(known, softcap).after(repeated).gradient(tokens)
+        return projection.logits(known, form).after(repeated).gradient(tokens)
 
     def gradient(i: Array, j: Array, *refs: Any) -> None:
         left, right, bias_ref, token_refs, repeated_ref, out, ring = refs
@@ -146,15 +146,13 @@ def _logit_gradient(
     return dlogits[: len(hidden), : projection.classes]
 
 
-def forward(
-    launch: Launch, *operands: Any, softcap: float | None
-) -> tuple[Array, tuple[Array, Array]]:
-    return common.forward_with(functools.partial(_summarize, launch), *operands, softcap=softcap)
+def forward(launch: Launch, *operands: Any, **attrs: Any) -> tuple[Any, tuple[Array, Array]]:
+    return common.forward_with(functools.partial(_summarize, launch), *operands, **attrs)
 
 
-def backward(launch: Launch, *inputs: Any, softcap: float | None) -> tuple[Array | None, ...]:
+def backward(launch: Launch, *inputs: Any, **attrs: Any) -> tuple[Array | None, ...]:
     gradient = functools.partial(_logit_gradient, launch)
-    return common.backward_with(gradient, *inputs, softcap=softcap)
+    return common.backward_with(gradient, *inputs, **attrs)
 
 
 LOWERING = Lowering(

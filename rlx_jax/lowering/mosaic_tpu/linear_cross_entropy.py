@@ -13,7 +13,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 
 from rlx_jax.lowering.common import linear_cross_entropy as common
-from rlx_jax.lowering.common.linear_cross_entropy import Logits, Piece, Summary, Tokens
+from rlx_jax.lowering.common.linear_cross_entropy import Form, Logits, Piece, Summary, Tokens
 from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.mosaic_tpu import blocks
 from rlx_jax.lowering.mosaic_tpu.blocks import Blocked
@@ -68,9 +68,9 @@ class _Grid:
         hidden: Array,
         kernel: Array,
         bias: Array | None,
-        softcap: float | None,
+        form: Form,
     ) -> None:
-        self.launch, self.softcap, depth = launch, softcap, hidden.shape[1]
+        self.launch, self.form, depth = launch, form, hidden.shape[1]
         self.shape = (hidden.shape[0], kernel.shape[1])
         rows, columns = _block(launch, depth) or _BLOCKS[-1]
         self.block = tuple(map(min, (launch.config.size("rows", rows), columns), self.shape))
@@ -98,7 +98,7 @@ class _Grid:
         index = lax.broadcasted_iota(jnp.int32, self.block, 1) + pl.program_id(1) * self.block[1]
         # Columns past the end of the vocabulary hold garbage, which must not enter the softmax.
         counted = index < self.shape[1] if self.shape[1] % self.block[1] else None
-        return Logits(logits, blocks.load_optional(bias), index, counted, self.softcap)
+        return Logits(logits, blocks.load_optional(bias), index, counted, self.form)
 
     def run(
         self, kernel: Callable[..., None], inputs: object, output: object, name: str, **options: Any
@@ -123,7 +123,7 @@ def _summarize(
     kernel: Array,
     bias: Array | None,
     labels: Array,
-    softcap: float | None,
+    form: Form,
 ) -> Summary:
     """Returns each token's largest logit, its sum of exponentials, and its label's logit."""
 
@@ -136,13 +136,13 @@ def _summarize(
         pl.when(pl.program_id(1) == 0)(lambda: write(Summary.start(grid.block[0], jnp.float32)))
         write(grid.logits(refs).fold(Summary(*(ref[...] for ref in outs)), labels[...]))
 
-    grid = _Grid(launch, hidden, kernel, bias, softcap)
+    grid = _Grid(launch, hidden, kernel, bias, form)
     output = Summary(*[grid.by_token(ShapeDtypeStruct((labels.size, 1), jnp.float32))] * 3)
     return grid.run(summarize, grid.by_token(labels[:, None]), output, "forward", accumulates=True)
 
 
 def _logit_gradient(
-    launch: Launch, hidden: Array, piece: Piece, tokens: Tokens, softcap: float | None
+    launch: Launch, hidden: Array, piece: Piece, tokens: Tokens, form: Form
 ) -> Array:
     """Returns the gradient of the logits of one piece of the vocabulary."""
 
@@ -153,23 +153,19 @@ def _logit_gradient(
         logits = grid.logits(refs).after(*scalars)
         out[...] = logits.gradient(Tokens(*(ref[...] for ref in token_refs))).astype(out.dtype)
 
-    grid = _Grid(launch, hidden, piece.kernel, piece.bias, softcap)
+    grid = _Grid(launch, hidden, piece.kernel, piece.bias, form)
     tokens, repeated = piece.localize(tokens)
     columns = Tokens(*(grid.by_token(array[:, None]) for array in tokens))
     output = Blocked(ShapeDtypeStruct(grid.shape, hidden.dtype), grid.block, lambda i, j, _: (i, j))
     return grid.run(gradient, columns, output, "backward", scalars=[repeated])
 
 
-def forward(
-    launch: Launch, *operands: Any, softcap: float | None
-) -> tuple[Array, tuple[Array, Array]]:
-    return common.forward_with(functools.partial(_summarize, launch), *operands, softcap=softcap)
+def forward(launch: Launch, *operands: Any, **attrs: Any) -> tuple[Any, tuple[Array, Array]]:
+    return common.forward_with(functools.partial(_summarize, launch), *operands, **attrs)
 
 
-def backward(launch: Launch, *inputs: Any, softcap: float | None) -> tuple[Array | None, ...]:
-    return common.backward_with(
-        functools.partial(_logit_gradient, launch), *inputs, softcap=softcap
-    )
+def backward(launch: Launch, *inputs: Any, **attrs: Any) -> tuple[Array | None, ...]:
+    return common.backward_with(functools.partial(_logit_gradient, launch), *inputs, **attrs)
 
 
 LOWERING = Lowering(

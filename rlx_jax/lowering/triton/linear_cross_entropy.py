@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 
 from rlx_jax.lowering.common import linear_cross_entropy as common
-from rlx_jax.lowering.common.linear_cross_entropy import Logits, Piece, Summary, Tokens
+from rlx_jax.lowering.common.linear_cross_entropy import Form, Logits, Piece, Summary, Tokens
 from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.pallas import Ref
 from rlx_jax.lowering.triton import tiles
@@ -39,7 +39,7 @@ def slower_reason(
     return tiles.matmul_slower_reason(launch, hidden, kernel)
 
 
-def _logits(launch: Launch, refs: _Projection, tile: Tile, softcap: float | None) -> Logits:
+def _logits(launch: Launch, refs: _Projection, tile: Tile, form: Form) -> Logits:
     """Computes one tile of the logits."""
     hidden, kernel, bias = refs
     logits = tiles.matmul(launch, tile, hidden, kernel)
@@ -47,7 +47,7 @@ def _logits(launch: Launch, refs: _Projection, tile: Tile, softcap: float | None
     index = tile.columns[None, :]
     # A class past the end of the vocabulary has a logit of 0, which must not enter the softmax.
     counted = index < kernel.shape[1] if kernel.shape[1] % _COLUMNS else None
-    return Logits(logits, own_bias, index, counted, softcap, tiles.fast_exp)
+    return Logits(logits, own_bias, index, counted, form, tiles.fast_exp)
 
 
 def _load_column(ref: Ref, rows: Array) -> Array:
@@ -60,7 +60,7 @@ def _summarize(
     kernel: Array,
     bias: Array | None,
     labels: Array,
-    softcap: float | None,
+    form: Form,
 ) -> Summary:
     """Returns each token's largest logit, its sum of exponentials, and its label's logit."""
     blocks, steps = pl.cdiv(labels.size, _ROWS), pl.cdiv(kernel.shape[1], _COLUMNS)
@@ -74,7 +74,7 @@ def _summarize(
 
         def fold(step: Array, state: Summary) -> Summary:
             tile = Tile(rows, span(step * parts + part, _COLUMNS))
-            return _logits(launch, refs, tile, softcap).fold(state, own)
+            return _logits(launch, refs, tile, form).fold(state, own)
 
         # The parts take the tiles in turn, so this one has `part`, `part + parts`, and so on.
         count = lax.div(steps - part + parts - 1, parts)
@@ -96,7 +96,7 @@ def _summarize(
 
 
 def _logit_gradient(
-    launch: Launch, hidden: Array, piece: Piece, tokens: Tokens, softcap: float | None
+    launch: Launch, hidden: Array, piece: Piece, tokens: Tokens, form: Form
 ) -> Array:
     """Returns the gradient of the logits of one piece of the vocabulary."""
     shape = (hidden.shape[0], piece.kernel.shape[1])
@@ -106,7 +106,7 @@ def _logit_gradient(
         row, column = tiles.unravel_program(*grid)
         tile = Tile(span(row, _ROWS), span(column, _COLUMNS))
         # The last piece may overlap the one before, and the classes in both must count only once.
-        logits = _logits(launch, refs, tile, softcap).after(repeated)
+        logits = _logits(launch, refs, tile, form).after(repeated)
         tile.store(
             out, logits.gradient(Tokens(*(_load_column(ref, tile.rows) for ref in token_refs)))
         )
@@ -123,16 +123,12 @@ def _logit_gradient(
     )[0]
 
 
-def forward(
-    launch: Launch, *operands: Any, softcap: float | None
-) -> tuple[Array, tuple[Array, Array]]:
-    return common.forward_with(functools.partial(_summarize, launch), *operands, softcap=softcap)
+def forward(launch: Launch, *operands: Any, **attrs: Any) -> tuple[Any, tuple[Array, Array]]:
+    return common.forward_with(functools.partial(_summarize, launch), *operands, **attrs)
 
 
-def backward(launch: Launch, *inputs: Any, softcap: float | None) -> tuple[Array | None, ...]:
-    return common.backward_with(
-        functools.partial(_logit_gradient, launch), *inputs, softcap=softcap
-    )
+def backward(launch: Launch, *inputs: Any, **attrs: Any) -> tuple[Array | None, ...]:
+    return common.backward_with(functools.partial(_logit_gradient, launch), *inputs, **attrs)
 
 
 LOWERING = Lowering(

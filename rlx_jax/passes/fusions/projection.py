@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.ir.kinds import OpCaps, OpKind
+from rlx_jax.lowering.common.loss_terms import Terms
 from rlx_jax.lowering.common.numerics import accumulator, apply_cap
 from rlx_jax.lowering.common.sources.losses import (
     PlainLoss,
@@ -75,8 +76,14 @@ def _rewrite(node: Node) -> Rewrite | None:
         bias,
         node.inputs[1],
     ]
-    precision, source = matmuls.matmul_precision(logits.node), node.eqn.params["call"].source
-    options = {"softcap": softcap, "window": window, "precision": precision, "source": source}
+    call = node.eqn.params["call"]
+    options = {
+        "softcap": softcap,
+        "terms": call.attrs["terms"],
+        "window": window,
+        "precision": matmuls.matmul_precision(logits.node),
+        "source": call.source,
+    }
     # The plain code stores the logits and their gradient, and the kernel a piece of one of them.
     stored = 2 * logits.size * node.inputs[0].aval.dtype.itemsize
     return Rewrite(
@@ -111,11 +118,12 @@ def _build(
     window: _Window | None,
     precision: str | None,
     softcap: float | None,
+    terms: Terms,
     source: PlainLoss | None,
-) -> Array:
-    def loss(hidden: Array, labels: Array) -> Array:
+) -> list[Array]:
+    def loss(hidden: Array, labels: Array) -> list[Array]:
         with jax.default_matmul_precision(precision):
-            return _loss(hidden, kernel, bias, labels, softcap, source)
+            return _loss(hidden, kernel, bias, labels, softcap, terms, source)
 
     if not window:
         return loss(hidden.reshape(*labels.shape, -1), labels)
@@ -124,12 +132,12 @@ def _build(
     if softcap:  # Its slope depends on their logits.
         everyone = jnp.zeros(hidden.shape[:-1], labels.dtype)
         everyone = everyone.at[kept].set(labels.reshape(everyone[kept].shape))
-        return loss(hidden, everyone)[kept]
-    losses = loss(hidden[kept].reshape(*labels.shape, -1), labels)
+        return [output[kept] for output in loss(hidden, everyone)]
+    losses, *more = loss(hidden[kept].reshape(*labels.shape, -1), labels)
     wide = losses.dtype
     unused = (hidden.sum(range(hidden.ndim - 1), wide) * kernel.sum(1, wide)).sum()
     # This adds 0, but sends a cotangent of 0 through every token, as the plain code does.
-    return losses + lax.select(False, unused, jnp.zeros_like(unused))
+    return [losses + lax.select(False, unused, jnp.zeros_like(unused)), *more]
 
 
 def _loss(
@@ -138,8 +146,9 @@ def _loss(
     bias: Array | None,
     labels: Array,
     softcap: float | None,
+    terms: Terms,
     source: PlainLoss | None,
-) -> Array:
+) -> list[Array]:
     """Calls the kernel with the behaviour of the plain loss `source`, if there was one."""
     logit = None
     # The plain code clamps a label that is out of range, so it reads the first or the last logit.
@@ -150,7 +159,8 @@ def _loss(
             product = (hidden.astype(wide) * kernel[:, column].astype(wide)).sum(-1)
             return apply_cap(product if bias is None else product + bias[column], softcap)
 
-        labels, logit = without_ends(labels, logit_of(0), logit_of(-1))
+        labels, logit = without_ends(labels, logit_of(0), logit_of(-1), terms)
     plain = source and PlainProjectedLoss(source)
-    loss = projected_loss(hidden, kernel, bias, labels, softcap, source=plain)
-    return loss if logit is None else loss - logit
+    outputs = projected_loss(hidden, kernel, bias, labels, softcap, terms, source=plain)
+    loss, *more = jax.tree.leaves(outputs)
+    return [loss if logit is None else loss - logit, *more]

@@ -18,7 +18,14 @@ from rlx_jax.ir.compat import AnyJaxpr, open_jaxpr
 from rlx_jax.ir.shapes import aval_of
 from rlx_jax.passes.marks import Mark, is_differentiated
 from rlx_jax.passes.matcher.emission import calls_around, write_jaxpr
-from rlx_jax.passes.matcher.graph import Graph, Node, Value, graph_of, is_plain_call
+from rlx_jax.passes.matcher.graph import (
+    Graph,
+    Node,
+    Value,
+    graph_of,
+    has_plain_derivative,
+    is_plain_call,
+)
 from rlx_jax.passes.matcher.layouts import Unaligned
 from rlx_jax.passes.matcher.replacements import Traces, trace_replacement
 from rlx_jax.passes.matcher.rewrites import Miss, Rewrite, leaves
@@ -115,7 +122,13 @@ def _objection(rewrite: Rewrite, cone: set[Node]) -> str | None:
     Patterns look through calls, casts and `stop_gradient`, so that only this function judges them.
     """
     inputs = leaves(rewrite.operands)
-    reached = [*rewrite.root.ancestors, *(call for v in inputs for call in calls_around(v))]
+    # JAX's logsumexp has a custom derivative that is the plain one, so it may be replaced whole.
+    around = [
+        call
+        for call in rewrite.root.ancestors
+        if not (has_plain_derivative(call.eqn) and call.outputs == rewrite.root.outputs)
+    ]
+    reached = [*around, *(call for v in inputs for call in calls_around(v))]
     if not all(is_plain_call(call.eqn) for call in reached):
         return "part of it is inside a function with a custom derivative"
     if any(map(_awaits_reduction, inputs)):

@@ -53,7 +53,7 @@ class _Writer:
         self.rewrites = {rewrite.root: (rewrite, jaxpr) for rewrite, jaxpr in rewrites}
         self.inlined = {call for root in self.rewrites for call in root.ancestors}
         for rewrite, _ in rewrites:
-            self.inlined.update(*map(calls_around, leaves(rewrite.operands)))
+            self.inlined.update(*map(calls_around, [*leaves(rewrite.operands), *rewrite.also]))
         self.misses: dict[Node, list[Mark]] = {}
         self.names: dict[Value, Atom] = {}
         self.eqns: list[JaxprEqn] = []

@@ -22,7 +22,9 @@ from rlx_jax.lowering.common.recurrences.decays import Decays
 from rlx_jax.lowering.common.recurrences.linear_attention import InChunks, Scan, Steps
 
 
-def _chunk(state: Array, value: Array, query: Array, key: Array, gate: Array, beta: Array) -> tuple[Array, Array]:
+def _chunk(
+    state: Array, value: Array, query: Array, key: Array, gate: Array, beta: Array
+) -> tuple[Array, Array]:
     """Returns the state after a chunk, and the chunk's outputs."""
     query, key = (jnp.broadcast_to(a, (*beta.shape, a.shape[-1])) for a in (query, key))
     decays, beta = Decays.of(gate.mT), beta[..., None]
