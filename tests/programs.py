@@ -68,6 +68,31 @@ def own_softmax(scores):
     return weights / weights.sum(-1, keepdims=True)
 
 
+def joined_sinks(scores, sinks):
+    column = jnp.broadcast_to(sinks[:, None, None], (*scores.shape[:-1], 1))
+    logits = jnp.concatenate([scores, column], -1)
+    return jax.nn.softmax(logits - logits.max(-1, keepdims=True))[..., :-1]
+
+
+def added_sinks(scores, sinks):
+    top = jnp.maximum(scores.max(-1, keepdims=True), sinks[:, None, None])
+    weights = jnp.exp(scores - top)
+    return weights / (weights.sum(-1, keepdims=True) + jnp.exp(sinks[:, None, None] - top))
+
+
+def softmax_1(scores):
+    top = stop_gradient(jnp.maximum(scores.max(-1, keepdims=True), 0))
+    weights = jnp.exp(scores - top)
+    return weights / (jnp.exp(-top) + weights.sum(-1, keepdims=True))
+
+
+def with_sinks(softmax, mask):
+    def run(q, k, v, sinks):
+        return attend(q, k, v, lambda s: jnp.where(mask, s, -1e9), lambda s: softmax(s, sinks))
+
+    return run, (Q, K, V, W[:4])
+
+
 def pre_norm(x, y, w):
     x = x + y
     return x + (rms(x) * w).cumsum(-1)
@@ -232,6 +257,9 @@ RAISED = {
         lambda q, k, v, t: attend(q, k, v, lambda s: s * t),
         (Q, K, V, normal(4, 1, 1)),
     ),
+    "sinks, joined": ("attention", *with_sinks(joined_sinks, CAUSAL)),
+    "sinks, added": ("attention", *with_sinks(added_sinks, MASK)),
+    "sinks of 0": ("attention", *attention(softmax=softmax_1)),
     "heads first": ("attention", heads_first, (Q, *FEW)),
     "one head": ("attention", lambda q, k: jax.nn.softmax(q @ k.T) @ k, (X[0] / 4, X[1, :5])),
     "optax": (INTEGER, lambda x: integer_loss(x, LABELS), (X,)),

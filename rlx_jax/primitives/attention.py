@@ -1,6 +1,7 @@
 """Scaled dot-product attention."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import numbers
@@ -18,9 +19,11 @@ from rlx_jax.core.kernel import Kernel
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common import plain
 from rlx_jax.lowering.common.attention import portable
+from rlx_jax.lowering.common.attention import sinks as with_sinks
 from rlx_jax.lowering.common.attention.operands import Operands, Options
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.common.sources.attention import PlainAttention
+from rlx_jax.lowering.common.sources.sinks import PlainSinks
 from rlx_jax.lowering.natives import cudnn, llvm, mosaic_gpu, mosaic_tpu, triton, xla_cpu
 from rlx_jax.policy.config import only_backend
 from rlx_jax.policy.options import checked_options, is_static_number
@@ -35,11 +38,11 @@ _IMPLEMENTATIONS = {
 }
 
 
-def _signature(options: Options) -> str:
+def _signature(options: Options, has_sinks: bool = False) -> str:
     output, rows, scores = "b* t k* g* e", "b* k* g* t", "b* k* g* t s"
     # The operands are those of `Operands`. There are `k` key heads, each serving `g` query heads.
     operands = f"b* t k* g* h, b* s k* h, b* s k* e, {scores}, {scores}, b*, b*, b*, b* t, b* s"
-    operands += f", {scores}"
+    operands += f", {scores}" + f", {rows}" * has_sinks
     outputs = output + ", b* t k* g*" * options.with_logsumexp
     return f"{operands} -> {outputs} | {output}, {rows}, {rows}"
 
@@ -76,6 +79,27 @@ ATTENTION = Kernel(
     backward_kinds=(OpKind.ATTENTION_BACKWARD, OpKind.ATTENTION_BACKWARD_ALL),
     decomposed=plain.attention,
 )
+# The sinks are one more operand, which every backend gets by the same steps around its own kernels.
+WITH_SINKS = dataclasses.replace(
+    ATTENTION,
+    signature=functools.partial(_signature, has_sinks=True),
+    forward=functools.partial(with_sinks.forward_with, portable.forward),
+    autodiff=WithResiduals(
+        functools.partial(with_sinks.backward_with, portable.backward),
+        reversible=functools.partial(with_sinks.forward_with, portable.forward, reversible=True),
+    ),
+    natives=tuple(map(with_sinks.native, ATTENTION.natives)),
+    added_operands=2,
+    is_public=False,
+    decomposed=plain.attention_with_sinks,
+)
+
+
+def call_kernel(source: PlainAttention | None, *operands: Array | None, options: Options) -> Any:
+    """Calls the kernel on the `Operands`, which the sinks may follow."""
+    if len(operands) == len(Operands._fields):
+        return ATTENTION.in_place_of(source)(*operands, options=options)
+    return WITH_SINKS.in_place_of(source and PlainSinks(**vars(source)))(*operands, options=options)
 
 
 def _with_rank(array: Array, rank: int) -> Array:
@@ -117,6 +141,19 @@ def _per_score(name: str, array: Array, shape: tuple[int, ...], key_heads: int) 
     batch, heads, *rest = _with_rank(array, 4).shape
     grouped = (1, 1) if heads == 1 else (key_heads, heads // key_heads)
     return array.reshape(batch, *grouped, *rest)
+
+
+def _sinks(sinks: ArrayLike | None, *heads: ArrayLike) -> Array | None:
+    """Checks the sinks, and returns them as `[1, N, 1]`."""
+    if sinks is None:
+        return None
+    sinks, count = checks.floating(_OP, "sinks", sinks), _heads(*heads)[0].shape[2]
+    if sinks.shape != (count,):
+        raise ValueError(
+            f"{_OP}: sinks must have one logit for each query head, shape ({count},), but have "
+            f"shape {sinks.shape}. Reshape or broadcast them."
+        )
+    return sinks[None, :, None]
 
 
 def _bias(bias: ArrayLike) -> Array:
@@ -277,6 +314,7 @@ class _Keywords(TypedDict, total=False):
     logit_softcap: float | None
     dropout_rate: float
     dropout_key: Array | None
+    sinks: ArrayLike | None
 
 
 # The overloads overlap as `jax.nn`'s do, so that this can be assigned wherever that is expected.
@@ -322,6 +360,7 @@ def dot_product_attention(
     logit_softcap: float | None = None,
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
+    sinks: ArrayLike | None = None,
 ) -> Array | tuple[Array, Array]:
     """Computes `softmax(cap(scale · q kᵀ) + bias) v` without ever holding all the scores.
 
@@ -354,6 +393,9 @@ def dot_product_attention(
         dropout_key: The random key, which a rate above 0 needs. The weights that stay are
             `jax.random.bernoulli(dropout_key, 1 - dropout_rate, (B, N, T, S))` in float32, as in
             Flax with `broadcast_dropout=False`. That mask is stored, at one byte for each score.
+        sinks: `[N]`, a logit for each head that joins every softmax and has no value, as in
+            gpt-oss. It has a gradient, is not scaled or capped, and counts in the logsumexp. With
+            sinks, a query that sees no key gets 0.
 
     Returns:
         The output, `[B, T, N, E]`, in the query's dtype. With `return_residual`, a tuple of that
@@ -385,6 +427,7 @@ def dot_product_attention(
         segment_ids=segment_ids,
         logit_softcap=logit_softcap,
         dropout=_draw_dropout(dropout_rate, dropout_key, query, key, value),
+        sinks=_sinks(sinks, query, key, value),
     )
 
 
@@ -406,8 +449,12 @@ def attention_for(
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     logit_softcap: float | None = None,
     dropout: Dropout | None = None,
+    sinks: Array | None = None,
 ) -> Any:
-    """Computes `dot_product_attention`, keeping the behaviour of any plain code `source`."""
+    """Computes `dot_product_attention`, keeping the behaviour of any plain code `source`.
+
+    Here the sinks have three axes, and broadcast to `[B, N, T]`.
+    """
     if implementation not in _IMPLEMENTATIONS:
         raise ValueError(
             f"{_OP}: implementation must be None, 'xla' or 'cudnn', but got {implementation!r}."
@@ -446,10 +493,12 @@ def attention_for(
     shapes = [(*leading, v.shape[-1]), leading][: 1 + options.with_logsumexp]
     # With no scores, the output is an empty sum and the logsumexp is that of nothing.
     if 0 in (*scores, v.shape[-1]):
-        results = map(jnp.full, shapes, (0.0, -jnp.inf))
+        results = map(jnp.full, shapes, (0.0, -jnp.inf if sinks is None else sinks[0, :, 0]))
     else:
+        more = [] if sinks is None else [_per_score("sinks", sinks[..., None], scores, key_heads)]
         with _IMPLEMENTATIONS[implementation]():
-            results = jax.tree.leaves(ATTENTION.in_place_of(source)(*operands, options=options))
+            results = call_kernel(source, *operands, *(a[..., 0] for a in more), options=options)
+        results = jax.tree.leaves(results)
     results = tuple(
         r.reshape(shape).astype(dtype) for r, shape in zip(results, shapes, strict=True)
     )

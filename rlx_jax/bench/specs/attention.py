@@ -1,5 +1,6 @@
 """The spec of attention. Shapes are `[batch, length, heads, size]`."""
 
+import dataclasses
 from types import ModuleType
 from typing import Any
 
@@ -35,6 +36,7 @@ def dot_product_attention(
     logit_softcap: float | None = None,
     dropout_rate: float = 0.0,
     dropout_key: np.ndarray | None = None,
+    sinks: AnyArray | None = None,
 ) -> AnyArray:
     """Forms every score, and hides those that any of the masks hides."""
     xp, group = namespace(query), query.shape[2] // key.shape[2]
@@ -65,8 +67,9 @@ def dot_product_attention(
     # A hidden score is finite, so a query that sees no key gets the mean of the values, not NaN.
     scores = xp.where(seen, scores, -1e300)
     top = (scores if xp is np else lax.stop_gradient(scores)).max(-1, keepdims=True)
-    weights = xp.exp(scores - top)
-    weights = weights / weights.sum(-1, keepdims=True)
+    top = top if sinks is None else xp.maximum(top, 0)  # The sinks of the cases are small.
+    weights, sunk = xp.exp(scores - top), 0 if sinks is None else xp.exp(sinks[:, None, None] - top)
+    weights = weights / (weights.sum(-1, keepdims=True) + sunk)
     if dropout_key is not None:
         # The chance's dtype decides which random bits are drawn, and 64-bit mode would widen it.
         with jax.ensure_compile_time_eval():
@@ -92,6 +95,14 @@ def attention_case(
     return Case(shapes, options, tolerances=MATMUL_TOLERANCES)
 
 
+def with_sinks(case: Case) -> Case:
+    """Returns the case with sinks for its last operand."""
+    shapes, heads = case.shapes, (case.shapes[0] or ())[2:3]
+    return dataclasses.replace(
+        case, shapes=[*shapes, heads], adapt=lambda f: lambda *a: f(*a[:-1], sinks=2 * a[-1])
+    )
+
+
 def _random_case(d: Draw) -> Case:
     batch, heads, size = d.few(), d.few(), d.one_of([4, 8, 24])
     query = (batch, d.size(), heads * d.one_of([1, 2]), size)
@@ -101,7 +112,8 @@ def _random_case(d: Draw) -> Case:
         "logit_softcap": d.one_of([None, 2.0]),
         "local_window_size": d.one_of([None, (d.few(), d.few())]),
     }
-    return attention_case(query, key, d.one_of([None, 6]), d.one_of([None, key[1:2]]), **options)
+    case = attention_case(query, key, d.one_of([None, 6]), d.one_of([None, key[1:2]]), **options)
+    return with_sinks(case) if d.flag() else case
 
 
 # This mask hides keys at random, keys 200 to 399 from every query, and every key from one query.
@@ -142,6 +154,9 @@ _CASES = {
         is_causal=True,
         query_offset=np.array([700, 3]),
         key_value_seq_lengths=np.array([702, 0]),
+    ),
+    "sinks": with_sinks(
+        attention_case((2, 150, 4, 8), (2, 300, 2, 8), mask=_GAPS[..., :150, :300], is_causal=True)
     ),
     "size 256": attention_case((1, 192, 1, 256), (1, 192, 1, 256), is_causal=True),
 }

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.lowering.common import row_norm as rows
-from rlx_jax.lowering.common.attention import masking
+from rlx_jax.lowering.common.attention import masking, sinks
 from rlx_jax.lowering.common.attention.operands import (
     Operands,
     Options,
@@ -17,7 +17,7 @@ from rlx_jax.lowering.common.attention.operands import (
     finite_padding,
     zero_padding,
 )
-from rlx_jax.lowering.common.attention.passes import Outputs, forward_results
+from rlx_jax.lowering.common.attention.passes import Outputs, Results, forward_results
 from rlx_jax.lowering.common.cross_entropy import finite_top
 from rlx_jax.lowering.common.group_norm import GroupNorm
 from rlx_jax.lowering.common.group_norm import Outputs as NormOutputs
@@ -93,6 +93,14 @@ def project_logits(
 
 
 def attention(*operands: Array | None, options: Options) -> Outputs:
+    return _attend(*operands, options=options)[0]
+
+
+def attention_with_sinks(*operands: Array | None, options: Options) -> Outputs:
+    return sinks.forward_with(_attend, *operands, options=options)[0]
+
+
+def _attend(*operands: Array | None, options: Options) -> Results:
     call = Operands(*operands)
     clean, wide, sizes = call.clear_padding(), accumulator(call.query), call.sizes
     scores = jnp.einsum("btkgh,bskh->bkgts", clean.query, clean.key, preferred_element_type=wide)
@@ -114,4 +122,4 @@ def attention(*operands: Array | None, options: Options) -> Outputs:
     output = zero_padding(jnp.einsum("bkgts,bske->btkge", weights, value), call.query_lengths)
     return forward_results(
         options, (output.astype(call.query.dtype), top.squeeze(-1), total.squeeze(-1))
-    )[0]
+    )

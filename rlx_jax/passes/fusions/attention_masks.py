@@ -22,7 +22,7 @@ from rlx_jax.passes.matcher.terms import Term, is_float, term
 from rlx_jax.passes.patterns.attention import masks
 from rlx_jax.passes.patterns.attention.conditions import Test, conditions, conjunction
 from rlx_jax.passes.patterns.attention.replacement import sum_biases
-from rlx_jax.primitives.attention import ATTENTION
+from rlx_jax.primitives.attention import ATTENTION, WITH_SINKS, call_kernel
 
 _FUSED = Mark("fused", ATTENTION.kind, "fused with the causal or window part of its mask")
 
@@ -30,9 +30,12 @@ _FUSED = Mark("fused", ATTENTION.kind, "fused with the causal or window part of 
 @pattern()
 def match(node: Node) -> Iterator[Rewrite]:
     call = node.call
-    if not call or call.kernel is not ATTENTION or any(m.is_fusion for m in marks_of(node.eqn)):
+    if not call or call.kernel not in (ATTENTION, WITH_SINKS):
         return
-    given, options = Operands(*call.operands(node.inputs)), call.attrs["options"]
+    if any(mark.is_fusion for mark in marks_of(node.eqn)):
+        return
+    operands, count = call.operands(node.inputs), len(Operands._fields)
+    given, options = Operands(*operands[:count]), call.attrs["options"]
     source: Any = call.source
     is_added = bool(source) and not given.is_masked(options)
     dense: Value | None = given.bias if is_added else given.mask
@@ -67,7 +70,7 @@ def match(node: Node) -> Iterator[Rewrite]:
     yield Rewrite(
         node,
         _attend,
-        [*given._replace(mask=None), *(compact(t) for t, *_ in biases + split.rest)],
+        [*given._replace(mask=None), *(compact(t) for t, *_ in biases + split.rest), *operands[count:]],
         {
             "options": dataclasses.replace(options, before=before, after=after),
             "source": source,
@@ -88,12 +91,13 @@ def _attend(
     weights: tuple[float, ...],
     tests: tuple[Test, ...],
 ) -> Array:
-    """Calls the kernel. After its own operands come the biases, and then the parts of the mask."""
+    """Calls the kernel. After its own operands come the biases, the parts of the mask and any sinks."""
     count = len(Operands._fields)
     call, parts = Operands(*operands[:count]), operands[count:]
     if weights:
         call = call._replace(
             bias=sum_biases(parts[: len(weights)], weights, accumulator(call.query))
         )
-    call = call._replace(mask=conjunction(parts[len(weights) :], tests))
-    return ATTENTION.in_place_of(source)(*call, options=options)
+    end = len(weights) + len(tests)
+    call = call._replace(mask=conjunction(parts[len(weights) : end], tests))
+    return call_kernel(source, *call, *parts[end:], options=options)

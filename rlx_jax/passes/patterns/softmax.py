@@ -23,11 +23,15 @@ class Softmax:
     """The largest logit, if it is subtracted."""
     where: Term | None = None
     """The mask of `softmax(..., where=)`. It fills `logits` with -inf, and an empty row with 0."""
+    sink: Term | float | None = None
+    """One more logit in each sum, which only attention's pattern looks for."""
+    earlier_shift: Term | None = None
+    """The largest logit again, if it is subtracted twice."""
 
     @property
     def shifts(self) -> list[Value]:
         """The values to give a `Rewrite` as its `shifts`."""
-        return [self.shift.value] if self.shift else []
+        return [shift.value for shift in (self.shift, self.earlier_shift) if shift]
 
 
 def _as_masked(t: Term, fill: float) -> tuple[Term, Term] | None:
@@ -36,7 +40,7 @@ def _as_masked(t: Term, fill: float) -> tuple[Term, Term] | None:
     return (t.args[0], t.args[2]) if is_fill else None
 
 
-def _is_largest(shift: Term, logits: Term, sums: Reduction) -> bool:
+def is_largest(shift: Term, logits: Term, sums: Reduction) -> bool:
     """Returns whether `shift` is the maximum of these logits, and is the same along each sum."""
     # `logsumexp` replaces a maximum that is not finite by 0.
     if shift.op == "select_n" and shift.args[0].op == "is_finite" and shift.args[1].number == 0:
@@ -56,9 +60,9 @@ def _is_largest(shift: Term, logits: Term, sums: Reduction) -> bool:
     return not shift.varies(*(layouts.axes_of(sums.shape)[axis] for axis in sums.axes))
 
 
-def _exponent(t: Term, sums: Reduction) -> Softmax:
+def split_shift(t: Term, sums: Reduction) -> Softmax:
     """Splits the argument of the exponential into the logits and their shift, if it has one."""
-    if t.op == "sub" and _is_largest(t.args[1], t.args[0], sums):
+    if t.op == "sub" and is_largest(t.args[1], t.args[0], sums):
         return Softmax(t.args[0], sums, t.args[1])
     return Softmax(t, sums, None)
 
@@ -66,7 +70,7 @@ def _exponent(t: Term, sums: Reduction) -> Softmax:
 def _total(t: Term) -> Softmax | None:
     """Matches `sum(exp(logits - shift))`, broadcast back over the logits."""
     sums = as_broadcast_reduction(t, "reduce_sum")
-    return _exponent(sums.operand.args[0], sums) if sums and sums.operand.op == "exp" else None
+    return split_shift(sums.operand.args[0], sums) if sums and sums.operand.op == "exp" else None
 
 
 def _log_total(t: Term) -> Softmax | None:
@@ -88,7 +92,7 @@ def log_softmax(t: Term) -> Softmax | None:
     """Matches `shifted - log(sum(exp(shifted)))`, and `logits - logsumexp(logits)`."""
     if t.op != "sub":
         return None
-    if (found := _log_total(t.args[1])) and _exponent(t.args[0], found.sums) == found:
+    if (found := _log_total(t.args[1])) and split_shift(t.args[0], found.sums) == found:
         return found
     found = logsumexp(t.args[1])
     return found if found and found.logits == t.args[0] else None
@@ -109,7 +113,7 @@ def softmax(t: Term) -> Softmax | None:
     found = _total(own.args[1])
     # The numerator must have the same logits and the same shift as the sum.
     is_same = (
-        found and own.args[0].op == "exp" and _exponent(own.args[0].args[0], found.sums) == found
+        found and own.args[0].op == "exp" and split_shift(own.args[0].args[0], found.sums) == found
     )
     return found if is_same else None
 
@@ -122,6 +126,6 @@ def _softmax_where(t: Term) -> Softmax | None:
     sums = as_broadcast_reduction(ratio.args[1], "reduce_sum")
     if sums is None or _as_masked(sums.operand, 0) != (mask, ratio.args[0]):
         return None
-    found = _exponent(ratio.args[0].args[0], sums)
+    found = split_shift(ratio.args[0].args[0], sums)
     hidden = _as_masked(found.logits, -math.inf)
     return dataclasses.replace(found, where=mask) if hidden and hidden[0] == mask else None

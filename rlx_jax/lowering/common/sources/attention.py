@@ -12,7 +12,7 @@ keys their filled score (`Options.plain`), or the mask is one that needs next to
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -69,23 +69,29 @@ class PlainAttention(PlainMask):
         unseeing = self._unseeing_rows(call, options)
         doubtful = self._doubtful_rows(call, options, top, total) & ~unseeing
         if skipped := self.skipped_operands(call, options):
-            doubtful |= _any_not_finite(*(getattr(call, name) for name in skipped))
-        doubtful |= self._has_high_bias(call, options)
+            doubtful |= any_not_finite(*(getattr(call, name) for name in skipped))
+        doubtful |= self.has_high_bias(call, options)
         if self.how == "softmax_where":
             output = jnp.where(arrange(total == 0, ROWS, OUTPUT), 0, output)
         elif self._averages(call, options):
             top, total = jnp.where(unseeing, self.fill, top), total + unseeing * call.sizes["s"]
             if call.kept is not None:
                 output = _with_dropped_means(call, options, unseeing, output)
+        attended = self.redo_outputs(call, options, doubtful, (output, top, total))
+        return attended[0], attended
+
+    def redo_outputs(
+        self, call: Operands, options: Options, rows: Array, attended: Attended, *sinks: Array
+    ) -> Attended:
+        """Replaces the results of some rows by those of the dense formula."""
 
         def redo(start: Array, chosen: Array, attended: Attended) -> Attended:
-            exact = self._dense(_cut(call, start), options, start)
+            exact = self._dense(_cut(call, start), options, start, *_cut_sinks(sinks, start))
             places = zip(attended, exact, (OUTPUT, ROWS, ROWS), strict=True)
             output, top, total = (_overwrite(*each, start, chosen) for each in places)
             return output, top, total
 
-        attended = _for_rows(doubtful, redo, (output, top, total))
-        return attended[0], attended
+        return _for_rows(rows, redo, attended)
 
     def backward(self, run: Body, *inputs: Any, options: Options) -> tuple[Array | None, ...]:
         """Runs the kernel's backward, and takes doubtful rows' gradients from the dense formula."""
@@ -96,9 +102,9 @@ class PlainAttention(PlainMask):
         unseeing = self._unseeing_rows(call, options)
         doubtful = self._doubtful_rows(call, options, top, total) & ~unseeing
         # A NaN may spoil the kernel's gradients anywhere, and then none of them is kept.
-        is_spoilt = _any_not_finite(output) | self._has_high_bias(call, options)
+        is_spoilt = any_not_finite(output) | self.has_high_bias(call, options)
         if call.is_masked(options):  # The output shows whether the values are finite.
-            is_spoilt |= _any_not_finite(call.query, call.key, cotangent)
+            is_spoilt |= any_not_finite(call.query, call.key, cotangent)
         # These rows' gradients are added below, or are 0, so the kernel must add none.
         left_out = doubtful
         if self.how == "softmax_where":
@@ -111,42 +117,50 @@ class PlainAttention(PlainMask):
         gradients = list(run(*call, saved, seed, options=options))
         if call.kept is not None and self._averages(call, options):
             gradients[2] = _with_dropped_shares(call, options, unseeing, cotangent, gradients[2])
+        start = gradients[:4], is_spoilt
+        sums = self.redo_gradients(call, options, doubtful | is_spoilt, cotangent, start)
+        return *sums, *gradients[4:]
+
+    def redo_gradients(
+        self, call: Operands, options: Options, rows: Array, dy: Array, first: _Sums, *sinks: Array
+    ) -> list[Any]:
+        """Adds the dense formula's gradients of some rows, for four operands and any sinks."""
+        axes = [*map(_TIME_AXES.get, Operands._fields[:4]), 3]
 
         def redo(start: Array, chosen: Array, carry: _Sums) -> _Sums:
             (sums, is_stale), piece = carry, _cut(call, start)
 
-            def attend(*varied: Array | None) -> Array:
-                return self._dense(Operands._make((*varied, *piece[4:])), options, start)[0]
+            def attend(*varied: Any) -> Array:
+                own = Operands._make((*varied[:4], *piece[4:]))
+                return self._dense(own, options, start, *varied[4:])[0]
 
-            seed = jnp.where(arrange(chosen, ROWS, OUTPUT), _rows(cotangent, start, 1), 0)
-            more = jax.vjp(attend, *piece[:4])[1](seed)
+            seed = jnp.where(arrange(chosen, ROWS, OUTPUT), _rows(dy, start, 1), 0)
+            more = jax.vjp(attend, *piece[:4], *_cut_sinks(sinks, start))[1](seed)
             # Spoilt gradients are cleared here in the first step, which costs nothing if none runs.
             sums = jax.tree.map(lambda array: jnp.where(is_stale, 0, array), sums)
-            places = zip(sums, more, map(_TIME_AXES.get, Operands._fields), strict=False)
+            places = zip(sums, more, axes, strict=False)
             return [_accumulate(*each, start) for each in places], jnp.zeros_like(is_stale)
 
-        sums, _ = _for_rows(doubtful | is_spoilt, redo, (gradients[:4], is_spoilt))
-        return *sums, *gradients[4:]
+        return _for_rows(rows, redo, first)[0]
 
-    def differentiable(
-        self, run: Body, *operands: Array | None, options: Options
-    ) -> tuple[Array, Attended]:
+    def differentiable(self, run: Body, *operands: Any, options: Options) -> tuple[Array, Attended]:
         """Gives every query the dense formula, as reverse mode needs a fixed number of steps."""
-        call = Operands(*operands)
+        call, sinks = _split(operands)
         output, residuals = run(*jax.tree.map(lax.stop_gradient, operands), options=options)
         if not isinstance(queries := call.sizes["t"], int):
-            return self._dense(call, options, 0)[0], residuals
+            return self._dense(call, options, 0, *sinks)[0], residuals
 
         @jax.checkpoint
         def step(output: Array, start: Array) -> tuple[Array, None]:
-            exact = self._dense(_cut(call, start), options, start)[0]
+            exact = self._dense(_cut(call, start), options, start, *_cut_sinks(sinks, start))[0]
             return lax.dynamic_update_slice_in_dim(output, exact, start, 1), None
 
         starts = jnp.arange(0, queries, _QUERIES).clip(max=max(queries - _QUERIES, 0))
         return lax.scan(step, jnp.zeros_like(output), starts)[0], residuals
 
-    def decomposed(self, *operands: Array | None, options: Options) -> Array:
-        return self._dense(Operands(*operands), options, 0)[0]
+    def decomposed(self, *operands: Any, options: Options) -> Array:
+        call, sinks = _split(operands)
+        return self._dense(call, options, 0, *sinks)[0]
 
     def is_harmless(self, call: Operands, options: Options) -> bool:
         """Returns whether a kernel that knows nothing of the fill can stand for the plain code.
@@ -198,7 +212,7 @@ class PlainAttention(PlainMask):
         is_added_to_fill = self.how in ("before_bias", "adds") and call.is_masked(options)
         return -self.fill / 4 if is_added_to_fill and call.bias is not None else None
 
-    def _has_high_bias(self, call: Operands, options: Options) -> Array | bool:
+    def has_high_bias(self, call: Operands, options: Options) -> Array | bool:
         limit = self.bias_limit(call, options)
         return limit is not None and ~(call.bias.astype(accumulator(call.bias)) < limit).all()
 
@@ -221,15 +235,18 @@ class PlainAttention(PlainMask):
         # A top above half the fill is so far above the fill that masked keys get a weight of 0.
         return (total == 0) | ((top <= self.fill / 2) & self.can_leak(call, options))
 
-    def _dense(self, call: Operands, options: Options, first: Array | int) -> Attended:
+    def _dense(self, call: Operands, options: Options, first: Array | int, sinks: Array | None = None) -> Attended:
         """Attends as the plain code does. The first query is at position `first`."""
         wide, visible = accumulator(call.query), _visible(call, options, first)
         matmul = functools.partial(jnp.einsum, preferred_element_type=wide)
         scores = matmul("btkgh,bskh->bkgts", call.query, call.key) * options.scale
         scores = self.apply(apply_cap(scores, options.softcap), call.bias, visible)
         top = lax.stop_gradient(scores).max(-1, keepdims=True)
+        sunk = None if sinks is None else sinks.astype(wide)[..., None]
+        top = top if sunk is None else jnp.maximum(top, lax.stop_gradient(sunk))
         weights = jnp.exp(scores - top if self.shifts else scores)
-        weights /= weights.sum(-1, keepdims=True)
+        total = weights.sum(-1, keepdims=True)
+        weights /= total if sunk is None else total + jnp.exp(sunk - top if self.shifts else sunk)
         if self.how == "softmax_where" and visible is not None:
             weights = jnp.where(visible, weights, 0.0)
         if self.selects:
@@ -237,7 +254,9 @@ class PlainAttention(PlainMask):
         weights = apply_dropout(weights, call.kept, options)
         output = matmul("bkgts,bske->btkge", weights.astype(call.value.dtype), call.value)
         top = jnp.maximum(top, jnp.finfo(wide).min)  # As in a kernel, it is never -inf.
-        return output.astype(call.query.dtype), top[..., 0], jnp.exp(scores - top).sum(-1)
+        total = jnp.exp(scores - top).sum(-1)
+        total = total if sunk is None else total + jnp.exp(sunk - top)[..., 0]
+        return output.astype(call.query.dtype), top[..., 0], total
 
 
 def _equal_weights(call: Operands, options: Options) -> Array:
@@ -278,7 +297,7 @@ def _visible(call: Operands, options: Options, first: Array | int) -> Any:
     return masking.visible(call, options, rows[:, None], _positions(call, "s"))
 
 
-def _any_not_finite(*arrays: Array) -> Array:
+def any_not_finite(*arrays: Array) -> Array:
     """Returns whether any element may be NaN or infinite."""
     # One sum is the fastest way to ask. If it merely overflows, that costs only time.
     sums = (array.sum(dtype=accumulator(array)) for array in arrays)
@@ -298,6 +317,16 @@ def _rows(array: Array, start: Array, axis: int) -> Array:
 def _cut(call: Operands, start: Array) -> Operands:
     given = ((name, getattr(call, name), axis) for name, axis in _TIME_AXES.items())
     return call._replace(**{n: _rows(a, start, axis) for n, a, axis in given if a is not None})
+
+
+def _split(operands: Sequence[Any]) -> tuple[Operands, Sequence[Array]]:
+    """Returns the usual operands, and the sinks if they follow."""
+    count = len(Operands._fields)
+    return Operands(*operands[:count]), operands[count:]
+
+
+def _cut_sinks(sinks: Sequence[Array], start: Array) -> list[Array]:
+    return [_rows(array, start, 3) for array in sinks]
 
 
 def _overwrite(whole: Array, piece: Array, dims: str, start: Array, chosen: Array) -> Array:

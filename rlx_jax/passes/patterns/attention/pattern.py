@@ -37,9 +37,10 @@ from rlx_jax.passes.patterns.attention import masks, resemblance
 from rlx_jax.passes.patterns.attention.conditions import Condition, as_switch, conditions
 from rlx_jax.passes.patterns.attention.replacement import Form, attend
 from rlx_jax.passes.patterns.attention.scores import Bias, Scores, readings
+from rlx_jax.passes.patterns.attention.sinks import any_softmax
 from rlx_jax.passes.patterns.attention.weights import Weights
 from rlx_jax.passes.patterns.attention.weights import readings as weight_readings
-from rlx_jax.passes.patterns.softmax import Softmax, softmax
+from rlx_jax.passes.patterns.softmax import Softmax
 
 _KIND = OpKind.ATTENTION
 _RAISED = Mark("raised", _KIND, "raised from a matmul, a softmax and a matmul")
@@ -58,7 +59,7 @@ def match(node: Node) -> Iterator[Rewrite | Miss | None]:
         if reason := resemblance.why_unlike(value):
             yield Miss(_KIND, node, reason)
         for weights in weight_readings(Weights(term(value))):
-            found = softmax(weights.softmax)
+            found = any_softmax(weights.softmax)
             assert found, "a reading ends at a softmax"
             for scores in readings(Scores(found.logits.along(weights.softmax.inner.layout))):
                 yield attempt(_rewrite, node, side, weights, found, scores)
@@ -120,7 +121,10 @@ def _rewrite(dot: Node, side: int, weights: Weights, found: Softmax, scores: Sco
     planes = [axes.batch, axes.heads + axes.group, [axes.queries], [keys]]
     operands += [_compact(t, [*rows, []]) for t, _ in (*scores.factors, *dropout.factors)]
     operands += [_compact(t, planes) for t, *_ in masking.biases + masking.rest + dropout.kept]
+    if isinstance(found.sink, Term):
+        operands.append(_compact(found.sink.along(weights.softmax.inner.layout), planes[:3]))
     form = Form(
+        sink=found.sink if isinstance(found.sink, float) else None,
         scale=scores.scale,
         softcap=scores.softcap,
         signs=tuple(sign for _, sign in scores.factors),

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -36,6 +37,8 @@ class Form:
     kept: tuple[Test, ...]
     """The tests that a weight must pass to survive dropout."""
     output_scale: float
+    sink: float | None
+    """The sink of every query, if it is a constant. Other sinks are the last operand."""
     band: Band | None
     source: PlainAttention
     precision: str | None
@@ -53,6 +56,7 @@ def attend(query: Array, key: Array, value: Array, *others: Array, form: Form) -
     )
     if factors:  # A scaled query could overflow or lose bits where the scores did not.
         query, key, value = (array.astype(wide) for array in (query, key, value))
+    sinks = next(rest, None if form.sink is None else jnp.full((1, 1, 1), form.sink, wide))
     survivors = conjunction(kept, form.kept)
     with jax.default_matmul_precision(form.precision):
         output = attention_for(
@@ -65,6 +69,7 @@ def attend(query: Array, key: Array, value: Array, *others: Array, form: Form) -
             scale=form.scale,
             logit_softcap=form.softcap,
             dropout=None if survivors is None else Dropout(survivors, form.output_scale),
+            sinks=sinks,
             **_window(form.band, query.shape[1], key.shape[1]),
         )
     if survivors is None and form.output_scale != 1:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from rlx_jax.passes.matcher import matmuls
 from rlx_jax.passes.matcher.terms import Factor, Term, split_constant
-from rlx_jax.passes.patterns.softmax import softmax
+from rlx_jax.passes.patterns.attention.sinks import any_softmax
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ def readings(weights: Weights, depth: int = 4) -> Iterator[Weights]:
     """Yields each way to peel `weights.softmax`, from the outside in, until it is a softmax."""
     factor, t = split_constant(weights.softmax)
     weights = dataclasses.replace(weights, softmax=t, scale=weights.scale * factor)
-    if softmax(t):
+    if any_softmax(t):
         yield weights
     elif depth:
         for changes in _peel(weights):
