@@ -1,6 +1,7 @@
 """Fast, drop-in ops for JAX and Flax.
 
-Only the names that `rlx_jax` and its `nnx`, `linen`, `quant` and `splat` modules export are public.
+Only the names that `rlx_jax` and its `nnx`, `linen`, `quant`, `signal`, `spd` and `splat` modules
+export are public.
 """
 
 import importlib
@@ -9,6 +10,8 @@ import types
 import typing
 
 from rlx_jax import released_paths
+from rlx_jax import signal as signal
+from rlx_jax import spd as spd
 from rlx_jax.api.accelerate import accelerate
 from rlx_jax.api.compare import compare
 from rlx_jax.api.fuse import fuse, jit, rewrite_for_backend
@@ -22,6 +25,7 @@ from rlx_jax.policy.claims import (
 )
 from rlx_jax.policy.config import DispatchConfig, dispatch
 from rlx_jax.policy.errors import LegalizeError
+from rlx_jax.primitives.activations import complex_norm_sq, spline_activation
 from rlx_jax.primitives.attention import dot_product_attention
 from rlx_jax.primitives.blocks import fused_attention_block, fused_transformer_layer
 from rlx_jax.primitives.causal_conv import causal_conv_1d
@@ -30,6 +34,7 @@ from rlx_jax.primitives.custom.kernel import Native
 from rlx_jax.primitives.custom.registry import custom_op, custom_op_packed, register_op
 from rlx_jax.primitives.fourier import fft
 from rlx_jax.primitives.gating import gated_residual, swiglu
+from rlx_jax.primitives.image_norms import batch_norm_inference, layer_norm_2d
 from rlx_jax.primitives.losses import (
     linear_cross_entropy,
     softmax_cross_entropy,
@@ -43,11 +48,11 @@ from rlx_jax.primitives.matmuls import (
 )
 from rlx_jax.primitives.norm_variants import ada_layer_norm, residual_layer_norm, residual_rms_norm
 from rlx_jax.primitives.norms import group_norm, layer_norm, rms_norm
-from rlx_jax.primitives.positions import rope
+from rlx_jax.primitives.positions import axial_rope_2d, rope
 from rlx_jax.primitives.quant.matmuls import dequant_grouped_matmul, dequant_matmul
 from rlx_jax.primitives.recurrent import gru, lstm, rnn
 from rlx_jax.primitives.reductions import reduce
-from rlx_jax.primitives.resize import resize_nearest_2x
+from rlx_jax.primitives.resize import interpolate_3d, resize_nearest_2x
 from rlx_jax.primitives.sampling import sample
 from rlx_jax.primitives.splats import (
     gaussian_splat_prepare,
@@ -73,8 +78,11 @@ __all__ = [
     "OpKind",
     "accelerate",
     "ada_layer_norm",
+    "axial_rope_2d",
+    "batch_norm_inference",
     "causal_conv_1d",
     "compare",
+    "complex_norm_sq",
     "custom_op",
     "custom_op_packed",
     "dequant_grouped_matmul",
@@ -98,8 +106,10 @@ __all__ = [
     "group_norm",
     "grouped_matmul",
     "gru",
+    "interpolate_3d",
     "jit",
     "layer_norm",
+    "layer_norm_2d",
     "legalize",
     "linear_cross_entropy",
     "logical_kinds_in_graph",
@@ -122,6 +132,7 @@ __all__ = [
     "should_lower_to_common",
     "softmax_cross_entropy",
     "softmax_cross_entropy_with_integer_labels",
+    "spline_activation",
     "swiglu",
     "tune",
 ]
@@ -135,6 +146,9 @@ released_paths.install()
 # A new pickle then names the public path of a function, which no move of its file can break.
 for _function in filter(inspect.isfunction, map(globals().get, __all__)):
     _function.__module__ = __name__
+for _module in (signal, spd):
+    for _name in _module.__all__:
+        getattr(_module, _name).__module__ = _module.__name__
 
 
 def __getattr__(name: str) -> types.ModuleType:

@@ -82,7 +82,11 @@ def test_links_lead_somewhere():
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-PUBLIC = {n: getattr(module, n) for module in (rlx, rlx.quant, rlx.splat) for n in module.__all__}
+PUBLIC = {
+    n: getattr(module, n)
+    for module in (rlx, rlx.quant, rlx.signal, rlx.spd, rlx.splat)
+    for n in module.__all__
+}
 
 
 @pytest.mark.parametrize("name", [name for name in PUBLIC if ">>>" in PUBLIC[name].__doc__])

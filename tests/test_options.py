@@ -13,7 +13,7 @@ import rlx_jax as rlx
 
 FUNCTIONS = [
     f
-    for module in (rlx, rlx.quant, rlx.splat)
+    for module in (rlx, rlx.quant, rlx.signal, rlx.spd, rlx.splat)
     for name in module.__all__
     if inspect.isfunction(f := getattr(module, name)) and name != "dispatch"
 ]

@@ -33,7 +33,7 @@ def members(value):
 def lines():
     return [
         described(f"{module.__name__}.{name}", getattr(module, name))
-        for module in (rlx, rlx.nnx, rlx.linen, rlx.quant, rlx.splat)
+        for module in (rlx, rlx.nnx, rlx.linen, rlx.quant, rlx.signal, rlx.spd, rlx.splat)
         for name in sorted(module.__all__)
     ]
 

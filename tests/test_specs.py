@@ -22,7 +22,11 @@ def test_every_public_kernel_has_a_spec():
         f"{', '.join(missing)} has no Spec. Add one to SPECS in rlx_jax/bench/specs/<family>.py, "
         "as the docstring of rlx_jax/bench/spec.py shows."
     )
-    public = {name: getattr(module, name) for module in (rlx, rlx.quant) for name in module.__all__}
+    public = {
+        name: getattr(module, name)
+        for module in (rlx, rlx.quant, rlx.signal, rlx.spd)
+        for name in module.__all__
+    }
     assert all(spec.op is public[name] and name in KERNELS for name, spec in SPECS.items())
     assert set(BENCHMARKS) >= set(DIFFERENTIABLE)
 

@@ -22,6 +22,11 @@ def namespace(*arrays: AnyArray) -> ModuleType:
     return np if all(isinstance(array, np.ndarray) for array in arrays) else jnp
 
 
+def widen(x: AnyArray) -> AnyArray:
+    """Returns a 16-bit array in float32, and any other as it is."""
+    return x.astype(np.float32) if x.dtype.itemsize < 4 else x
+
+
 def affine(y: AnyArray, scale: AnyArray | None, bias: AnyArray | None) -> AnyArray:
     return y * (1 if scale is None else scale) + (0 if bias is None else bias)
 

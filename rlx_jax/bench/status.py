@@ -49,6 +49,10 @@ JAX_FUNCTIONS = {
 }
 """This names JAX's function for each kind that has one, or an example for a family of them."""
 
+_MODULES = {"rlx": rlx, "rlx.signal": rlx.signal, "rlx.spd": rlx.spd}
+_VARIANTS = {OpKind.SPD_KARCHER_MEAN_WEIGHTED: OpKind.SPD_KARCHER_MEAN}
+"""A call has one of these kinds if it gives the function of the other an optional array."""
+
 _FORWARDS = {
     "relu": "activation",
     "max_pool_2d": "pool",
@@ -80,10 +84,12 @@ def backend_status(op: str, backend: str, record: Record) -> str:
 
 def _kind_status(kind: OpKind, record: Record) -> tuple[str, str]:
     for name, kernel in KERNELS.items():
-        if kernel.kind == kind:
+        if kernel.kind == _VARIANTS.get(kind, kind):
             backends = ("common", *kernel.backends())
             statuses = [f"{b} ({backend_status(name, b, record)})" for b in backends]
-            module = "rlx" if name in rlx.__all__ else "rlx.quant"
+            module = next(
+                (key for key, own in _MODULES.items() if name in own.__all__), "rlx.quant"
+            )
             return "rlx kernel", f"{module}.{name}: {', '.join(statuses)}"
     if kind in JAX_FUNCTIONS:
         return "JAX's own", JAX_FUNCTIONS[kind]

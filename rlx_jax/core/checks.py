@@ -100,6 +100,15 @@ def axis(op: str, value: object, x: Array) -> int:
     return value % x.ndim
 
 
+def spatial_rank(op: str, x: Array, names: str) -> None:
+    """Checks that `x` has a batch axis, the spatial axes that `names` lists, and channels."""
+    if x.ndim != (rank := names.count(",") + 3):
+        raise ValueError(
+            f"{op}: x must have {rank} dimensions (batch, {names} and channels), but has shape "
+            f"{x.shape}. Add a batch axis with x[None], or use jax.vmap for further ones."
+        )
+
+
 def channel_axis(op: str, axis: int, x: Array) -> int:
     """Checks that an axis of `x` is not the batch axis, and returns it counted from the front."""
     if not -x.ndim < axis < x.ndim or axis == 0:

@@ -88,8 +88,8 @@ def _class_axes(op: str, axis: Axis, logits: Array) -> tuple[int, ...]:
 def _terms(op: str, label_smoothing: float, z_loss: float) -> Terms:
     if not 0 <= label_smoothing <= 1:
         raise ValueError(
-            f"{op}: label_smoothing must be from 0 to 1, but got {label_smoothing}. It is the share "
-            "of the label that is spread over all the classes, such as 0.1."
+            f"{op}: label_smoothing must be from 0 to 1, but got {label_smoothing}. It is the "
+            "share of the label that is spread over all the classes, such as 0.1."
         )
     return Terms(label_smoothing, checks.number(op, "z_loss", z_loss, least=0))
 

@@ -1,5 +1,7 @@
 """Position embeddings."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rlx_jax.core import checks
-from rlx_jax.core.autodiff import WithResiduals
+from rlx_jax.core.autodiff import FromParts, WithResiduals
 from rlx_jax.core.kernel import Kernel
 from rlx_jax.core.sharding import broadcast_over_batch
 from rlx_jax.ir.kinds import OpKind
@@ -131,3 +133,85 @@ def rope(
         for f in (jnp.cos, jnp.sin)
     )
     return _rope(x, cos, sin, interleaved=interleaved)
+
+
+def _rotate_axially(x: Array, *, grid: tuple[int, int, int], theta: float) -> Array:
+    """Calls `rope`'s kernel on `[B, T, heads, size]`, for a grid of rows, columns and repeats."""
+    size = x.shape[-1]
+    frequencies = theta ** (-4 * np.arange(size // 4) / size)
+
+    def table(f: np.ufunc) -> Array:
+        # The angles are taken in float64, for one row and one column.
+        rows, columns = (f(np.outer(np.arange(n), frequencies)) for n in grid[:2])
+        halves = (
+            jnp.broadcast_to(jnp.asarray(half, accumulator(x)), (*grid, size // 4))
+            for half in (columns[:, None], rows[:, None, None])
+        )
+        whole = jnp.concatenate(list(halves), -1).reshape(-1, size // 2)
+        return jnp.broadcast_to(whole, (*x.shape[:2], size // 2))
+
+    return _rope(x, table(np.cos), table(np.sin), interleaved=True)
+
+
+_axial_rope = Kernel(
+    OpKind.AXIAL_ROPE_2D,
+    "b* t heads* size -> b* t heads* size",
+    forward=_rotate_axially,
+    autodiff=FromParts(),
+)
+
+
+@checked_options
+def axial_rope_2d(
+    x: ArrayLike,
+    *,
+    end_x: int,
+    end_y: int,
+    num_heads: int | None = None,
+    theta: float = 10000.0,
+    repeat_factor: int = 1,
+) -> Array:
+    """Applies rotary position embedding to the tokens of an image, on `rope`'s kernel.
+
+    Neighbouring features are the pairs. Pair `i` of a head's first half turns by
+    `column · theta ** (-4i / size)`, and pair `i` of its second half by the same for the row
+    ([Heo et al., 2024](https://arxiv.org/abs/2403.13298)).
+
+    Args:
+        x: `[B, T, heads, size]`, or `[B, T, heads · size]`. 4 must divide the size.
+        end_x: The number of columns.
+        end_y: The number of rows.
+        num_heads: How many heads an `x` of three axes has. The default is one.
+        theta: Sets the frequencies.
+        repeat_factor: How many adjacent tokens share each place. The places go row by row, so `T`
+            is `end_x · end_y · repeat_factor`.
+
+    Returns:
+        An array of the shape and dtype of `x`.
+
+    Examples:
+        >>> axial_rope_2d(jnp.ones((1, 2, 4)), end_x=2, end_y=1)[0, 1].astype("f2").tolist()
+        [-0.30126953125, 1.3818359375, 1.0, 1.0]
+    """
+    op = "axial_rope_2d"
+    x = checks.floating(op, "x", x, least_rank=3)
+    heads = (
+        (x.shape[2] if x.ndim > 3 else 1)
+        if num_heads is None
+        else checks.count(op, "num_heads", num_heads)
+    )
+    size = x.shape[3] if x.ndim > 3 else x.shape[2] // heads
+    if x.shape[2:] not in ((heads, size), (heads * size,)) or size % 4 or not size:
+        raise ValueError(
+            f"{op}: x must be [B, T, heads, size] or [B, T, heads * size], where 4 divides the "
+            f"size, but has shape {x.shape} for {heads} head(s). Set num_heads to match."
+        )
+    counts = {"end_y": end_y, "end_x": end_x, "repeat_factor": repeat_factor}
+    grid = tuple(checks.count(op, *pair) for pair in counts.items())
+    if x.shape[1] != math.prod(grid):
+        raise ValueError(
+            f"{op}: the number of tokens must be end_y * end_x * repeat_factor, but got {grid} for "
+            f"shape {x.shape}. Leave out any token that has no place in the image."
+        )
+    base = checks.number(op, "theta", theta, least=float(np.finfo(np.float32).tiny))
+    return _axial_rope(x.reshape(*x.shape[:2], heads, size), grid=grid, theta=base).reshape(x.shape)

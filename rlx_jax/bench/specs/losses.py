@@ -10,7 +10,7 @@ from jax import Array
 
 import rlx_jax as rlx
 from rlx_jax.bench.case import MATMUL_TOLERANCES, Case, Draw, as_indices
-from rlx_jax.bench.formulas import AnyArray, namespace
+from rlx_jax.bench.formulas import AnyArray, namespace, widen
 from rlx_jax.bench.spec import Spec, Tiny
 from rlx_jax.bench.workload import Function, Shape, Sizes, Tensor, Workload, array_types
 
@@ -83,17 +83,13 @@ _NARROW, _WIDE = Tiny((3, 128), "bfloat16"), Tiny((2, 2100), "float32")
 # Workloads
 
 
-def _widen(array: Array) -> Array:
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
-
-
 def _soft_labels_workload(dtype: str, shape: Shape) -> Workload:
     """The stock formula is optax's, on logits widened as a training loop widens them."""
     return Workload(
         str(list(shape)),
         array_types(dtype, shape, shape),
         rlx.softmax_cross_entropy,
-        lambda logits, labels: -(labels * jax.nn.log_softmax(_widen(logits))).sum(-1),
+        lambda logits, labels: -(labels * jax.nn.log_softmax(widen(logits))).sum(-1),
         lambda torch, logits, labels: torch.nn.functional.cross_entropy(
             logits.float(), labels.float(), reduction="none"
         ),
@@ -101,8 +97,8 @@ def _soft_labels_workload(dtype: str, shape: Shape) -> Workload:
 
 
 def _label_losses(logits: Array, labels: np.ndarray) -> Array:
-    logits = _widen(logits)
-    return jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels[:, None], -1)[:, 0]
+    wide = widen(logits)
+    return jax.nn.logsumexp(wide, -1) - jnp.take_along_axis(wide, labels[:, None], -1)[:, 0]
 
 
 def _torch_label_losses(torch: ModuleType, logits: Tensor, labels: np.ndarray) -> Tensor:

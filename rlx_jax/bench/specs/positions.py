@@ -1,5 +1,7 @@
-"""The spec of rotary position embeddings."""
+"""The specs of rotary position embeddings."""
 
+import functools
+import math
 from types import ModuleType
 
 import jax.numpy as jnp
@@ -34,6 +36,46 @@ def rope(
     z = z * xp.exp(1j * positions[..., None, None] * rates)
     turned = xp.concatenate([z.real, z.imag], -1)[..., np.argsort(order)]
     return xp.concatenate([turned, x[..., 2 * count :]], -1)
+
+
+def axial_rope_2d(
+    x: AnyArray,
+    *,
+    end_x: int,
+    end_y: int,
+    num_heads: int = 1,
+    theta: float = 10000.0,
+    repeat_factor: int = 1,
+) -> AnyArray:
+    """Is `rope` on each half of a head, with the column and then the row for the position."""
+    xp, heads = namespace(x), x if x.ndim == 4 else x.reshape(*x.shape[:2], num_heads, -1)
+    row, column = np.divmod(np.arange(x.shape[1]) // repeat_factor, end_x)
+    pairs = zip(xp.split(heads, 2, -1), (column, row), strict=True)
+    halves = [rope(*pair, theta=theta, interleaved=True) for pair in pairs]
+    return xp.concatenate(halves, -1).reshape(x.shape)
+
+
+def _axial_workload(dtype: str, shape: Shape) -> Workload:
+    side, quarter = math.isqrt(shape[1]), shape[-1] // 4
+    places = np.stack(np.divmod(np.arange(shape[1]), side)[::-1], -1)
+    angles = (places[..., None] * 10000.0 ** (-np.arange(quarter) / quarter)).reshape(
+        shape[1], 1, -1
+    )
+
+    def stock(x: Array) -> Array:
+        cos, sin, a, b = jnp.cos(angles), jnp.sin(angles), x[..., ::2], x[..., 1::2]
+        return jnp.stack([a * cos - b * sin, b * cos + a * sin], -1).reshape(shape).astype(x.dtype)
+
+    ours, types = (
+        functools.partial(rlx.axial_rope_2d, end_x=side, end_y=side),
+        array_types(dtype, shape),
+    )
+    return Workload(str(list(shape)), types, ours, stock, backward_reads_operands=False)
+
+
+def _random_axial(d: Draw) -> Case:
+    grid = {"end_x": d.few(), "end_y": d.few(), "repeat_factor": d.few()}
+    return Case([(d.few(), math.prod(grid.values()), d.few(), 4 * d.few())], grid)
 
 
 def _with_learnt_frequencies(f: Function) -> Function:
@@ -80,5 +122,19 @@ SPECS = [
         sizes=Sizes.of_shapes(
             (1, 16, 2, 32), (2, 2048, 16, 64), (4, 4096, 32, 128), (2, 1000, 9, 80)
         ),
-    )
+    ),
+    Spec(
+        rlx.axial_rope_2d,
+        reference=axial_rope_2d,
+        cases={
+            "small": Case([(4, 6, 2, 8)], {"end_x": 3, "end_y": 2}),
+            "ragged": Case(
+                [(2, 70, 3 * 20)],
+                {"end_x": 5, "end_y": 7, "repeat_factor": 2, "num_heads": 3, "theta": 100.0},
+            ),
+        },
+        random_case=_random_axial,
+        workload=_axial_workload,
+        sizes=Sizes.of_shapes((1, 16, 2, 32), (2, 1024, 16, 64), (8, 4096, 16, 64)),
+    ),
 ]

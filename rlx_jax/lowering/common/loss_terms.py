@@ -69,5 +69,5 @@ def _in_range(labels: Array, classes: int) -> Array:
 
 
 def divide_by_total(dsoftmax: Array, total: Array) -> Array:
-    """Returns the factor of `exp(logit - top)` in the gradient, which is 0 for an unused example."""
+    """Returns the factor of `exp(logit - top)` in the gradient. An unused example has 0."""
     return jnp.where(dsoftmax == 0, 0.0, dsoftmax / total)

@@ -70,7 +70,11 @@ def match(node: Node) -> Iterator[Rewrite]:
     yield Rewrite(
         node,
         _attend,
-        [*given._replace(mask=None), *(compact(t) for t, *_ in biases + split.rest), *operands[count:]],
+        [
+            *given._replace(mask=None),
+            *(compact(t) for t, *_ in biases + split.rest),
+            *operands[count:],
+        ],
         {
             "options": dataclasses.replace(options, before=before, after=after),
             "source": source,
@@ -91,7 +95,7 @@ def _attend(
     weights: tuple[float, ...],
     tests: tuple[Test, ...],
 ) -> Array:
-    """Calls the kernel. After its own operands come the biases, the parts of the mask and any sinks."""
+    """Calls the kernel. After `Operands` come the biases, the mask's parts and any sinks."""
     count = len(Operands._fields)
     call, parts = Operands(*operands[:count]), operands[count:]
     if weights:

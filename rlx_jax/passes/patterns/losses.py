@@ -6,7 +6,7 @@ There are four forms, told apart by their last node:
 - `gather`: `log_softmax(logits)[label]`.
 - `reduce_sum`: `sum(labels * log_softmax(logits))`, where `one_hot` labels count as integers, also
   if they are smoothed.
-- `add` or `sub`: `a * log_softmax(logits)[label] + b * mean(log_softmax(logits))`, which smooths too.
+- `add` or `sub`: `a * p[label] + b * mean(p)` for `p = log_softmax(logits)`, which smooths too.
 
 A label may be picked by `take_along_axis` or by `[arange(n), labels]`. The replacements keep what
 the plain code does with an infinite logit or a label out of range, which differs from form to form.
@@ -156,7 +156,7 @@ def _match_mixture(root: Node, *addends: tuple[Term, int]) -> Rewrite | None:
 
 
 def _smoothing(on: float, off: float, classes: int, dtype: np.dtype) -> tuple[float, Terms] | None:
-    """Returns the total weight and the terms, if each class weighs `off` and the label `on` more."""
+    """Returns the total weight and the terms. A class weighs `off`, and the label `on` more."""
     mass = on + off * classes
     if not (math.isfinite(mass) and mass and on / mass >= 0 and off / mass >= 0):
         return None

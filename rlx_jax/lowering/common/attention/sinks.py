@@ -48,7 +48,8 @@ def backward_with(run: Body, *inputs: Any, options: Options) -> tuple[Array | No
     # This is any score's gradient, for a value of 0.
     weights = jnp.where(is_empty, sinks > -jnp.inf, jnp.exp(sinks.astype(wide) - top) / total)
     overlap = (output.astype(wide) * cotangent.astype(wide)).sum(-1)
-    dsinks = weights * arrange(sum((d.astype(wide) for d in more), -overlap), "btkg", ROWS)
+    overlap -= more[0].astype(wide) if options.with_logsumexp else 0
+    dsinks = -weights * arrange(overlap, "btkg", ROWS)
     shared = [axis for axis, size in enumerate(sinks.shape) if size == 1]
     return *gradients, dsinks.sum(shared, keepdims=True)
 

@@ -235,7 +235,9 @@ class PlainAttention(PlainMask):
         # A top above half the fill is so far above the fill that masked keys get a weight of 0.
         return (total == 0) | ((top <= self.fill / 2) & self.can_leak(call, options))
 
-    def _dense(self, call: Operands, options: Options, first: Array | int, sinks: Array | None = None) -> Attended:
+    def _dense(
+        self, call: Operands, options: Options, first: Array | int, sinks: Array | None = None
+    ) -> Attended:
         """Attends as the plain code does. The first query is at position `first`."""
         wide, visible = accumulator(call.query), _visible(call, options, first)
         matmul = functools.partial(jnp.einsum, preferred_element_type=wide)

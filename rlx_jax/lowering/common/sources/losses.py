@@ -51,7 +51,7 @@ class PlainLoss:
         labels, logit = self._decode_labels(logits, labels, terms)
         outputs, saved = run(logits, labels, terms=terms)
         if labels.ndim < logits.ndim:
-            loss, *more = self.outputs(outputs, *saved[:2], terms)
+            loss, *more = self.outputs(outputs, saved[0], saved[1], terms)
             return (loss - logit, *more), saved
         top, total, mass = saved
         # The kernel sums the labels apart, and so has inf - inf for an infinite one.

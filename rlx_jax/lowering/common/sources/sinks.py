@@ -39,7 +39,9 @@ class PlainSinks(PlainAttention):
         call = Operands(*operands)
         is_spoilt = self._may_differ(call, sinks, options) | any_not_finite(output, cotangent)
         rows, sums = jnp.broadcast_to(is_spoilt, top.shape), [*gradients[:4], dsinks]
-        *sums, dsinks = self.redo_gradients(call, options, rows, cotangent, (sums, is_spoilt), sinks)
+        *sums, dsinks = self.redo_gradients(
+            call, options, rows, cotangent, (sums, is_spoilt), sinks
+        )
         return *sums, *gradients[4:], dsinks
 
     def _may_differ(self, call: Operands, sinks: Array, options: Options) -> Array:

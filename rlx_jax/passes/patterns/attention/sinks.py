@@ -68,7 +68,9 @@ def _with_sink(exponent: Term, summed: Term, extra: Term, sums: Reduction) -> So
     """Splits the three exponents into the scores, the sinks and the shift that all share."""
     along = [layouts.axes_of(sums.shape)[axis] for axis in sums.axes]
     parts = exponent.args_if("sub")
-    if extra.varies(*along) or (exponent != summed and not (parts and parts == summed.args_if("sub"))):
+    if extra.varies(*along) or (
+        exponent != summed and not (parts and parts == summed.args_if("sub"))
+    ):
         return None
     if parts:
         scores, shift = parts

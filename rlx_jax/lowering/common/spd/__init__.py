@@ -1,0 +1,1 @@
+"""Functions of symmetric matrices, whose derivatives stay right at repeated eigenvalues."""
