@@ -107,6 +107,48 @@ X, IMAGE = normal(4, 8), normal(2, 3, 3, 8)
             "additive",
             lambda: rlx.fused_attention_block(X[None], X.T.repeat(3, 1), X, X[:1, :4], num_heads=2),
         ),
+        (
+            ValueError,
+            "from 0 to 1",
+            lambda: rlx.linear_cross_entropy(X, X.T, np.arange(4), label_smoothing=10),
+        ),
+        (
+            ValueError,
+            "for each query head",
+            lambda: rlx.dot_product_attention(*[IMAGE] * 3, sinks=X[0]),
+        ),
+        (ValueError, "taps-1 = 3", lambda: rlx.causal_conv_1d(X[None], X, initial_state=X[None])),
+        (ValueError, "1 to 128 taps", lambda: rlx.causal_conv_1d(X[None], normal(129, 8))),
+        (
+            TypeError,
+            "seq_lengths must be integers",
+            lambda: rlx.rnn(X[None], X.T, X @ X.T, seq_lengths=X[0, :1]),
+        ),
+        (ValueError, "two axes of one size", lambda: rlx.spd.log_map(X @ X.T, X)),
+        (
+            ValueError,
+            "must broadcast",
+            lambda: rlx.spd.log_map(IMAGE[:, 0, :, :3], IMAGE[0, ..., :3]),
+        ),
+        (ValueError, "kind must be one of", lambda: rlx.spd.matrix_fn(X @ X.T, "inverse")),
+        (ValueError, "jnp.stack", lambda: rlx.spd.karcher_mean(X @ X.T)),
+        (TypeError, "z.real, z.imag", lambda: rlx.signal.log_mel(X + 0j, X)),
+        (ValueError, r"N//2\+1 = 3", lambda: rlx.signal.log_mel(X, X)),
+        (ValueError, "the 3 bins", lambda: rlx.signal.welch_peaks(X, 4)),
+        (
+            ValueError,
+            "must divide the number of rows",
+            lambda: rlx.signal.welch_peaks(X, 1, n_segments=3),
+        ),
+        (
+            ValueError,
+            "4 divides",
+            lambda: rlx.axial_rope_2d(X[None], end_x=2, end_y=2, num_heads=4),
+        ),
+        (ValueError, "number of tokens", lambda: rlx.axial_rope_2d(X[None], end_x=3, end_y=2)),
+        (ValueError, "three static, positive", lambda: rlx.interpolate_3d(IMAGE[None], (2, 2))),
+        (ValueError, "at least 2 centres", lambda: rlx.spline_activation(X, X.T[:, :1])),
+        (TypeError, "must be complex", lambda: rlx.complex_norm_sq(X)),
         (TypeError, "and then the logits", lambda: rlx.sample(X, jax.random.key(0))),
         (
             ValueError,
@@ -163,3 +205,12 @@ def test_epsilon_may_be_any_concrete_scalar():
 def test_float8_goes_common():
     x = X.astype(jnp.float8_e4m3fn)
     assert_close(rlx.layer_norm(x, dtype="float32"), references.layer_norm(widen(x)))
+
+
+@pytest.mark.parametrize("policy", ["prefer_native", "force_common"])
+def test_a_spline_stores_no_array_of_bumps(policy):
+    step = jax.value_and_grad(lambda *a: jnp.square(rlx.spline_activation(*a)).sum(), (0, 1))
+    x = jax.ShapeDtypeStruct((4096, 64), "f4")
+    with rlx.dispatch(policy):
+        memory = jax.jit(step).lower(x, normal(64, 40)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 6 * 4 * x.size

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import references
-from support import assert_close, in_float64, like, normal, widen, with_gradients
+from support import assert_close, in_float64, like, normal, run_once, widen, with_gradients
 
 import rlx_jax as rlx
 from rlx_jax.lowering.common.attention import masking
@@ -177,3 +177,36 @@ def test_bad_arguments(changes, message):
     arguments = dict(zip(("query", "key", "value"), HEADS, strict=True)) | changes
     with pytest.raises((TypeError, ValueError), match=message):
         rlx.dot_product_attention(**arguments)
+
+
+def test_a_sink_takes_its_share():
+    zero, one = np.zeros((1, 1, 1), "f4"), np.ones((1, 1, 1), "f4")
+
+    def attend(sinks, **options):
+        return rlx.dot_product_attention(zero, zero, one, sinks=sinks, **options)
+
+    value, gradient = jax.value_and_grad(lambda sinks: attend(sinks).sum())(zero[0, 0])
+    assert (value, gradient) == (0.5, -0.25)
+    assert attend(np.float32([-np.inf])) == 1
+    assert attend(zero[0, 0], mask=np.array(False)) == 0
+
+
+def test_the_logsumexp_counts_the_sinks():
+    """So one half of the keys may have them, and be merged with the other half."""
+    query, key, value = (normal(1, 6, 2, 4, seed=seed) for seed in range(3))
+    mask = normal(6, 6) > 0
+    mask[:, 3], mask[2, :3] = True, False
+
+    def in_halves(query, key, value, sinks):
+        attend = functools.partial(rlx.dot_product_attention, query, return_residual=True)
+        a, of_a = attend(key[:, :3], value[:, :3], mask=mask[:, :3], sinks=sinks)
+        b, of_b = attend(key[:, 3:], value[:, 3:], mask=mask[:, 3:])
+        return b + (a - b) * jax.nn.sigmoid(of_a - of_b)[..., None]
+
+    def whole(query, key, value, sinks):
+        return references.dot_product_attention(query, key, value, mask=mask, sinks=sinks)
+
+    args = like(query), query, key, value, normal(2)
+    assert_close(
+        run_once(with_gradients(in_halves), *args), in_float64(with_gradients(whole), *args)
+    )

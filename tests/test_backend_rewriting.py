@@ -29,6 +29,8 @@ NEED_MORE = ["fft", "reduce", "grouped_matmul", "fused_conv_bias_act", "partitio
 NEED_MORE += ["selective_scan", "mamba2", "gated_delta_net", "lstm", "gru", "rnn"]
 NEED_MORE += ["synth_reconstruct", "synth_matmul", "q_matmul", "q_conv_2d"]  # These gather.
 NEED_MORE += ["scaled_quant_scale", "scaled_quantize", "scaled_grouped_matmul"]
+NEED_MORE += ["causal_conv_1d", "spline_activation", "interpolate_3d", "complex_norm_sq"]
+NEED_MORE += [name for name in (*rlx.spd.__all__, *rlx.signal.__all__) if name != "bi_map"]
 NEED_MORE += [kind for kind in SPECS if kind.startswith("dequant_")]
 
 

@@ -1,10 +1,20 @@
 """The losses' options, against optax."""
 
+import functools
+
 import jax
 import numpy as np
 import optax
 import pytest
-from support import assert_close, like, normal, with_gradients
+from support import (
+    assert_close,
+    assert_same_function,
+    like,
+    normal,
+    on_backend,
+    run_once,
+    with_gradients,
+)
 
 import rlx_jax as rlx
 
@@ -49,3 +59,38 @@ def test_labels_never_wrap_around():
     assert np.isnan(f(logits, np.uint32([2**32 - 2])))
     with jax.enable_x64(True):
         assert np.isnan(f(logits, np.int64([2**32])))
+
+
+def test_smoothing_and_a_z_loss_are_optaxs():
+    logits, labels, where = normal(5, 7), np.array([0, 6, -100, 2, 3]), normal(5, 7, seed=1) > -0.8
+    where[np.arange(5), labels % 7] = True
+
+    def ours(logits):
+        options = {"label_smoothing": 0.2, "z_loss": 0.1}
+        loss = functools.partial(rlx.softmax_cross_entropy_with_integer_labels, **options)
+        return loss(logits, labels), loss(logits, labels, where=where)
+
+    def stock(logits):
+        def loss(where):
+            targets = 0.8 * jax.nn.one_hot(labels, 7) + 0.2 * where / where.sum(-1, keepdims=True)
+            plain = optax.softmax_cross_entropy(logits, targets, where=where)
+            return (plain + 0.1 * jax.nn.logsumexp(logits, -1, where=where) ** 2) * (labels >= 0)
+
+        return loss(np.ones_like(where)), loss(where)
+
+    assert_same_function(ours, stock, logits)
+
+
+@pytest.mark.parametrize("backend", ["common", "llvm"])
+def test_a_token_that_is_not_used_adds_no_z_loss(backend):
+    hidden, labels = np.float32([[0, 0], [np.nan, 0], [np.inf, 0]]), np.array([3, -100, 1])
+
+    def first(hidden, kernel):
+        return rlx.linear_cross_entropy(hidden, kernel, labels, z_loss=0.1, label_smoothing=0.5)[
+            :2
+        ].sum()
+
+    with on_backend(backend):
+        loss, gradients = run_once(jax.value_and_grad(first, (0, 1)), hidden, normal(2, 8))
+    assert loss == pytest.approx(2.5119, abs=1e-4)
+    assert all(np.isfinite(gradient).all() for gradient in gradients)

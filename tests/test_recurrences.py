@@ -1,5 +1,7 @@
 """Scans and recurrent layers: states, strong decay, packing, and agreement with Flax's cells."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -133,15 +135,19 @@ def test_both_directions_agree_with_flax(name, cell, gates, biases):
         lambda w: w / 2, like(jax.eval_shape(model.init, jax.random.key(0), x))
     )
 
+    lengths = np.array([7, 1, 4])
+
     def stock(variables, x):
-        states, y = model.apply(variables, x)
+        states, y = model.apply(variables, x, seq_lengths=lengths)
+        # Flax leaves whatever it computed in the padding.
+        y = jnp.where(np.arange(7)[:, None] < lengths[:, None, None], y, 0)
         return y, jax.tree.map(lambda *parts: jnp.stack(parts), *states)
 
     def ours(variables, x):
         cells = [variables["params"][f"{way}_rnn"]["cell"] for way in ("forward", "backward")]
         leaves = [("i", "kernel"), ("h", "kernel"), *((side, "bias") for side in biases)]
         weights = (jnp.stack([joined(c, *leaf, gates) for c in cells]) for leaf in leaves)
-        return getattr(rlx, name)(x, *weights, bidirectional=True)
+        return getattr(rlx, name)(x, *weights, bidirectional=True, seq_lengths=lengths)
 
     assert_same_function(ours, stock, variables, x)
 
@@ -151,3 +157,60 @@ def test_no_steps_leave_the_state():
     y, state = rlx.gru(x, normal(3, 12), normal(4, 12), initial_state=h)
     assert y.shape == (2, 0, 4)
     np.testing.assert_array_equal(state, h)
+
+
+@pytest.mark.parametrize("backend", ["common", "llvm"])
+@pytest.mark.parametrize("name", SCANS[1:])
+def test_a_nan_spoils_no_other_segment_nor_its_gradients(name, backend):
+    sequences, call = operands(name, 70)
+    ids = np.arange(70) // [[25], [70]]
+    ours, plain = (
+        with_gradients(lambda *s, m=m: call(getattr(m, name), *s, segment_ids=ids)[0])
+        for m in (rlx, references)
+    )
+    args = [np.array(a, "f4") for a in (like(sequences[0]), *sequences)]
+    want = in_float64(plain, *args)
+    args[3][0, 30, 1, 2] = args[0][0, 40, 0, 0] = np.nan  # An operand, and a cotangent.
+    with on_backend(backend):
+        got = run_once(ours, *args)
+    is_clean = ids != 1
+    assert_close(*(jax.tree.map(lambda a: np.asarray(a)[is_clean], r) for r in (got, want)), 1e-4)
+    assert np.isnan(got[0][0, 30:50, 1]).any(-1).all()
+    assert np.isfinite(got[0][0, :30]).all()
+
+
+@pytest.mark.parametrize("name", SCANS[1:])
+def test_decoding_a_step_at_a_time(name):
+    sequences, call = operands(name, 3)
+
+    def decode(*s):
+        state, outputs = None, []
+        for t in range(3):
+            y, state = call(getattr(rlx, name), *(a[:, t : t + 1] for a in s), initial_state=state)
+            outputs.append(y)
+        return jnp.concatenate(outputs, 1), state
+
+    assert_close(run_once(decode, *sequences), call(getattr(references, name), *widen(sequences)))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_padding_may_hold_nan(reverse):
+    x = np.float32([[[1], [2]]])
+    ones = np.ones((1, 4), "f4"), np.ones((1, 4), "f4"), np.ones(4, "f4")
+
+    def padded(x, *weights):
+        x = jnp.pad(x, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan)
+        y, state = rlx.lstm(x, *weights, reverse=reverse, seq_lengths=np.array([2]))
+        return y[:, :2], state
+
+    assert_same_function(padded, functools.partial(rlx.lstm, reverse=reverse), x, *ones)
+    if not reverse:
+        assert float(padded(x, *ones[:2])[1][1][0, 0]) == pytest.approx(0.8112, abs=1e-4)
+
+
+def test_a_length_of_zero_leaves_the_state():
+    x, h, weights = normal(2, 3, 3), normal(2, 4), (normal(3, 12), normal(4, 12))
+    y, state = rlx.gru(x, *weights, initial_state=h, seq_lengths=np.uint8([0, 9]))
+    assert not y[0].any()
+    np.testing.assert_array_equal(state[0], h[0])
+    assert_close(y[1], references.gru(*widen([x, *weights]), initial_state=widen(h))[0][1])

@@ -353,3 +353,16 @@ def test_packed_weights_in_equinox(eqx):
     run = eqx.filter_jit(lambda model: jax.vmap(model)(x))
     assert_trees_close(run(packed), run(unpacked(packed)))
     assert "dequant_matmul" in str(rlx.explain(jax.vmap(packed), x))
+
+
+def test_log_mel_gives_whispers_features():
+    extractor = pytest.importorskip("transformers").WhisperFeatureExtractor(chunk_length=1)
+    # One clip is far quieter than the other, and both end in silence.
+    clips = normal(2, 16000) * np.float32([[1], [1e-3]]) * (np.arange(16000) < 9000)
+    want = extractor(list(clips), sampling_rate=16000, return_tensors="np").input_features
+    padded = np.pad(clips, [(0, 0), (200, 200)], "reflect")
+    frames = np.lib.stride_tricks.sliding_window_view(padded, 400, -1)[:, ::160][:, :-1]
+    frames = (frames * np.hanning(401)[:-1]).astype("f4")
+    spectrum = rlx.fft(np.concatenate([frames, 0 * frames], -1))
+    got = rlx.signal.log_mel(spectrum, extractor.mel_filters.T, per_clip=True)
+    np.testing.assert_allclose(got.mT, want, atol=1e-4)

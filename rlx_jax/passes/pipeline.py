@@ -6,6 +6,7 @@ from rlx_jax.passes.costs import saving_memory
 from rlx_jax.passes.folding import fold_constants
 from rlx_jax.passes.fusions import (
     attention_masks,
+    causal_convs,
     epilogues,
     gates,
     logsumexps,
@@ -43,7 +44,7 @@ RAISING: tuple[Sweep, ...] = (
     # Other patterns would take a resize for a mere view.
     (resize.match,),
     # SwiGLU would take a scan's `dt * silu(x)` for its own.
-    (scans.match,),
+    (scans.match, causal_convs.match_products),
     (
         norms.match,
         norms.match_dot_product,
@@ -61,7 +62,7 @@ RAISING: tuple[Sweep, ...] = (
 """These find fixed formulas. They run on each body, innermost first."""
 
 ABSORBING: tuple[Sweep, ...] = (
-    (matmuls.match,),
+    (causal_convs.match_convolution, matmuls.match),
     # A chain between two kernels goes to the first, which then writes only the chain's result.
     (epilogues.match,),
     (prologues.match,),

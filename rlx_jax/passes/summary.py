@@ -22,7 +22,7 @@ _KINDS = {
         OpKind.ADA_LAYER_NORM,
     ),
     "rotary": (OpKind.ROPE,),
-    "convolutions": (OpKind.FUSED_CONV_BIAS_ACT,),
+    "convolutions": (OpKind.FUSED_CONV_BIAS_ACT, OpKind.CAUSAL_CONV_1D),
     "losses": (
         OpKind.SOFTMAX_CROSS_ENTROPY,
         OpKind.SOFTMAX_CROSS_ENTROPY_WITH_LOGITS,

@@ -17,7 +17,7 @@ from rlx_jax.policy.options import checked_options
 
 # Each of these saves only the state at the start of each chunk of steps, and its backward computes
 # the states within a chunk again.
-_selective_scan = Kernel(
+SELECTIVE_SCAN = Kernel(
     OpKind.SELECTIVE_SCAN,
     "b* t d*, b* t d*, d* n, b* t n, b* t n, b* d* n, b* t -> b* t d*, b* d* n | chunks b* n d*",
     forward=common_scan.forward,
@@ -30,7 +30,7 @@ _selective_scan = Kernel(
     ),
 )
 
-_mamba2 = Kernel(
+MAMBA2 = Kernel(
     OpKind.MAMBA2,
     "b* t h* p, b* t h*, h*, b* t h* n, b* t h* n, b* h* p n, b* t"
     " -> b* t h* p, b* h* p n | chunks b* h* n p",
@@ -40,7 +40,7 @@ _mamba2 = Kernel(
 )
 
 # The values come first, so that the queries and keys may have one head that all of them share.
-_gated_delta_net = Kernel(
+GATED_DELTA_NET = Kernel(
     OpKind.GATED_DELTA_NET,
     "b* t h* e, b* t h* n, b* t h* n, b* t h* n, b* t h*, b* t, b* h* n e"
     " -> b* t h* e, b* h* n e | chunks b* h* n e",
@@ -114,7 +114,7 @@ def selective_scan(
     restarts = find_restarts(sizes, segment_ids)
     if sizes["T"] == 0:
         return _without_steps(x, state, sizes.shape("B D N"))
-    return _selective_scan(x, dt, a, b, c, state, restarts)
+    return SELECTIVE_SCAN(x, dt, a, b, c, state, restarts)
 
 
 @checked_options
@@ -160,7 +160,7 @@ def mamba2(
     restarts = find_restarts(sizes, segment_ids)
     if sizes["T"] == 0:
         return _without_steps(x, state, sizes.shape("B H P N"))
-    return _mamba2(x, dt, a, b, c, state, restarts)
+    return MAMBA2(x, dt, a, b, c, state, restarts)
 
 
 @checked_options
@@ -212,4 +212,4 @@ def gated_delta_net(
     restarts = find_restarts(sizes, segment_ids)
     if sizes["T"] == 0:
         return _without_steps(value.astype(query.dtype), state, sizes.shape("B H N E"))
-    return _gated_delta_net(value, query, key, g, beta, restarts, state)
+    return GATED_DELTA_NET(value, query, key, g, beta, restarts, state)

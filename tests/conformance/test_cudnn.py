@@ -63,6 +63,17 @@ def test_values_and_gradients(bias, options):
 
 
 @pytest.mark.usefixtures("on_cudnn")
+def test_sinks():
+    def with_sinks(f):
+        return with_gradients(lambda *a: f(*a[:3], sinks=a[3], is_causal=True, **LENGTHS))
+
+    ours, args = with_sinks(attention()), (like(HEADS[0]), *HEADS, normal(4))
+    assert [used for _, used in backends_used(ours, *args)] == ["cudnn"] * 2
+    want = in_float64(with_sinks(references.dot_product_attention), *args)
+    assert_close_overall(jax.jit(ours)(*args), want, TOLERANCE)
+
+
+@pytest.mark.usefixtures("on_cudnn")
 def test_second_order_under_vmap():
     def curvature(f):
         def of_one(query, *others):

@@ -32,8 +32,8 @@ from support import (
 
 import rlx_jax as rlx
 from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS
-from rlx_jax.bench.specs.attention import attention_case
-from rlx_jax.bench.specs.losses import linear_loss_case
+from rlx_jax.bench.specs.attention import attention_case, with_sinks
+from rlx_jax.bench.specs.losses import TERMS, linear_loss_case
 from rlx_jax.bench.specs.packed import matmul_case
 from rlx_jax.core.call_site import CallSite
 from rlx_jax.core.kernel import KERNELS
@@ -74,6 +74,10 @@ ATTENTION_CASES = {
         ),
         "bfloat16",
     ),
+    "sinks": (
+        with_sinks(attention_case((1, 70, 2, 32), (1, 100, 1, 32), is_causal=True)),
+        "float32",
+    ),
     "dropout": (
         attention_case(
             (1, 70, 1, 32), (1, 100, 1, 32), dropout_rate=0.25, dropout_key=np.uint32([0, 7])
@@ -88,7 +92,7 @@ OWN_CASES = {
         "ragged": (matmul_case((40, 512), 70, "q4_k"), "bfloat16"),
         **{s: (matmul_case((3, 256), 10, s), "float32") for s in SCHEMES},
     },
-    "linear_cross_entropy": {"ragged": (linear_loss_case((130, 72), 300), "float32")},
+    "linear_cross_entropy": {"ragged": (linear_loss_case((130, 72), 300, **TERMS), "float32")},
 }
 
 

@@ -26,11 +26,13 @@ from support import (
 import rlx_jax as rlx
 from rlx_jax.bench.case import Case, Draw, layer_case
 from rlx_jax.bench.specs import DIFFERENTIABLE, SPECS, packed
+from rlx_jax.bench.specs.activations import spline_case
 from rlx_jax.bench.specs.attention import attention_case
+from rlx_jax.bench.specs.causal_conv import conv_case
 from rlx_jax.bench.specs.losses import integer_labels_case, linear_loss_case
 from rlx_jax.bench.specs.norm_variants import residual_case
 from rlx_jax.bench.specs.norms import norm_case
-from rlx_jax.bench.specs.state_spaces import mamba_case
+from rlx_jax.bench.specs.state_spaces import delta_case, mamba_case
 
 pytestmark = needs_llvm
 DTYPES = ("float32", "bfloat16", "float16")
@@ -53,8 +55,16 @@ RAGGED = [
     ("rope", "19 interleaved", Case(((2, 7, 3, 38),), {"interleaved": True})),
     ("softmax_cross_entropy", "83 classes", Case(((7, 83), (7, 83)))),
     ("softmax_cross_entropy_with_integer_labels", "83 classes", integer_labels_case((7, 83))),
-    ("linear_cross_entropy", "three rounds", linear_loss_case((4099, 19), 1101, logit_softcap=3.0)),
+    (
+        "linear_cross_entropy",
+        "three rounds",
+        linear_loss_case((4099, 19), 1101, logit_softcap=3.0, label_smoothing=0.1),
+    ),
     ("selective_scan", "67 wide", mamba_case((2, 37, 67), (2, 37, 19), (2, 67, 19))),
+    ("mamba2", "67 wide", mamba_case((1, 77, 2, 67), (1, 77, 1, 99), (1, 2, 67, 99))),
+    ("gated_delta_net", "67 wide", delta_case((1, 37, 2, 83), 67, per_channel=True)),
+    ("causal_conv_1d", "531 wide", conv_case((2, 131, 531), 3, activation="gelu")),
+    ("spline_activation", "37 wide", spline_case((35, 37), 7)),
     ("dequant_matmul", "3 rows", packed.matmul_case((3, 96), 75, "q5_1")),
     ("dequant_matmul", "two slabs", packed.matmul_case((7, 1120), 75, "iq4_nl")),
     ("dequant_grouped_matmul", "75 wide", packed.grouped_case((19, 96), 4, 75, "q8_0")),

@@ -35,13 +35,13 @@ from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel
 # a positive-definite matrix to their own relative accuracy (Demmel and Veselić, 1992).
 _NEGLIGIBLE = 2.0**-24
 _MOST_SWEEPS = 40  # It converges quadratically, and takes fewer than ten as a rule.
-_LARGEST, _FEWEST = 64, 8
+_LARGEST = 40
 _ALL = Span(0)
 
 
 def slower_reason(launch: Launch, x: ShapeDtypeStruct) -> str | None:
-    if (count := math.prod(x.shape[:-2])) < _FEWEST:
-        return f"a batch of {count} leaves most lanes idle"
+    if (count := math.prod(x.shape[:-2])) < max(8, x.shape[-1] - 16):
+        return f"a batch of {count} leaves too many lanes idle"
     return f"LAPACK does less work above {_LARGEST} rows" if x.shape[-1] > _LARGEST else None
 
 

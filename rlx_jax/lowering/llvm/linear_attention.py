@@ -2,12 +2,14 @@
 
 A step costs three or four multiplications for each element of the state, which is no more than a
 chunk's matmuls cost. The state stays in the cache, and no column of it depends on another. The
-backward runs each chunk again and keeps its states, for a block of columns at a time.
+backward runs each chunk again, for a block of columns at a time. It keeps the states of a stretch,
+which is as many steps as fit in the cache, and so first finds the state before each stretch.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,8 +18,9 @@ from jax import Array
 from rlx_jax.lowering.common.recurrences import delta_net, mamba2
 from rlx_jax.lowering.common.recurrences.chunks import chunking
 from rlx_jax.lowering.common.recurrences.linear_attention import Steps, chunk_length
-from rlx_jax.lowering.contract import Launch, Lowering
+from rlx_jax.lowering.contract import Launch, Lowering, NativeBody
 from rlx_jax.lowering.llvm import machine as machines
+from rlx_jax.lowering.llvm import selective_scan
 from rlx_jax.lowering.llvm.language import (
     Index,
     Program,
@@ -27,6 +30,7 @@ from rlx_jax.lowering.llvm.language import (
     Variable,
     block_length,
     ceil_div,
+    copy,
     exp,
     fill,
     fma,
@@ -43,6 +47,7 @@ from rlx_jax.lowering.llvm.language import (
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
 
 _AHEAD = 4  # Steps are prefetched this far ahead, since one head's rows lie far apart.
+_KEPT_ELEMENTS = 2**16  # The states of a stretch take 256 KiB.
 _VECTORS = 4  # A block has this many, whose sums hide each other's latency.
 
 
@@ -193,8 +198,8 @@ def _scan(
         block.save(last[batch, head], block.state)
 
 
-class _Chunk:
-    """The backward's scratch, and its two sweeps over a chunk's steps."""
+class _Stretch:
+    """The backward's scratch, and its two sweeps over a stretch of steps."""
 
     def __init__(self, program: Program, block: _Block, dy: Ref, to: Steps, length: int) -> None:
         self.block, self.dy, self.to, lanes = block, dy, to, machine().lanes
@@ -214,8 +219,15 @@ class _Chunk:
             sums = lane_sums([lines[i, Span(0)] for i in range(count)])
             self._add(target, span, sums * scale, first)
 
-    def advance(self, step: Index, offset: Index, first: Index) -> None:
-        """Takes a step again, keeps what `retreat` needs, and finds the query's gradient."""
+    def take_back(self, start: Index, count: Index, first: Index) -> None:
+        """Differentiates some steps, given the state before them and its gradient after them."""
+        for offset in loop(count):
+            self._advance(start + offset, offset, first)
+        for done in loop(count):
+            self._retreat(start + (count - 1 - done), count - 1 - done, first)
+
+    def _advance(self, step: Index, offset: Index, first: Index) -> None:
+        """Takes a step again, keeps what `_retreat` needs, and finds the query's gradient."""
         block = self.block
         dys = block.read(self.dy, step)
 
@@ -228,7 +240,7 @@ class _Chunk:
             self.errors[offset, own] = error
         self._sum_columns(self.to.query[step], self.lane_totals[0], first, block.scale)
 
-    def retreat(self, step: Index, offset: Index, first: Index) -> None:
+    def _retreat(self, step: Index, offset: Index, first: Index) -> None:
         """Turns the gradient of the state after a step into that of the state before it."""
         block, dstate, to = self.block, self.dstate, self.to
         decay, dys, sums = block.begin(step), block.read(self.dy, step), block.variables()
@@ -285,19 +297,29 @@ def _differentiate(
         block = _Block(program, steps, (batch, head), width, is_delta)
         own = [_of_head(ref, batch, head) for ref in gradients[:4]]
         to = Steps._make([*own, gradients.beta[batch].T[head], None])
-        chunk = _Chunk(program, block, _of_head(dy, batch, head), to, length)
+        short = min(max(_KEPT_ELEMENTS // (block.size * width), 4), length)
+        stretch = _Stretch(program, block, _of_head(dy, batch, head), to, short)
+        befores = program.private(ceil_div(length, short), block.size, width)
         for first in loop(0, dy.shape[3], width):
             block.move_to(first)
-            block.load(chunk.dstate, dlast[batch, head])
+            block.load(stretch.dstate, dlast[batch, head])
             for later in loop(chunks):
                 start = (chunks - 1 - later) * length
                 taken = block_length(count, start, length)
+                parts = ceil_div(taken, short)
                 block.load(block.state, firsts[chunks - 1 - later, batch, head])
-                for offset in loop(taken):
-                    chunk.advance(start + offset, offset, first)
-                for done in loop(taken):
-                    chunk.retreat(start + (taken - 1 - done), taken - 1 - done, first)
-            block.save(dfirst[batch, head], chunk.dstate)
+                for part in loop(parts - 1):
+                    copy(befores[part], block.state, block.size, width)
+                    for offset in loop(short):
+                        block.advance(start + part * short + offset, lambda *_: None)
+                for done in loop(parts):
+                    part = parts - 1 - done
+                    with when(done > 0):
+                        copy(block.state, befores[part], block.size, width)
+                    stretch.take_back(
+                        start + part * short, block_length(taken, part * short, short), first
+                    )
+            block.save(dfirst[batch, head], stretch.dstate)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -336,14 +358,12 @@ class _Scan:
         return launch_kernel(self.launch, body, operands, results, work=work, **options)
 
 
-def _lowering(common: Any, *, is_delta: bool) -> Lowering:
+def _passes(common: ModuleType, *, is_delta: bool) -> list[NativeBody]:
     def run(role: Callable[..., Any], launch: Launch, *inputs: Any) -> Any:
         return role(_Scan(launch, is_delta), *inputs)
 
-    return Lowering(
-        *(functools.partial(run, f) for f in (common.forward_with, common.backward_with))
-    )
+    return [functools.partial(run, role) for role in (common.forward_with, common.backward_with)]
 
 
-MAMBA2 = _lowering(mamba2, is_delta=False)
-DELTA_NET = _lowering(delta_net, is_delta=True)
+MAMBA2 = Lowering(*_passes(mamba2, is_delta=False), slower_reason=selective_scan.slower_reason)
+DELTA_NET = Lowering(*_passes(delta_net, is_delta=True))

@@ -57,14 +57,14 @@ def read(conv: Node) -> Operands:
     order = [1] * added + [own.index(axis) for axis in range(len(result))]
     is_reshape = order[added:] == sorted(order[added:])
     return Operands(
-        _in_order(conv.inputs[0], [batch, *[None] * added, *pixels, channels]),
-        _in_order(conv.inputs[1], [*[None] * added, *taps, inputs, outputs]),
+        in_order(conv.inputs[0], [batch, *[None] * added, *pixels, channels]),
+        in_order(conv.inputs[1], [*[None] * added, *taps, inputs, outputs]),
         options,
         None if is_reshape else tuple(order),
     )
 
 
-def _in_order(value: Value, axes: list[int | None]) -> Operand | Value:
+def in_order(value: Value, axes: list[int | None]) -> Operand | Value:
     """Returns an array with its axes in this order, where None adds one of size 1."""
     if axes == list(range(value.aval.ndim)):
         return value

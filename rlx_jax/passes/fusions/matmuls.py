@@ -104,7 +104,7 @@ def _find_addend(
     return None if layouts.repeats(t.layout) else (user, Operand(t, shape, value.aval.dtype))
 
 
-def _tail(
+def find_tail(
     node: Node, shape: tuple[int, ...], neighbours: Neighbours
 ) -> tuple[Node, Operand | None, str | None]:
     """Returns the last node of a matmul's bias and activation, then the bias and the activation."""
@@ -138,7 +138,7 @@ def _matmul(node: Node, neighbours: Neighbours) -> Iterator[Rewrite]:
 
     # A swapped kernel's result is transposed afterwards, so what follows is not its epilogue.
     if not found.is_swapped:
-        root, bias, activation = _tail(node, found.shape, neighbours)
+        root, bias, activation = find_tail(node, found.shape, neighbours)
         if root is not node:
             parts = " and ".join(filter(None, (bias and "its bias", activation)))
             mark = Mark("fused", OpKind.FUSED_MATMUL_BIAS_ACT, f"a matmul fused with {parts}")
@@ -174,7 +174,7 @@ def _convolution(node: Node, neighbours: Neighbours) -> Iterator[Rewrite | Miss]
     root, bias, activation = node, None, None
     # A result with its channels elsewhere is transposed, so what follows is not its epilogue.
     if found.order is None:
-        root, bias, activation = _tail(node, node.outputs[0].aval.shape, neighbours)
+        root, bias, activation = find_tail(node, node.outputs[0].aval.shape, neighbours)
     parts = " and ".join(filter(None, (bias and "its bias", activation)))
     reason = "raised from a convolution" + f" with {parts}" * bool(parts)
     options = {

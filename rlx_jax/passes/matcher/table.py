@@ -10,7 +10,7 @@ import functools
 import operator
 from collections.abc import Callable, Collection, Iterable
 
-from rlx_jax.ir.equations import KernelPrimitive, caps_of
+from rlx_jax.ir.equations import KernelPrimitive, caps_of, kind_of
 from rlx_jax.ir.kinds import OpCaps, OpKind
 from rlx_jax.passes.matcher.graph import JAX_ACTIVATIONS, Graph, Node
 from rlx_jax.passes.matcher.rewrites import Miss, Rewrite
@@ -34,6 +34,8 @@ class Pattern:
     NONE the pattern is one fixed formula, all of whose ops it names."""
     may_contain: OpCaps = OpCaps.NONE
     """Flags of further ops that the formula names in some of its spellings."""
+    names: frozenset[OpKind] = frozenset()
+    """Kinds that are parts of the formula, and so need not have the flag that it takes in."""
 
 
 def pattern(
@@ -47,10 +49,10 @@ def pattern(
 
 
 def chain_pattern(
-    *, starts_from: OpCaps = OpCaps.NONE, takes_in: OpCaps
+    *, starts_from: OpCaps = OpCaps.NONE, takes_in: OpCaps, names: Iterable[OpKind] = ()
 ) -> Callable[[Callable[[Node, "Neighbours"], Candidates]], Pattern]:
     """Like `pattern`, for one that has no fixed formula and so must ask how far it may reach."""
-    return lambda match: Pattern(match, starts_from, takes_in)
+    return lambda match: Pattern(match, starts_from, takes_in, names=frozenset(names))
 
 
 class Flags:
@@ -103,6 +105,7 @@ class Flags:
             node
             for node in cone
             if node is not rewrite.host and not self.own[node] & named
+            if not (pattern.names and kind_of(node.eqn) in pattern.names)
             if not as_view(node) and not all(value.known for value in node.outputs)
         ]
 

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rlx_jax.core import checks
-from rlx_jax.core.autodiff import FromParts
+from rlx_jax.core.autodiff import FromBody, FromParts
 from rlx_jax.core.kernel import Kernel
 from rlx_jax.core.sizes import Sizes
 from rlx_jax.ir.kinds import OpKind
@@ -39,7 +39,7 @@ def _define(kind: OpKind, body: Callable[..., Array], alias: str) -> Callable[..
         kind,
         _signature,
         forward=lambda *operands, varies, **attrs: body(*operands, **attrs),
-        autodiff=FromParts(),
+        autodiff=FromBody() if body is congruence else FromParts(),  # The others call kernels.
         alias=alias,
     )
 

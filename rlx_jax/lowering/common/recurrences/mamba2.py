@@ -7,6 +7,7 @@ chunk that is causal attention with a decay in place of the softmax, and so all 
 import functools
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from rlx_jax.lowering.common.numerics import accumulator
@@ -51,6 +52,16 @@ def backward_with(scan: Scan, *inputs: Any) -> tuple[Array | None, ...]:
     return dx, ddt, (dgate[..., 0] * steps.beta).sum((0, 1)), db, dc, dstate.mT, None
 
 
+def forward(*operands: Any) -> tuple[tuple[Array, Array], tuple[Array]]:
+    if operands[0].shape[1] != 1:
+        return forward_with(_SCAN, *operands)
+    # One step of decoding is taken as it is written, with no transpose of the state.
+    first, (x, c, b, gate, dt, _) = _as_attention(*operands)
+    drive, b, c = (array[:, 0].astype(first.dtype) for array in (x * dt[..., None], b, c))
+    state = first.mT * jnp.exp(gate[:, 0, ..., None]) + drive[..., None] * b[:, :, None]
+    y = jnp.einsum("...pn,...n->...p", state, c)[:, None].astype(x.dtype)
+    return (y, last_state(state, operands[5])), (first[None],)
+
+
 _SCAN = InChunks(_chunk, is_delta=False)
-forward = functools.partial(forward_with, _SCAN)
 backward = functools.partial(backward_with, _SCAN)

@@ -1,3 +1,3 @@
-"""Finds Mamba's recurrence (Gu and Dao, 2023), written as a `lax.scan` over single steps."""
+"""Finds Mamba, Mamba-2 and the gated delta rule, written as a `lax.scan` over single steps."""
 
 from rlx_jax.passes.patterns.scans.pattern import match as match

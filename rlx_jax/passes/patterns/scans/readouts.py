@@ -11,7 +11,15 @@ from rlx_jax.passes.matcher import layouts, matmuls
 from rlx_jax.passes.matcher.graph import Node, Value
 from rlx_jax.passes.matcher.layouts import Layout
 from rlx_jax.passes.matcher.rewrites import Miss
-from rlx_jax.passes.matcher.terms import Reduction, Term, as_view, is_cast, is_float, term
+from rlx_jax.passes.matcher.terms import (
+    Reduction,
+    Term,
+    as_view,
+    is_cast,
+    is_float,
+    split_constant,
+    term,
+)
 from rlx_jax.passes.patterns.scans.loops import Loop
 
 _TOO_EARLY = "y is read from the state before its update"
@@ -34,6 +42,8 @@ class Readout:
     """Where each element of `y` lies among the sums."""
     skip: list[Term]
     """The factors of what the body adds to the sum, in the frame of `y`."""
+    scale: float = 1.0
+    """A constant by which the body multiplies the sum."""
 
 
 def miss(loop: Loop, reason: str) -> Miss:
@@ -59,19 +69,32 @@ def readout(loop: Loop, state: Term) -> Readout:
     addends = loop.args(result) if result.op == "add" else []
     # Either addend may be the sum, and the other is then the skip term.
     for total, *skip in (addends, addends[::-1]) if addends else ([result],):
-        if not loop.is_inside(total) or not (found := _sum(total.node)):
-            continue
-        parts, groups = found
-        for factor, c in loop.among(list(map(loop.each_step, parts))):
-            if loop.is_carry(factor):
-                raise miss(loop, _TOO_EARLY)
-            if factor.inner.value is state.value:
-                frame = _frame(loop, state, loop.over_time(factor.inner))
-                value = total.inner.value
-                groups = layouts.canonical([(loop.length, value.aval.size), *groups])
-                c, groups = [t.along(frame) for t in c], layouts.compose(frame, groups)
-                return Readout(loop.node, value, c, groups, loop.over_time(total.inner), skip)
+        scale, total = split_constant(total) if loop.is_inside(total) else (1.0, total)
+        if found := sum_of(loop, total, state):
+            view = loop.over_time(total.inner)
+            return Readout(loop.node, total.inner.value, *found, view, skip, scale)
+        if any(loop.is_carry(factor) for factor, _ in _factors(loop, total)):
+            raise miss(loop, _TOO_EARLY)
     raise miss(loop, _NO_SUM)
+
+
+def _factors(loop: Loop, total: Term) -> Iterator[tuple[Term, list[Term]]]:
+    """Yields each factor of what a sum in the body adds up, with the others."""
+    found = loop.is_inside(total) and _sum(total.node)
+    return loop.among(list(map(loop.each_step, found[0])) if found else [])
+
+
+def sum_of(loop: Loop, total: Term, state: Term) -> tuple[list[Term], Layout] | None:
+    """Matches `Σ weights · state` in the body.
+
+    It returns the weights' factors, and which sum each element goes to, in the frame of `state`.
+    """
+    for factor, weights in _factors(loop, total):
+        if factor.inner.value is state.value and (found := _sum(total.node)):
+            frame = _frame(loop, state, loop.over_time(factor.inner))
+            groups = layouts.canonical([(loop.length, total.inner.value.aval.size), *found[1]])
+            return [t.along(frame) for t in weights], layouts.compose(frame, groups)
+    return None
 
 
 def _after_the_scan(loop: Loop, state: Term, stacked: Term) -> Readout:
