@@ -14,6 +14,8 @@ import rlx_jax as rlx
 from rlx_jax.lowering.common.spd.differences import Scalar
 from rlx_jax.primitives.spd.functions import decompose
 
+# SciPy doubts its logarithm of a block matrix, and may call what NumPy has deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:logm result", "ignore::DeprecationWarning:scipy")
 spd = rlx.spd
 SCIPY = {
     "log": scipy.linalg.logm,
@@ -43,7 +45,6 @@ def derivative(f, x, *directions):
     return f(blocks)[:size, -size:].real
 
 
-@pytest.mark.filterwarnings("ignore:logm result may be inaccurate")
 @pytest.mark.parametrize("kind", SCIPY)
 def test_two_derivatives_at_equal_and_nearly_equal_eigenvalues(kind):
     x = with_eigenvalues([0.5, 2, 2, 2, 2.000001, 2.001, 2.4, 2.7]).astype("f4")
@@ -63,7 +64,6 @@ def test_two_derivatives_at_equal_and_nearly_equal_eigenvalues(kind):
 
 
 @pytest.mark.extended
-@pytest.mark.filterwarnings("ignore:logm result may be inaccurate")
 def test_a_third_derivative_in_float64():
     x, a = with_eigenvalues([1, 1, 1 + 1e-9, 1.2, 5]), widen(symmetric(5, 0))
 

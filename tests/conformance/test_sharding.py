@@ -31,7 +31,7 @@ INTERPRETED = [
 ]
 # On an Auto mesh.
 GATHERED_BY_XLA = ("grouped_matmul", "scaled_grouped_matmul", "fft", "partitioned_conv")
-GATHERED_BY_XLA += ("dequant_grouped_matmul", "dequant_grouped_matmul_mlx")
+GATHERED_BY_XLA += ("dequant_grouped_matmul", "dequant_grouped_matmul_mlx", "welch_peaks")
 USUAL = ("rms_norm", "group_norm", "dot_product_attention", "softmax_cross_entropy")
 # With `interpret=None`, a call gets this CPU's native.
 every_native = pytest.mark.parametrize(

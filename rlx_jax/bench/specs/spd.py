@@ -124,7 +124,7 @@ def _spec(op: Function, reference: Function, roles: str, **options: object) -> S
         cases={"small": case((4, 3, 3)), "ragged": case((2, 19, 7, 7), (19, 7, 7))},
         random_case=lambda d: case((d.size(), *[d.few() + 1] * 2)),
         workload=functools.partial(_workload, ours, stock, roles),
-        sizes=Sizes.of_shapes((8, 6, 6), (256, 22, 22), (4096, 22, 22)),
+        sizes=Sizes.of_shapes((8, 4, 4), (256, 22, 22), (4096, 22, 22)),
         widens_result=True,
     )
 
@@ -157,7 +157,7 @@ SPECS = [
         workload=functools.partial(
             _workload, rlx.spd.karcher_mean, functools.partial(karcher_mean, steps=6), "p"
         ),
-        sizes=Sizes.of_shapes((8, 6, 6), (256, 22, 22), (4096, 22, 22)),
+        sizes=Sizes.of_shapes((8, 4, 4), (256, 22, 22), (4096, 22, 22)),
         widens_result=True,
         compiles_slowly=True,
     ),
