@@ -52,6 +52,7 @@ def test_compare_as_json(kind, capsys):
         kernel is None
         or kernel.is_composite
         or bool({"xla_cpu", CPU_NATIVE} & {*kernel.backends()})
+        or op["default"]["forward_backward"]["path"] == "native"
     )
     workload = benchmark.build("float32", **benchmark.sizes.small)
     has_torch = importlib.util.find_spec("torch") and workload.torch

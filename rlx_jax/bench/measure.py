@@ -26,8 +26,6 @@ from rlx_jax.policy.config import Policy
 from rlx_jax.policy.targets import default_device
 from rlx_jax.timing import Runner, race, runner, speedup
 
-_POLICIES: dict[str, Policy] = {"native": "force_native", "common": "force_common"}
-
 
 class Default(TypedDict):
     """The path that the default policy takes for a pass, and its reason."""
@@ -155,12 +153,18 @@ def measure(workload: Workload, seconds: float, report: Callable[[float], None])
 
     contenders: dict[str, dict[PassName, Contender]] = {}
     variants: dict[str, dict[str, Any]] = {}
-    for variant, policy in _POLICIES.items():
+
+    def add_variant(variant: str, policy: Policy) -> None:
         # An op with no native for this device raises under force_native, and has no such variant.
         with rlx.dispatch(policy), contextlib.suppress(rlx.LegalizeError):
             backend = main_entry(rlx.explain(training_pass(workload.ours), *args)).backend
             contenders[variant] = compile_passes(workload.ours)
             variants[variant] = {"backend": backend}
+
+    add_variant("native", "force_native")
+    if not variants and defaults["forward_backward"]["path"] == "native":
+        add_variant("native", "prefer_native")  # Only its main part is native, as in `spd.re_eig`.
+    add_variant("common", "force_common")
     contenders["stock"] = compile_passes(workload.stock)
     has_cudnn = variants.get("native") == {"backend": "cudnn"}
     for variant, function in workload.beside_cudnn.items() if has_cudnn else ():

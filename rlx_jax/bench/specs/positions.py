@@ -58,12 +58,12 @@ def axial_rope_2d(
 def _axial_workload(dtype: str, shape: Shape) -> Workload:
     side, quarter = math.isqrt(shape[1]), shape[-1] // 4
     places = np.stack(np.divmod(np.arange(shape[1]), side)[::-1], -1)
-    angles = (places[..., None] * 10000.0 ** (-np.arange(quarter) / quarter)).reshape(
-        shape[1], 1, -1
-    )
+    angles = places[..., None] * 10000.0 ** (-np.arange(quarter) / quarter)
 
     def stock(x: Array) -> Array:
-        cos, sin, a, b = jnp.cos(angles), jnp.sin(angles), x[..., ::2], x[..., 1::2]
+        dtype = jnp.promote_types(x.dtype, jnp.float32)
+        cos, sin = (f(angles).reshape(shape[1], 1, -1).astype(dtype) for f in (np.cos, np.sin))
+        a, b = x[..., ::2], x[..., 1::2]
         return jnp.stack([a * cos - b * sin, b * cos + a * sin], -1).reshape(shape).astype(x.dtype)
 
     ours, types = (
