@@ -40,6 +40,8 @@ nav:
       - Layers: layers.md
       - Quantisation: quantization.md
       - Gaussian splats: splats.md
+      - Positive-definite matrices: spd.md
+      - Signals: signal.md
       - Compiled CPU kernels: cpu.md
       - GPUs and TPUs: gpu.md
   - Reference:
@@ -47,6 +49,8 @@ nav:
       - Flax layers: api/flax.md
       - Quantisation: api/quant.md
       - Splat scenes: api/splat.md
+      - Positive-definite matrices: api/spd.md
+      - Signals: api/signal.md
       - Kinds: kinds.md
       - Glossary: glossary.md
       - Benchmarks: benchmarks.md

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import doctest
 import inspect
+import operator
 import re
 from pathlib import Path
 
@@ -48,9 +49,9 @@ def what_a_reader_would_have():
 
 def check_signatures(text):
     for name, listed in re.findall(
-        r"^rlx\.(\w+)\((.*?)\)(?: +#.*?)?$", text, re.MULTILINE | re.DOTALL
+        r"^rlx\.([\w.]+)\((.*?)\)(?: +#.*?)?$", text, re.MULTILINE | re.DOTALL
     ):
-        real = inspect.signature(getattr(rlx, name)).parameters
+        real = inspect.signature(operator.attrgetter(name)(rlx)).parameters
         for word, default in re.findall(r"(\w+)(?:=([^,]+))?", listed):
             assert word in real, name
             assert default in ("", "...") or real[word].default == ast.literal_eval(default), name

@@ -22,8 +22,7 @@ _KINDS_INTRODUCTION = f"""\
 # Kinds
 
 Every kind of the [capability table](dispatch.md#kinds-and-claims). `{COMMAND}` writes
-this page. A kind that is classified only has flags, so that a backend can claim it, and no
-function. Where JAX has a family of functions, one is named.
+this page. Where JAX has a family of functions, one is named.
 
 A backend is marked with the furthest that it has been checked: *run* on hardware, *compiled* to
 machine code, *interpreted*, or only *lowered*. [Ops](ops.md#backends) has the devices.
