@@ -94,3 +94,39 @@ def test_a_token_that_is_not_used_adds_no_z_loss(backend):
         loss, gradients = run_once(jax.value_and_grad(first, (0, 1)), hidden, normal(2, 8))
     assert loss == pytest.approx(2.5119, abs=1e-4)
     assert all(np.isfinite(gradient).all() for gradient in gradients)
+
+
+def from_logits(kernel, hidden, bias, labels, **options):
+    logits = hidden @ kernel + bias
+    return rlx.softmax_cross_entropy_with_integer_labels(logits, labels, **options)
+
+
+def from_hidden(kernel, hidden, bias, labels, **options):
+    return rlx.linear_cross_entropy(hidden, kernel, labels, bias=bias, **options)
+
+
+@pytest.mark.parametrize("loss", [from_logits, from_hidden])
+def test_an_ignored_label_adds_nothing_to_a_second_derivative(loss):
+    hidden, kernel, labels = normal(2, 4), normal(4, 16), np.array([1, -100])
+
+    def curvature(f):
+        gradient = jax.grad(lambda kernel: f(kernel).sum())
+        return run_once(lambda kernel: jax.jvp(gradient, (kernel,), (kernel**2,))[1], kernel)
+
+    got = curvature(lambda kernel: loss(kernel, hidden, normal(16), labels))
+    want = curvature(
+        lambda kernel: optax.softmax_cross_entropy_with_integer_labels(
+            hidden[:1] @ kernel + normal(16), labels[:1]
+        )
+    )
+    assert_close(got, want)
+
+
+@pytest.mark.parametrize("policy", ["force_native", "force_common"])
+@pytest.mark.parametrize("loss", [from_logits, from_hidden])
+def test_smoothing_over_classes_masked_with_the_lowest_float(loss, policy):
+    bias = np.where(np.arange(16) < 12, 0, np.finfo("f4").min).astype("f4")
+    with rlx.dispatch(policy):
+        smoothed = functools.partial(loss, label_smoothing=0.1)
+        got = run_once(smoothed, normal(4, 16), normal(2, 4), bias, np.array([1, 2]))
+    np.testing.assert_allclose(got, -0.1 * bias.mean(dtype="f8"), rtol=1e-5)

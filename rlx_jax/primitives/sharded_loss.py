@@ -85,7 +85,7 @@ def loss_across(
         mean = (rows * kernel.astype(hidden.dtype).mean(1, part.dtype)[(None,) * labels.ndim]).sum(
             -1
         )
-        mean = mean if bias is None else mean + bias.mean(dtype=part.dtype)
+        mean = mean if bias is None else mean + (bias.astype(part.dtype) / bias.size).sum()
         total += terms.smoothing * (logit - lax.pmean(mean, axes))
     if terms.z_loss:
         total += terms.z_loss * jnp.square(logsumexp)

@@ -105,7 +105,8 @@ def forward(logits: Array, labels: Array, *, terms: Terms = PLAIN) -> tuple[Any,
         picked = jnp.take_along_axis(logits, labels[..., None], -1, mode="clip")[..., 0]
         mass, gap = jnp.ones_like(top), top - picked.astype(wide)
         if terms.smoothing:
-            gap = smooth_gap(gap, -shifted.mean(-1), labels, terms)
+            # Dividing first keeps the sum finite where classes are masked with the lowest float.
+            gap = smooth_gap(gap, -(shifted / logits.shape[-1]).sum(-1), labels, terms)
     return finish((top, total, mass, gap), logits, labels, terms=terms)
 
 

@@ -41,7 +41,8 @@ class Terms:
         logsumexp = top + jnp.log(total)
         if self.z_loss:
             loss += self.z_loss * jnp.square(jnp.where(labels == IGNORED, 0.0, logsumexp))
-        loss *= jnp.where(_in_range(labels, classes), 1.0, jnp.nan)
+        # An ignored label needs a finite factor too, as second derivatives multiply it by 0.
+        loss *= jnp.where(_in_range(labels, classes) | (labels == IGNORED), 1.0, jnp.nan)
         loss = jnp.where(labels == IGNORED, 0.0, loss)
         return (loss, logsumexp) if self.with_logsumexp else loss
 

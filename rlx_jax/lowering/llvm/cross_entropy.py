@@ -68,7 +68,7 @@ def _summarize_row(logits: Ref, labels: Ref, row: Index, is_smoothed: bool) -> l
         # So the two are summed apart.
         parts = [where(gap.equals(0.0), 1.0, 0.0), where(gap.equals(0.0), 0.0, exp(-gap))]
         if not is_soft:
-            return [*parts, gap] if is_smoothed else parts
+            return [*parts, gap * (1 / classes)] if is_smoothed else parts
         weights = labels[row, span]
         # A logit of -inf with no weight adds nothing, where `0 · inf` would be NaN.
         is_impossible = weights.equals(0.0) & line[span].equals(-math.inf)
@@ -79,7 +79,7 @@ def _summarize_row(logits: Ref, labels: Ref, row: Index, is_smoothed: bool) -> l
         return [top, likeliest + others, *more]
     # The clamp keeps the read inside the row. `finish` deals with labels that are out of range.
     picked = line[minimum(maximum(labels[row], 0), classes - 1)]
-    return [top, likeliest + others, more[0] / classes if is_smoothed else 1.0, top - picked]
+    return [top, likeliest + others, more[0] if is_smoothed else 1.0, top - picked]
 
 
 def _summarize(program: Program, logits: Ref, labels: Ref, *state: Ref, is_smoothed: bool) -> None:

@@ -100,7 +100,7 @@ def _summarize(
     width = piece.blocking.columns
     blocks, smoothing = ceil_div(piece.width, width), piece.form.terms.smoothing
     tops, totals = (program.shared(blocks, tokens) for _ in range(2))
-    # With smoothing, these have the sum of each block's logits, and that of the rounds so far.
+    # With smoothing, these have each block's part of the mean logit, and that of the rounds so far.
     sums = program.shared(blocks + 1, tokens) if smoothing else None
 
     def fold(token: Index, first: Index, count: Index, logits: Ref) -> None:
@@ -114,7 +114,7 @@ def _summarize(
         if sums:
             total.value = splat(0.0)
             for span in spans(count):
-                total.value += logits[span]
+                total.value = fma(logits[span], 1 / kernel.shape[1], total.value)
             sums[first // width, token] = lane_sum(total.value)
         place = labels[token] - (piece.start + first)
         # At most one block holds the label, so no two tasks write this element.
@@ -145,7 +145,7 @@ def _summarize(
                 sums[blocks, span] = total.value
                 with when(piece.start + piece.count >= kernel.shape[1]):
                     own = summary.picked[span] * (1 - smoothing) if smoothing < 1 else 0.0
-                    summary.picked[span] = fma(total.value, smoothing / kernel.shape[1], own)
+                    summary.picked[span] = fma(total.value, smoothing, own)
 
 
 def forward(launch: Launch, *operands: Any, **attrs: Any) -> tuple[Any, tuple[Array, Array]]:

@@ -92,7 +92,7 @@ class PlainLoss:
         labels, picked = without_ends(labels, logit_of(0), logit_of(classes - 1), terms)
         picked += (1 - terms.smoothing) * logit_of(labels[..., None])
         if terms.smoothing:
-            picked += terms.smoothing * logits.mean(-1)
+            picked += terms.smoothing * (logits / logits.shape[-1]).sum(-1)
         loss = (log_total + (top - picked[..., None])).squeeze(-1)
         if not terms.with_logsumexp:
             return loss
