@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_same_function, normal, primitives_of
+from support import assert_close, assert_same_function, normal, primitives_of
 
 import rlx_jax as rlx
 
@@ -86,6 +86,12 @@ def test_raised(name):
     spoilt[1, 0, 1, 2] = np.nan
     got, want = (jax.jit(g)(spoilt, *args[1:]) for g in (rlx.fuse(f), f))
     jax.tree.map(np.testing.assert_array_equal, *jax.tree.map(np.isnan, (got, want)))
+
+
+@pytest.mark.parametrize("gate", [np.nan, 100.0])
+def test_a_gate_that_a_restart_discards(gate):
+    f, args = delta(clear, g=np.where(RESETS[..., None], np.float32(gate), -DT))
+    assert_close(*(jax.jit(g)(*args) for g in (rlx.fuse(f), f)))
 
 
 @pytest.mark.parametrize("name", LEFT_ALONE)

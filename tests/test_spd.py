@@ -95,6 +95,8 @@ def test_hard_logarithms():
     singular = np.ones((2, 2), "f4")
     assert_close(spd.log_eig(singular), np.array([[-4.2586, 4.9517], [4.9517, -4.2586]]), 1e-4)
     assert np.isfinite(gradient(singular)).all()
+    far_apart = run_once(Scalar("log").divided_difference, list(np.float32([1e-30, 1e10])))
+    assert_close(far_apart, np.log(1e40) / 1e10)
 
 
 def test_functions_of_one_matrix_share_a_decomposition():
@@ -165,6 +167,18 @@ def test_a_mean_says_when_it_has_not_converged():
     assert residual > 1
     with pytest.warns(RuntimeWarning, match="not positive definite"):
         assert np.isnan(spd.karcher_mean(FAR_APART - np.float32([[0, 0], [0, 2]]), iters=1)).all()
+
+
+@pytest.mark.extended
+def test_padding_of_weight_zero_changes_no_mean():
+    padded = np.concatenate(
+        [FAR_APART, np.zeros((1, 2, 2), "f4"), np.full((1, 2, 2), np.nan, "f4")]
+    )
+    gradient = jax.value_and_grad(lambda x, w: (spd.karcher_mean(x, w) * normal(2, 2)).sum())
+    value, dx = run_once(gradient, padded, np.float32([1, 3, 0, 0]))
+    assert_close(value, (geodesic(*widen(FAR_APART), 0.75) * normal(2, 2)).sum(), 1e-4)
+    assert np.isfinite(dx).all()
+    assert not np.any(dx[2:])
 
 
 @pytest.mark.extended

@@ -11,6 +11,8 @@ from jax import Array, lax
 from rlx_jax.lowering.common.numerics import accumulator
 
 _UNROLLED = 16  # XLA makes one loop over the elements of this many bumps.
+FAR = 2.0**40
+"""Places beyond this are moved to it. Every bump is 0 there, and `inf · 0` would be NaN."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Grid:
 
     def locate(self, x: Array) -> Array:
         """Returns `x` in units of the spacing, counted from the first centre."""
-        return (x - self.first) / self.spacing
+        return jnp.clip((x - self.first) / self.spacing, -FAR, FAR)
 
 
 def _bumps(x: Array, coefficients: Array, grid: Grid) -> tuple[Array, tuple[Array, Array]]:

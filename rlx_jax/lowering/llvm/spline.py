@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from jax import Array, ShapeDtypeStruct
 
-from rlx_jax.lowering.common.spline import Grid
+from rlx_jax.lowering.common.spline import FAR, Grid
 from rlx_jax.lowering.contract import Launch, Lowering
 from rlx_jax.lowering.llvm.language import (
     Index,
@@ -19,6 +19,7 @@ from rlx_jax.lowering.llvm.language import (
     round_up,
     spans,
     splat,
+    where,
 )
 from rlx_jax.lowering.llvm.row_loops import as_rows, each_row, each_row_with_sums
 from rlx_jax.lowering.llvm.runtime.launch import floats, launch_kernel, like
@@ -34,6 +35,7 @@ def slower_reason(launch: Launch, x: ShapeDtypeStruct, *_: object, grid: Grid) -
 def _each_bump(x: Value, count: int, grid: Grid) -> Iterator[tuple[Index, Value, Value]]:
     """Loops over the bumps, with the offset of `x` from each centre and the bump's value there."""
     place, centre = (x - grid.first) / grid.spacing, Variable(splat(0.0))
+    place = where(abs(place) > FAR, FAR, place)
     for bump in loop(count):
         offset = place - centre.value
         yield bump, offset, exp(-offset * offset)

@@ -60,10 +60,10 @@ def karcher_mean(
     Args:
         x: `[..., K, n, n]`, positive definite.
         weights: They broadcast to `[..., K]`, and must not be negative. Only their ratios count,
-            and if all are 0 they are equal.
+            and if all are 0 they are equal. A matrix of weight 0 may hold anything.
         iters: The most steps of Newton's method. Fewer than ten are usual.
-        tol: The default is the root of the dtype's precision. One more step is then taken, which
-            about squares the error.
+        tol: The default is the root of the dtype's precision. From a residual below 0.1, one more
+            step is taken, which about squares the error.
         return_residual: Whether to return the best matrix found even if it has not converged, and
             the residual before the last step.
 

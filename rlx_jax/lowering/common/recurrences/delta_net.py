@@ -90,14 +90,14 @@ def _start(steps: Steps, given: Array | None) -> Array:
 
 def forward_with(scan: Scan, *operands: Any) -> tuple[tuple[Array, Array], tuple[Array]]:
     """Runs the scan. The operands are the `Steps`, and then the first state."""
-    steps, given = Steps(*operands[:-1]), operands[-1]
+    steps, given = Steps(*operands[:-1]).without_unused_gates(), operands[-1]
     y, state, firsts = scan.forward(_start(steps, given), steps)
     return (y.astype(steps.query.dtype), last_state(state, given)), (firsts,)
 
 
 def backward_with(scan: Scan, *inputs: Any) -> tuple[Array | None, ...]:
     *sequences, given, (firsts,), dy, dlast = inputs
-    steps = Steps(*sequences)
+    steps = Steps(*sequences).without_unused_gates()
     dstate, gradients = scan.backward(_start(steps, given), steps, firsts, dy, dlast)
     return *gradients, dstate
 

@@ -28,6 +28,13 @@ class Steps(NamedTuple):
     beta: Any
     """`[B, T, H]`."""
     restarts: Any = None
+
+    def without_unused_gates(self) -> "Steps":
+        """Clears the gate at each restart, where a NaN or an overflow must not meet the zeros."""
+        if self.restarts is None:
+            return self
+        return self._replace(gate=jnp.where(self.restarts[..., None, None], 0, self.gate))
+
     """`[B, T]`, true at the steps before which the state is cleared."""
 
 

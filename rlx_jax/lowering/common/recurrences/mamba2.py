@@ -35,7 +35,8 @@ def _as_attention(
     wide = accumulator(x, dt, a, b, c, given)
     state = first_state(given, (x.shape[0], *x.shape[2:], b.shape[-1]), wide)
     dt = dt.astype(wide)
-    return state.mT, Steps(x, c, b, (dt * a.astype(wide))[..., None], dt, restarts)
+    steps = Steps(x, c, b, (dt * a.astype(wide))[..., None], dt, restarts)
+    return state.mT, steps.without_unused_gates()
 
 
 def forward_with(scan: Scan, *operands: Any) -> tuple[tuple[Array, Array], tuple[Array]]:

@@ -49,6 +49,7 @@ class Scalar:
         if self.name == "log":
             ratio = (b - a) / a
             slope = jnp.where(ratio == 0, 1.0, jnp.log1p(ratio) / ratio) / a
+            slope = jnp.where(ratio == jnp.inf, (jnp.log(b) - jnp.log(a)) / (b - a), slope)
         elif self.name == "exp":
             slope = jnp.where(a == b, 1.0, jnp.expm1(a - b) / (a - b)) * jnp.exp(b)
         elif self.name == "identity":

@@ -121,13 +121,26 @@ def _search(decompose: Decompose, x: Array, weights: Array, iters: int, tol: flo
     return lax.while_loop(lambda search: is_open(search).any(), try_step, start)
 
 
+def _without_padding(decompose: Decompose, x: Array, weights: Array) -> Array:
+    """Replaces each matrix of weight 0 that has no logarithm, such as zeros that pad a set.
+
+    The others of weight 0 stay, since their weights have a gradient.
+    """
+    fixed, shares = lax.stop_gradient((x, weights[..., None, None]))
+    is_definite = (decompose(fixed)[0] > 0).all(-1)[..., None, None]
+    average = jnp.where(shares == 0, 0, fixed * shares).sum(-3, keepdims=True)
+    return jnp.where(is_definite | (shares != 0), x, average)
+
+
 def forward_with(
     decompose: Decompose, apply: Apply, x: Array, weights: Array | None, *, iters: int, tol: float
 ) -> tuple[Array, Array, Array]:
     """Returns the mean, a bound on its residual, and whether it has converged."""
+    is_weighted = weights is not None
     weights = jnp.ones_like(x[..., 0, 0]) if weights is None else weights
     weights = jnp.where((weights == 0).all(-1, keepdims=True), 1, weights)
     weights = weights * jnp.where(weights < 0, jnp.nan, 1) / weights.sum(-1, keepdims=True)
+    x = _without_padding(decompose, x, weights) if is_weighted else x
     search = _search(decompose, *lax.stop_gradient((x, weights)), iters, tol)
     # Near the mean, the step that is already known squares the error once more.
     last = jnp.where(search.residual < _NEAR, search.direction, 0)
