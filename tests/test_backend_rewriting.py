@@ -90,7 +90,9 @@ def test_each_kernel_decomposes(kind, case):
         given = case.operands()
         ours = lambda x, f=ours: f(x, *given[1:])  # noqa: E731
         operands = operands[:1]
-    rewritten = rlx.rewrite_for_backend(ours, [*BASIC, "argmax"])
+    # Dropout draws its mask before the kernel, in JAX's own code.
+    drawing = ["rng_uniform", "custom"] if case is SPECS[kind].cases.get("dropout") else []
+    rewritten = rlx.rewrite_for_backend(ours, [*BASIC, "argmax", *drawing])
     assert not kinds_of(rewritten, *operands)
     assert_same_function(rewritten, ours, *operands)
 
