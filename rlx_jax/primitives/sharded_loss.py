@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from rlx_jax.core.sharding import Axes, mesh_axes
-from rlx_jax.lowering.common.loss_terms import ELSEWHERE, IGNORED, INVALID, PLAIN, Terms
+from rlx_jax.lowering.common.loss_terms import ELSEWHERE, IGNORED, INVALID, PLAIN, Terms, in_range
 from rlx_jax.lowering.common.numerics import apply_cap
 
 
@@ -58,7 +58,7 @@ def loss_across(
     """
     width = kernel.shape[1]
     own, classes = labels - lax.axis_index(axes) * width, lax.axis_size(axes) * width
-    exists = (labels >= 0) & ((labels < classes) | (labels == ELSEWHERE))
+    exists = in_range(labels, classes)
     is_here = exists & (own >= 0) & (own < width)
     # For a label on another device, `ELSEWHERE` makes the kernel return just its log-sum-exp.
     codes = jnp.where(is_here, own, jnp.where(exists, ELSEWHERE, labels))

@@ -42,7 +42,7 @@ class Terms:
         if self.z_loss:
             loss += self.z_loss * jnp.square(jnp.where(labels == IGNORED, 0.0, logsumexp))
         # An ignored label needs a finite factor too, as second derivatives multiply it by 0.
-        loss *= jnp.where(_in_range(labels, classes) | (labels == IGNORED), 1.0, jnp.nan)
+        loss *= jnp.where(in_range(labels, classes) | (labels == IGNORED), 1.0, jnp.nan)
         loss = jnp.where(labels == IGNORED, 0.0, loss)
         return (loss, logsumexp) if self.with_logsumexp else loss
 
@@ -55,7 +55,7 @@ class Terms:
         that is. `more` has the logsumexp's own cotangent, if that is an output.
         """
         dloss = jnp.where(labels == IGNORED, 0.0, dloss)
-        dsoftmax = dloss = jnp.where(_in_range(labels, classes) | (dloss == 0), dloss, jnp.nan)
+        dsoftmax = dloss = jnp.where(in_range(labels, classes) | (dloss == 0), dloss, jnp.nan)
         if self.z_loss:
             slope = 1 + 2 * self.z_loss * (top + jnp.log(total))
             dsoftmax = jnp.where(dloss == 0, 0.0, dloss * slope)
@@ -65,7 +65,8 @@ class Terms:
 PLAIN = Terms()
 
 
-def _in_range(labels: Array, classes: int) -> Array:
+def in_range(labels: Array, classes: int) -> Array:
+    """Returns which labels have a class, among these logits or elsewhere."""
     return (labels >= 0) & ((labels < classes) | (labels == ELSEWHERE))
 
 

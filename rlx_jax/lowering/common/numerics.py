@@ -58,6 +58,15 @@ def retype(array: Array, dtype: DTypeLike, *, weak: bool) -> Array:
     return lax.convert_element_type_p.bind(array, new_dtype=dtype, weak_type=weak, sharding=None)
 
 
+def spoil(array: Array, where: Array) -> Array:
+    """Puts NaN in the array by multiplying, so that its derivatives are NaN there too.
+
+    The axes of `where` are the array's leading ones.
+    """
+    factor = jnp.where(where, jnp.nan, 1.0).astype(array.dtype)
+    return array * jnp.expand_dims(factor, range(where.ndim, array.ndim))
+
+
 def wide_index(index: Array) -> Array:
     """Widens an index to at least 32 bits, so that it can be compared with any size."""
     return index.astype(jnp.int32) if index.dtype.itemsize < 4 else index

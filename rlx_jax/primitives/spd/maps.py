@@ -16,7 +16,7 @@ from rlx_jax.core.sizes import Sizes
 from rlx_jax.ir.kinds import OpKind
 from rlx_jax.lowering.common.numerics import accumulator
 from rlx_jax.lowering.common.spd.differences import Scalar
-from rlx_jax.lowering.common.spd.functions import congruence, einsum
+from rlx_jax.lowering.common.spd.functions import congruence, matmul
 from rlx_jax.policy.options import checked_options
 from rlx_jax.primitives.spd.functions import apply, apply_each, matrices
 
@@ -58,10 +58,6 @@ def _define(kind: OpKind, body: Callable[..., Array], alias: str) -> Callable[..
     return call
 
 
-def _matmul(a: Array, b: Array) -> Array:
-    return einsum("...ij,...jk->...ik", a, b)
-
-
 def _roots(p: Array) -> list[Array]:
     return apply_each(p, Scalar("sqrt"), Scalar("inv_sqrt"))
 
@@ -79,11 +75,11 @@ def _at_point(name: str) -> Callable[[Array, Array], Array]:
 def _transport(p: Array, q: Array, v: Array) -> Array:
     root, inverse = _roots(p)
     halfway = apply(congruence(inverse, q), Scalar("sqrt"))
-    return congruence(_matmul(_matmul(root, halfway), inverse), v)
+    return congruence(matmul(matmul(root, halfway), inverse), v)
 
 
 def _recentre(x: Array, mean: Array, bias: Array, *, floor: float | None) -> Array:
-    shift = _matmul(apply(bias, Scalar("sqrt", floor)), apply(mean, Scalar("inv_sqrt", floor)))
+    shift = matmul(apply(bias, Scalar("sqrt", floor)), apply(mean, Scalar("inv_sqrt", floor)))
     return congruence(shift, x)
 
 

@@ -14,7 +14,7 @@ from rlx_jax.core.autodiff import FromParts
 from rlx_jax.core.kernel import Kernel
 from rlx_jax.core.sharding import broadcast_over_batch
 from rlx_jax.ir.kinds import OpKind
-from rlx_jax.lowering.common.numerics import accumulator
+from rlx_jax.lowering.common.numerics import accumulator, spoil
 from rlx_jax.lowering.common.spd import karcher
 from rlx_jax.policy.claims import register_logical_kernel
 from rlx_jax.policy.options import checked_options
@@ -94,7 +94,7 @@ def karcher_mean(
         return mean, residual
     if not isinstance(has_converged, Tracer) and not has_converged.all():
         _warn(float(residual.max()), iters, goal)
-    return mean * jnp.where(has_converged, 1, jnp.nan).astype(wide)[..., None, None]
+    return spoil(mean, ~has_converged)
 
 
 def _warn(residual: float, iters: int, tol: float) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rlx_jax.lowering.common.numerics import spoil
 from rlx_jax.lowering.common.recurrences.chunks import Chunked
 
 
@@ -28,14 +29,13 @@ class Steps(NamedTuple):
     beta: Any
     """`[B, T, H]`."""
     restarts: Any = None
+    """`[B, T]`, true at the steps before which the state is cleared."""
 
     def without_unused_gates(self) -> "Steps":
         """Clears the gate at each restart, where a NaN or an overflow must not meet the zeros."""
         if self.restarts is None:
             return self
         return self._replace(gate=jnp.where(self.restarts[..., None, None], 0, self.gate))
-
-    """`[B, T]`, true at the steps before which the state is cleared."""
 
 
 class Scan(Protocol):
@@ -77,7 +77,7 @@ class InChunks:
             return self._chunked(steps).forward(state, None, *steps[:5])
         y, last, firsts = self._chunked(steps).forward(_finite(state), None, *_cleaned(steps))
         spoilt = _within_segment(_not_finite(state, steps), steps.restarts)
-        return _spoil(y, spoilt), _spoil(last, spoilt[:, -1]), firsts
+        return spoil(y, spoilt), spoil(last, spoilt[:, -1]), firsts
 
     def backward(
         self, state: Array, steps: Steps, firsts: Array, dy: Array, dlast: Array
@@ -93,8 +93,8 @@ class InChunks:
         spoilt = _within_segment(is_bad, steps.restarts)
         spoilt |= _within_segment(is_bad, steps.restarts, reverse=True)
         shared = spoilt.any(2, keepdims=True)
-        parts = [_spoil(p, shared if p.shape[2] == 1 else spoilt) for p in parts]
-        return _spoil(dstate, spoilt[:, 0]), Steps(*parts)
+        parts = [spoil(p, shared if p.shape[2] == 1 else spoilt) for p in parts]
+        return spoil(dstate, spoilt[:, 0]), Steps(*parts)
 
     def _chunked(self, steps: Steps) -> Chunked:
         def chunk(state: Array, weights: None, *pieces: Array) -> tuple[Array, Array]:
@@ -128,9 +128,3 @@ def _within_segment(marks: Array, restarts: Array, *, reverse: bool = False) -> 
     segments = restarts.cumsum(1, jnp.int32)[..., None] * (-1 if reverse else 1)
     lowest = jnp.iinfo(jnp.int32).min
     return lax.cummax(jnp.where(marks, segments, lowest), 1, reverse=reverse) == segments
-
-
-def _spoil(array: Array, where: Array) -> Array:
-    """Puts NaN in the array by multiplying, so that its derivatives are NaN there too."""
-    factor = jnp.where(where, jnp.nan, 1.0).astype(array.dtype)
-    return array * jnp.expand_dims(factor, range(where.ndim, array.ndim))

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from rlx_jax.lowering.common.cross_entropy import State
 from rlx_jax.lowering.common.loss_terms import ELSEWHERE, PLAIN, Terms
-from rlx_jax.lowering.common.numerics import accumulator
+from rlx_jax.lowering.common.numerics import accumulator, spoil
 from rlx_jax.lowering.common.plain import project_logits
 from rlx_jax.lowering.contract import Body
 
@@ -58,7 +58,7 @@ class PlainLoss:
         loss = jnp.where(jnp.isinf(mass), mass * total, outputs)
         # Plain code multiplies every label by its log-probability, and `0 · -inf` is NaN.
         is_nan = (total == jnp.inf) | ((labels == 0) & (logits == -jnp.inf)).any(-1)
-        return _with_nans(loss, is_nan | self.is_nan(top, total)), saved
+        return spoil(loss, is_nan | self.is_nan(top, total)), saved
 
     differentiable = forward
 
@@ -114,8 +114,8 @@ class PlainLoss:
         # A smoothed label gives weight to a logit of +inf, whose log-probability is NaN.
         is_nan = self.is_nan(top, total) | ((total == jnp.inf) & bool(terms.smoothing))
         if (own := self.of_logsumexp or self).infinity_spoils == "loss":
-            more = [_with_nans(logsumexp, own.is_nan(top, total)) for logsumexp in more]
-        return [_with_nans(loss, is_nan), *more]
+            more = [spoil(logsumexp, own.is_nan(top, total)) for logsumexp in more]
+        return [spoil(loss, is_nan), *more]
 
     def is_nan(self, top: Array, total: Array) -> Array:
         """Returns the rows whose loss is NaN in the plain code, from the kernel's statistics."""
@@ -134,7 +134,7 @@ class PlainLoss:
         is_hidden = (dloss == 0) & ~(is_finite & jnp.isfinite(total))
         dloss = jnp.where(is_hidden, jnp.finfo(dloss.dtype).tiny, dloss)
         is_spoilt = (total == jnp.inf) & (self.infinity_spoils == "gradient")
-        return _with_nans(dloss, self.is_nan(top, total) | is_spoilt)
+        return spoil(dloss, self.is_nan(top, total) | is_spoilt)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,8 +172,3 @@ class PlainProjectedLoss:
     ) -> Any:
         logits = project_logits(hidden, kernel, bias, softcap)
         return self.loss.decomposed(logits, labels, terms=terms)
-
-
-def _with_nans(array: Array, where: Array) -> Array:
-    """Puts NaN in the array by multiplying, so that its derivatives are NaN there too."""
-    return array * jnp.where(where, jnp.nan, 1.0).astype(array.dtype)

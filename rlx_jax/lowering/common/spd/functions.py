@@ -27,13 +27,17 @@ from rlx_jax.lowering.common.spd.differences import Scalar
 einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
+def matmul(a: Array, b: Array) -> Array:
+    return einsum("...ij,...jk->...ik", a, b)
+
+
 def symmetric(x: Array) -> Array:
     return (x + x.mT) / 2
 
 
 def congruence(a: Array, x: Array) -> Array:
     """Returns `a @ x @ a.mT` for the symmetric part of `x`. The leading axes broadcast."""
-    return symmetric(einsum("...ik,...jk->...ij", einsum("...ij,...jk->...ik", a, x), a))
+    return symmetric(einsum("...ik,...jk->...ij", matmul(a, x), a))
 
 
 def decompose(x: Array) -> tuple[Array, Array]:
@@ -81,7 +85,7 @@ def _derivative(
         for steps in itertools.permutations(turned)
     )
     inner = (weights * paths).sum(range(lead + 1, lead + order))
-    return symmetric(einsum("...ki,...kj->...ij", rows, einsum("...ij,...jk->...ik", inner, rows)))
+    return symmetric(einsum("...ki,...kj->...ij", rows, matmul(inner, rows)))
 
 
 def _derivative_jvp(

@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rlx_jax.lowering.common.numerics import spoil
 from rlx_jax.lowering.common.spd.differences import Scalar
-from rlx_jax.lowering.common.spd.functions import compose, congruence, einsum, symmetric
+from rlx_jax.lowering.common.spd.functions import compose, congruence, einsum, matmul, symmetric
 
 Decompose = Callable[[Array], tuple[Array, Array]]
 Apply = Callable[[Array, Scalar], Array]
@@ -81,8 +82,7 @@ class _Search(NamedTuple):
 def _move(decompose: Decompose, search: _Search, step: Array) -> tuple[Array, Array]:
     values, rows = decompose(step)
     forth, back = (compose(jnp.exp(sign * values / 2), rows) for sign in (1, -1))
-    matmul = "...ij,...jk->...ik"
-    return einsum(matmul, search.root, forth), einsum(matmul, back, search.inverse)
+    return matmul(search.root, forth), matmul(back, search.inverse)
 
 
 def _whiten(inverse: Array, x: Array) -> Array:
@@ -139,7 +139,7 @@ def forward_with(
     is_weighted = weights is not None
     weights = jnp.ones_like(x[..., 0, 0]) if weights is None else weights
     weights = jnp.where((weights == 0).all(-1, keepdims=True), 1, weights)
-    weights = weights * jnp.where(weights < 0, jnp.nan, 1) / weights.sum(-1, keepdims=True)
+    weights = spoil(weights, weights < 0) / weights.sum(-1, keepdims=True)
     x = _without_padding(decompose, x, weights) if is_weighted else x
     search = _search(decompose, *lax.stop_gradient((x, weights)), iters, tol)
     # Near the mean, the step that is already known squares the error once more.
@@ -164,5 +164,5 @@ def forward_with(
     identity = jnp.zeros_like(root) + jnp.eye(root.shape[-1], dtype=x.dtype)
     mean = congruence(root, lax.custom_root(mean_log, identity, lambda _, point: point, divide))
     # With an input that is not positive definite, no step is ever taken.
-    mean *= jnp.where(search.residual < jnp.inf, 1, jnp.nan)
+    mean = spoil(mean, ~(search.residual < jnp.inf))
     return mean, search.residual[..., 0, 0], search.has_converged[..., 0, 0]
