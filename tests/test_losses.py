@@ -130,3 +130,10 @@ def test_smoothing_over_classes_masked_with_the_lowest_float(loss, policy):
         smoothed = functools.partial(loss, label_smoothing=0.1)
         got = run_once(smoothed, normal(4, 16), normal(2, 4), bias, np.array([1, 2]))
     np.testing.assert_allclose(got, -0.1 * bias.mean(dtype="f8"), rtol=1e-5)
+
+
+def test_smoothing_over_lowest_floats_that_a_mask_lets_in():
+    logits = np.float32([0, 1, np.finfo("f4").min, np.finfo("f4").min, np.nan])
+    loss = functools.partial(rlx.softmax_cross_entropy_with_integer_labels, label_smoothing=0.1)
+    got = run_once(lambda logits: loss(logits, np.array(1), where=np.arange(5) < 4), logits)
+    np.testing.assert_allclose(got, -0.1 * logits[:4].mean(dtype="f8"), rtol=1e-5)

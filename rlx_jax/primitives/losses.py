@@ -221,9 +221,8 @@ def softmax_cross_entropy_with_integer_labels(
     loss += jnp.where(is_hidden, best - own, 0)
     if not label_smoothing:
         return loss
-    mean = jnp.where(mask, logits, 0).sum(-1, dtype=loss.dtype) / jnp.maximum(
-        mask.sum(-1), 1
-    ).astype(loss.dtype)
+    count = jnp.maximum(mask.sum(-1, keepdims=True), 1).astype(loss.dtype)
+    mean = (jnp.where(mask, logits, 0).astype(loss.dtype) / count).sum(-1)  # A sum may overflow.
     return loss + jnp.where(labels == IGNORED, 0, label_smoothing * (own - mean))
 
 
